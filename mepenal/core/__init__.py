@@ -1,0 +1,1 @@
+"""The numerical core, on arrays alone: kernel, families, path, selection and sandwich."""

@@ -1,0 +1,111 @@
+"""The covariance of the solution of estimating equations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_matrix
+
+from mepenal.core.arrays import Floats, Ints
+
+COV_TYPES = ("HC0", "HC1", "nonrobust", "cluster")
+
+
+class Meat:
+    """The sum of squares of weighted scores, by row or by cluster.
+
+    Pieces for disjoint rows add up with ``+``, so the rows need never be held at once.
+
+    Parameters
+    ----------
+    scores : ndarray
+        The unweighted equations, one row an observation.
+    weights : ndarray, optional
+        Sampling weights.
+    groups : ndarray, optional
+        Cluster codes.
+    diagonal : bool
+        Whether only the variances are wanted.
+    """
+
+    def __init__(
+        self,
+        scores: Floats,
+        weights: Floats | None = None,
+        groups: Ints | None = None,
+        diagonal: bool = False,
+    ) -> None:
+        if weights is not None:
+            scores = scores * weights[:, None]
+        self.nobs = len(scores)
+        self.diagonal = diagonal
+        self.clusters: list[tuple[Ints, Floats]] = []
+        self.squares: Any = 0.0
+        if groups is None:
+            self.squares = self._square(scores)
+        else:
+            self.clusters.append(cluster_sums(scores, groups))
+
+    def __add__(self, other: Meat) -> Meat:
+        self.nobs += other.nobs
+        self.squares = self.squares + other.squares
+        self.clusters += other.clusters
+        # Merging once the new pieces outweigh the first keeps time and memory linear.
+        if self.clusters and sum(len(c) for c, _ in self.clusters) > 3 * len(self.clusters[0][0]):
+            self._merge()
+        return self
+
+    def total(self) -> Floats:
+        """Return the sum of squares and products, with no small-sample factor."""
+        return self._square(self._merge()) if self.clusters else self.squares
+
+    def factor(self, cov_type: str, n_params: int) -> float:
+        """Return the small-sample factor of a covariance type."""
+        spare = max(self.nobs - n_params, 1)
+        if self.clusters:
+            n_groups = len(self._merge())
+            return n_groups / max(n_groups - 1, 1) * (self.nobs - 1) / spare
+        return self.nobs / spare if cov_type == "HC1" else 1.0
+
+    def _merge(self) -> Floats:
+        if len(self.clusters) > 1:
+            codes, sums = zip(*self.clusters, strict=True)
+            self.clusters = [cluster_sums(np.concatenate(sums), np.concatenate(codes))]
+        return self.clusters[0][1]
+
+    def _square(self, scores: Floats) -> Floats:
+        return np.einsum("ij,ij->j", scores, scores) if self.diagonal else scores.T @ scores
+
+
+def cluster_sums(values: Floats, groups: Ints) -> tuple[Ints, Floats]:
+    """Return the clusters that occur, and the sum of the rows in each."""
+    codes, position = np.unique(groups, return_inverse=True)
+    count = len(groups)
+    members = csr_matrix((np.ones(count), position, np.arange(count + 1)), (count, len(codes)))
+    return codes, members.T @ values
+
+
+def sandwich(
+    jacobian: Floats, meat: Meat, cov_type: str = "HC0", n_params: int | None = None
+) -> Floats | None:
+    """Return ``inv(J) meat inv(J)'``, or None if the Jacobian is singular.
+
+    Parameters
+    ----------
+    jacobian : ndarray
+        The derivative of the weighted sum of the equations (rows) in the parameters (columns).
+    meat : Meat
+        Built with clusters if, and only if, `cov_type` is ``"cluster"``.
+    cov_type : str
+        Sets the small-sample factor.
+    n_params : int, optional
+        The k of that factor, if not all the parameters count.
+    """
+    try:
+        bread = np.linalg.inv(jacobian)
+    except np.linalg.LinAlgError:
+        return None
+    factor = meat.factor(cov_type, len(jacobian) if n_params is None else n_params)
+    cov = factor * (bread @ meat.total() @ bread.T)
+    return (cov + cov.T) / 2 if np.isfinite(cov).all() else None

@@ -1,0 +1,121 @@
+"""Several arrays read as one matrix, without copying them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numba import carray, types
+from numba.extending import intrinsic
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.compiled import compiled
+
+# Rows of a row-major array are transposed in strips that stay in the first-level cache.
+_STRIP = 64
+
+
+@intrinsic
+def _pointer(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.float64)(address), generate
+
+
+@compiled
+def _gather(layout: Ints, first: int, shift: Floats, out: Floats) -> None:
+    width, height = out.shape
+    strip = height
+    for j in range(width):
+        if abs(layout[j, 1]) > 8:
+            strip = _STRIP
+    for start in range(0, height, max(strip, 1)):
+        count = min(strip, height - start)
+        for j in range(width):
+            step, centre = layout[j, 1], shift[j]
+            address = layout[j, 0] + (first + start) * step
+            target = out[j, start : start + count]
+            if step == 8:
+                source = carray(_pointer(address), count)
+                for i in range(count):
+                    target[i] = source[i] - centre
+            else:
+                for i in range(count):
+                    target[i] = _pointer(address + i * step)[0] - centre
+
+
+class Table:
+    """Columns held in several arrays and read as one float matrix.
+
+    Parameters
+    ----------
+    nobs : int
+        The number of rows.
+    blocks : iterable of ndarray
+        One- or two-dimensional arrays of any memory layout. Those of float64 are not copied.
+    """
+
+    def __init__(self, nobs: int, blocks: Iterable[Floats] = ()) -> None:
+        self.nobs = nobs
+        self.blocks = [_as_block(block, nobs) for block in blocks]
+        self.width = sum(block.shape[1] for block in self.blocks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Addresses mean nothing in another process.
+        return Table, (self.nobs, self.blocks)
+
+    @cached_property
+    def _layout(self) -> Ints:
+        """Each column's first address and its step between rows, in bytes."""
+        layout = np.empty((self.width, 2), dtype=np.int64)
+        start = 0
+        for block in self.blocks:
+            stop = start + block.shape[1]
+            layout[start:stop] = block.__array_interface__["data"][0], block.strides[0]
+            if stop > start + 1:
+                layout[start:stop, 0] += np.arange(stop - start) * block.strides[1]
+            start = stop
+        return layout
+
+    def take(
+        self, columns: Ints | None = None, shift: Floats | None = None, rows: slice = slice(None)
+    ) -> Floats:
+        """Copy some columns (all by default), less `shift`, into a column-major array."""
+        layout = self._layout if columns is None else self._layout[columns]
+        first, last, _ = rows.indices(self.nobs)
+        out = np.empty((len(layout), last - first))
+        _gather(layout, first, np.zeros(len(layout)) if shift is None else shift, out)
+        return out.T
+
+    def rows(self, index: Ints | Flags) -> Table:
+        """Copy the rows at some positions, or under a mask."""
+        nobs = int(index.sum()) if index.dtype == bool else len(index)
+        return Table(nobs, [block[index] for block in self.blocks])
+
+    def dot(self, coef: Floats) -> Floats:
+        """Multiply by a vector of coefficients."""
+        total = np.zeros(self.nobs)
+        start = 0
+        for block in self.blocks:
+            part = coef[start : start + block.shape[1]]
+            if part.any():
+                total += block @ part
+            start += block.shape[1]
+        return total
+
+
+def ones(nobs: int) -> Floats:
+    """Return the intercept's column, which takes no memory."""
+    return np.ndarray((nobs, 1), buffer=np.ones(1), strides=(0, 0))
+
+
+def _as_block(block: Floats, nobs: int) -> Floats:
+    block = np.asarray(block, dtype=np.float64)
+    if len(block) != nobs:
+        raise ValueError(f"A block has {len(block)} rows, and the table {nobs}.")
+    if not block.flags.aligned:
+        block = block.copy()
+    return block[:, None] if block.ndim == 1 else block

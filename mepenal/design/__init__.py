@@ -1,0 +1,1 @@
+"""From formulas and data to a `Design`: roles, the row mask, dtypes and re-evaluation."""

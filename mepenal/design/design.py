@@ -1,0 +1,152 @@
+"""The clean numbers that every estimator starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.table import Table
+from mepenal.core.terms import Terms
+
+
+@dataclass(frozen=True)
+class Mismeasured:
+    """The mismeasured variables, and how the regressors are built from them.
+
+    Each mismeasured column is one variable, alone or times an exact modifier: ``x:z`` has the
+    variable ``x`` and the modifier ``z``. A transform such as ``np.log(x)``, a product of two
+    mismeasured factors and each dummy of a mismeasured factor count as variables of their own.
+
+    Attributes
+    ----------
+    names : sequence of str
+        The variables.
+    values : Table
+        Their measured values.
+    columns : ndarray
+        The positions of the mismeasured regressors, in order.
+    variable : ndarray
+        The variable in each of those columns.
+    modifiers : mapping
+        From a regressor's position to its exact modifier, for interactions alone.
+    instrumented : frozenset of int
+        The interactions for which the user gave an instrument, such as ``w:z`` for ``x:z``.
+    brackets : ndarray or None
+        With several brackets, whether each variable (row) has each instrument (column).
+    nonlinear : str or None
+        Why the regressors are not linear in continuous variables with errors of their own:
+        a categorical variable, two transforms of one variable, or a product of two.
+    """
+
+    names: Sequence[str]
+    values: Table
+    columns: Ints
+    variable: Ints
+    modifiers: Mapping[int, Floats] = field(default_factory=dict)
+    instrumented: frozenset[int] = frozenset()
+    brackets: Flags | None = None
+    nonlinear: str | None = None
+
+    def take(self, rows: Ints) -> Mismeasured:
+        """Keep the rows at some positions."""
+        modifiers = {column: values[rows] for column, values in self.modifiers.items()}
+        return replace(self, values=self.values.rows(rows), modifiers=modifiers)
+
+
+@dataclass(frozen=True)
+class Design:
+    """A model's data: complete, finite, numeric and labelled.
+
+    Constant and collinear columns are still here; estimation sets them aside with a note.
+
+    Attributes
+    ----------
+    endog : ndarray
+        The outcome; 0 or 1 when binary.
+    endog_name : str
+        Its name.
+    exog : Table
+        The regressors as measured, one column a parameter. The intercept, if any, is first.
+    names : sequence of str
+        Their names.
+    terms : Terms
+        Their terms. The intercept is a term.
+    intercept : bool
+        Whether the first column is the intercept.
+    mismeasured : Mismeasured
+        Empty for exact data.
+    instruments : Table
+        The excluded instruments; no columns if there are none.
+    instrument_names : sequence of str
+        Their names.
+    instrument_terms : Terms
+        Their terms.
+    weights : ndarray or None
+        Positive sampling weights with mean 1.
+    groups : ndarray or None
+        Cluster codes, from 0 up with no gaps.
+    offset : ndarray or None
+        The offset plus the log of the exposure.
+    extra : mapping
+        Further columns by name, which may hold NaN: replicates, true values, error variances.
+    index : pandas.Index or None
+        The labels of the rows used.
+    n_dropped : int
+        The number of rows dropped.
+    formula : str or None
+        As the user wrote it.
+    event : str or None
+        The level of a binary outcome that counts as the event.
+    notes : tuple of str
+        Lines for the summary.
+    encoder : Encoder
+        Turns new data into regressors.
+    """
+
+    endog: Floats
+    endog_name: str
+    exog: Table
+    names: Sequence[str]
+    terms: Terms
+    intercept: bool
+    mismeasured: Mismeasured
+    instruments: Table
+    instrument_names: Sequence[str]
+    instrument_terms: Terms
+    weights: Floats | None = None
+    groups: Ints | None = None
+    offset: Floats | None = None
+    extra: Mapping[str, Floats] = field(default_factory=dict)
+    index: Any = None
+    n_dropped: int = 0
+    formula: str | None = None
+    event: str | None = None
+    notes: tuple[str, ...] = ()
+    encoder: Any = None
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows used."""
+        return len(self.endog)
+
+    def take(self, rows: Ints, groups: Ints | None = None) -> Design:
+        """Keep the rows at some positions, which may repeat; `groups` relabels their clusters."""
+        if groups is None and self.groups is not None:
+            groups = np.unique(self.groups[rows], return_inverse=True)[1]
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(
+            self,
+            endog=self.endog[rows],
+            exog=self.exog.rows(rows),
+            mismeasured=self.mismeasured.take(rows),
+            instruments=self.instruments.rows(rows),
+            weights=None if weights is None else weights / weights.mean(),
+            groups=groups,
+            offset=None if self.offset is None else self.offset[rows],
+            extra={name: values[rows] for name, values in self.extra.items()},
+            index=None,
+        )

@@ -1,0 +1,41 @@
+"""The errors and warnings that mepenal issues."""
+
+
+class FormulaError(ValueError):
+    """The formula cannot be read, or describes no valid model."""
+
+
+class DataError(ValueError):
+    """The data cannot be used as given."""
+
+
+class EstimationError(ValueError):
+    """The estimator has no solution on these data."""
+
+
+class IdentificationError(EstimationError):
+    """The instruments, or what is known of the error, do not determine the coefficients."""
+
+
+class MepenalWarning(UserWarning):
+    """Base class of the warnings about a doubtful fit."""
+
+
+class WeakInstrumentWarning(MepenalWarning):
+    """The instruments say little about a mismeasured variable."""
+
+
+class ConvergenceWarning(MepenalWarning):
+    """The solver stopped before it met the optimality conditions."""
+
+
+class SeparationWarning(ConvergenceWarning):
+    """Some columns predict the outcome perfectly, so no finite estimate exists."""
+
+
+class CovarianceWarning(MepenalWarning):
+    """Standard errors are unavailable or unreliable."""
+
+
+class UnstableEstimateWarning(MepenalWarning):
+    """The estimate depends heavily on a choice that should not matter."""

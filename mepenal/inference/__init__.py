@@ -1,0 +1,1 @@
+"""What follows a fit: diagnostics, Anderson-Rubin, the bootstrap, debiasing, sensitivity."""

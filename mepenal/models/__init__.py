@@ -1,0 +1,1 @@
+"""The estimators. Each supplies its own mathematics to the one `fit`."""

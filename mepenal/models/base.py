@@ -1,0 +1,126 @@
+"""What every model shares, above all the one `fit`."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from mepenal.core.estimate import Estimate
+from mepenal.core.families import Family
+from mepenal.core.options import Options
+from mepenal.design.design import Design
+from mepenal.models.arguments import check_options
+from mepenal.report.results import Results
+
+
+class Model:
+    """A design, a family and a way to estimate.
+
+    A subclass builds the design in its constructor and in ``from_formula``, and supplies
+    `estimate`.
+
+    Attributes
+    ----------
+    design : Design
+        The rows and columns used.
+    family : Family
+        The outcome's distribution and link.
+    """
+
+    design: Design
+    family: Family
+    #: The model's own keywords for `fit`, with their defaults.
+    settings: ClassVar[Mapping[str, Any]] = {}
+
+    @property
+    def exog_names(self) -> list[str]:
+        """The names of the coefficients."""
+        return list(self.design.names)
+
+    @property
+    def endog_names(self) -> str:
+        """The name of the outcome."""
+        return self.design.endog_name
+
+    def fit(
+        self,
+        penalty: Any = "scad",
+        criterion: Any = None,
+        alpha: float | Iterable[float] | None = None,
+        refit: bool | None = None,
+        keep: str | Iterable[str] = (),
+        cov_type: str | None = None,
+        rng: int | np.random.Generator | None = None,
+        **settings: Any,
+    ) -> Results:
+        """Select terms and estimate their coefficients.
+
+        Parameters
+        ----------
+        penalty : str, Penalty or None, default "scad"
+            ``"scad"``, ``"mcp"``, ``"lasso"``, ``"adaptive_lasso"``, ``"elastic_net"``,
+            ``"ridge"``, ``"bridge"``, ``"dantzig"``, ``"sequential_lasso"``, or an object from
+            `mepenal.penalties`. None fits all the terms.
+        criterion : str or Criterion, optional
+            ``"bic"``, ``"aic"``, ``"ebic"``, ``"gcv"``, ``"cp"``, ``"ric"``, ``"mbic"``, ``"cv"``,
+            or an object from `mepenal.criteria`. The default is BIC, or EBIC when there are more
+            than half as many candidate columns as rows.
+        alpha : float or sequence of float, optional
+            One penalty level, or a grid to tune over.
+        refit : bool, optional
+            True, the default, reports the unpenalised fit on the selected terms; False reports
+            the penalised minimiser. Ridge selects nothing, so it is never refitted.
+        keep : str or sequence of str
+            Terms that are never penalised.
+        cov_type : {"HC0", "HC1", "nonrobust", "cluster"}, optional
+            The default is ``"cluster"`` if the model has `groups`, and otherwise ``"HC0"``.
+        rng : int or numpy.random.Generator, optional
+            For folds and simulated draws. The default is a fixed seed.
+        **settings
+            The keywords that the model's own page lists. Any other raises a `TypeError`.
+
+        Returns
+        -------
+        Results
+        """
+        if unknown := settings.keys() - self.settings.keys():
+            name = type(self).__name__
+            raise TypeError(f"{name}.fit() got an unexpected keyword argument {min(unknown)!r}")
+        settings = {**self.settings, **settings}
+        options = check_options(
+            self.design, penalty, criterion, alpha, refit, keep, cov_type, rng, settings
+        )
+        return self.run(options)
+
+    def run(self, options: Options) -> Results:
+        """Fit with checked options, and warn of anything doubtful."""
+        estimate = self.estimate(self.design, options)
+        for note in estimate.notes:
+            if note.category is not None:
+                warnings.warn(note.text, note.category, stacklevel=3)
+        return Results(self, options, estimate)
+
+    def estimate(self, design: Design, options: Options) -> Estimate:
+        """Estimate from a design, which may be a resample of the model's own.
+
+        This changes nothing and warns of nothing; doubts go in the estimate's notes.
+        """
+        raise NotImplementedError
+
+    def with_design(self, design: Design) -> Self:
+        """Return the same model on another design."""
+        model = copy.copy(self)
+        model.design = design
+        return model
+
+    def uncorrected(self) -> Model:
+        """Return the model that takes the same rows at face value."""
+        from mepenal.models.penalized_glm import PenalizedGLM
+
+        model = PenalizedGLM.__new__(PenalizedGLM)
+        model.design, model.family = self.design.as_exact(), self.family
+        return model

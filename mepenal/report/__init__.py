@@ -1,0 +1,1 @@
+"""Results and their presentation: summaries, tables, plots and saved files."""

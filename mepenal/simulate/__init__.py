@@ -1,0 +1,1 @@
+"""Simulation designs, metrics and the Monte Carlo runner."""

@@ -1,0 +1,107 @@
+"""The designs of Xue (2020), Song (2016) and He (2020), and a few more, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+from mepenal.simulate.generators import DependentError, MeasurementError
+
+# Xue's text gives Var u = 1 for G1 and G2, but the main tables come from 0.5.
+_G1 = MeasurementError(
+    x_params=(1.5,),
+    z_params=(3, 0, 0, 2, 0, 0, 0),
+    rho=0.7,
+    positions=(1,),
+    loadings=1.5,
+    u_var=0.5,
+    error_var=2,
+)
+_STEEP: dict[str, Any] = {"x_params": (3,), "z_params": (1.5, 0, 0, 2, 0, 0, 0)}
+_L1 = replace(_G1, family="binomial", intercept=1, u_var=1, error_var=5)
+
+DESIGNS: Mapping[str, MeasurementError | DependentError] = MappingProxyType(
+    {
+        "G1": _G1,
+        "G2": replace(_G1, **_STEEP, flipped=True),
+        "G3": replace(
+            _G1, x_params=(-1,), z_params=(0.7, 0.2, 0, 0, 0.7), loadings=0.707, error_var=1
+        ),
+        # Xue does not say how these instruments were made. Here each takes its covariate's
+        # place in the chain, and the covariate is the instrument plus a little noise.
+        "G4": MeasurementError(
+            x_params=(1, 0.6, 0.4),
+            z_params=(0, 0.7, 0, 0.5),
+            n_exact=17,
+            rho=0.7,
+            positions=(0, 3, 6),
+            u_var=0.25,
+        ),
+        "L1": _L1,
+        "L2": replace(_L1, **_STEEP, flipped=True),
+        "P1": replace(_L1, **_STEEP, family="poisson"),
+        "P2": replace(_L1, family="poisson", rho=0.5, error_var=1),
+        "berkson": replace(_G1, **_STEEP, loadings=1, u_var=0, berkson=True),
+        "leak-active": replace(_G1, u_var=1, leak=(0.5,)),
+        "leak-null": replace(_G1, u_var=1, leak=(0, 0, 0.5)),
+        "wide": MeasurementError(
+            n=500,
+            x_params=(2, -2, 2),
+            z_params=(1, 0, 0, -1, 0, 0, 1),
+            n_exact=5000,
+            n_instruments=5,
+            rho=0.5,
+            positions=(10, 14, 18, 22, 26),
+            u_var=0.5,
+            error_var=2,
+        ),
+        "song": MeasurementError(
+            family="poisson", intercept=None, n_instruments=0, error_var=0.5, error_dist="laplace"
+        ),
+        **{
+            f"{covariance}-{setting}": DependentError(covariance=covariance, setting=setting)
+            for covariance in ("S1", "S2")
+            for setting in ("exogenous", "setting1", "setting2")
+        },
+        "S2-shifted": DependentError(setting="shifted"),
+        "S2-additive": DependentError(setting="additive"),
+    }
+)
+
+
+def design(name: str, **changes: Any) -> MeasurementError | DependentError:
+    """Return a named design, with any of its parameters changed.
+
+    Parameters
+    ----------
+    name : str
+        One of the keys of ``mepenal.simulate.DESIGNS``:
+
+        ``"G1"`` to ``"G4"``, ``"L1"``, ``"L2"``, ``"P1"``, ``"P2"``, ``"berkson"``
+            The Gaussian, logistic and Poisson examples of Xue (2020), and that with Berkson error.
+        ``"leak-active"``, ``"leak-null"``
+            G1 where x also depends on an exact covariate that is, or is not, in the model.
+        ``"wide"``
+            500 rows, 5,000 exact covariates and three mismeasured ones.
+        ``"song"``
+            The Poisson model with Laplace error of Song (2016).
+        ``"S1-exogenous"``, ``"S1-setting1"``, ``"S1-setting2"``, and the same for ``S2``
+            The designs of He (2020); ``"S2-shifted"`` and ``"S2-additive"`` extend them.
+    **changes
+        Parameters of `MeasurementError` or `DependentError`.
+
+    Returns
+    -------
+    MeasurementError or DependentError
+
+    Examples
+    --------
+    >>> from mepenal import simulate
+    >>> simulate.design("G1", n=50)(rng=1).exog.shape
+    (50, 7)
+    """
+    if name not in DESIGNS:
+        raise ValueError(f"There is no design {name!r}. Use one of {', '.join(DESIGNS)}.")
+    return replace(DESIGNS[name], **changes)

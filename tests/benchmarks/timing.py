@@ -1,0 +1,30 @@
+"""Measuring CPU time and memory."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+TUNING_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
+
+def single_thread_environment():
+    """Return an environment in which BLAS uses one thread and picks its own kernels."""
+    kept = {name: value for name, value in os.environ.items() if name not in TUNING_VARIABLES}
+    return kept | dict.fromkeys(THREAD_VARIABLES, "1")
+
+
+def best_seconds(call, budget, at_least=3):
+    """Return the least CPU time of as many calls as fit in the budget."""
+    times = []
+    while len(times) < at_least or sum(times) < budget:
+        start = time.process_time()
+        call()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def peak_mebibytes():
+    """Return this process's peak memory, on Linux. getrusage would count the parent's too."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

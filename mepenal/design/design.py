@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.table import Table
 from mepenal.core.terms import Terms
+
+if TYPE_CHECKING:
+    from mepenal.design.reevaluation import Recipe
+
+_NO_COLUMNS = np.empty(0, dtype=np.int64)
+NO_TERMS = Terms.single(())
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,13 @@ class Mismeasured:
         With several brackets, whether each variable (row) has each instrument (column).
     nonlinear : str or None
         Why the regressors are not linear in continuous variables with errors of their own:
-        a categorical variable, two transforms of one variable, or a product of two.
+        a categorical variable, two transforms of one variable, or a product of two. For a
+        known error, also any transform of a variable whose error is stated.
+    stated : mapping
+        For a known error, the measured values of the variables whose error is stated. Unless
+        `nonlinear`, these are `names` and `values`, in the same order.
+    recipe : Recipe or None
+        How nonlinear regressors follow from the stated variables.
     """
 
     names: Sequence[str]
@@ -50,11 +62,21 @@ class Mismeasured:
     instrumented: frozenset[int] = frozenset()
     brackets: Flags | None = None
     nonlinear: str | None = None
+    stated: Mapping[str, Floats] = field(default_factory=dict)
+    recipe: Recipe | None = None
+
+    @classmethod
+    def none(cls, nobs: int) -> Mismeasured:
+        """Describe exact data."""
+        return cls((), Table(nobs), _NO_COLUMNS, _NO_COLUMNS)
 
     def take(self, rows: Ints) -> Mismeasured:
         """Keep the rows at some positions."""
         modifiers = {column: values[rows] for column, values in self.modifiers.items()}
-        return replace(self, values=self.values.rows(rows), modifiers=modifiers)
+        stated = {name: values[rows] for name, values in self.stated.items()}
+        recipe = None if self.recipe is None else self.recipe.take(rows)
+        values = self.values.rows(rows)
+        return replace(self, values=values, modifiers=modifiers, stated=stated, recipe=recipe)
 
 
 @dataclass(frozen=True)
@@ -132,6 +154,44 @@ class Design:
     def nobs(self) -> int:
         """The number of rows used."""
         return len(self.endog)
+
+    def as_exact(self) -> Design:
+        """Return the same rows and regressors, with no instruments and nothing mismeasured."""
+        return replace(
+            self,
+            mismeasured=Mismeasured.none(self.nobs),
+            instruments=Table(self.nobs),
+            instrument_names=(),
+            instrument_terms=NO_TERMS,
+        )
+
+    def regressors_at(self, values: Mapping[str, Floats]) -> Floats:
+        """Evaluate the mismeasured regressors at other values of the variables.
+
+        Parameters
+        ----------
+        values : mapping
+            New values for some or all of ``mismeasured.stated`` (with instruments,
+            ``mismeasured.names``). They broadcast to the shape ``(..., nobs)``.
+
+        Returns
+        -------
+        ndarray
+            Of the shape ``(..., nobs, len(mismeasured.columns))``. Where a transform is not
+            defined, such as the log of a negative value, it holds NaN.
+        """
+        roles = self.mismeasured
+        measured = roles.stated or dict(zip(roles.names, roles.values.take().T, strict=True))
+        if unknown := values.keys() - measured.keys():
+            raise KeyError(f"{min(unknown)} is not among the mismeasured variables.")
+        values = {**measured, **values}
+        shape = np.broadcast_shapes((self.nobs,), *map(np.shape, values.values()))
+        if roles.recipe is not None:
+            return roles.recipe.evaluate(values, shape)
+        regressors = np.empty((len(roles.columns), *shape))
+        for out, column, variable in zip(regressors, roles.columns, roles.variable, strict=True):
+            np.multiply(values[roles.names[variable]], roles.modifiers.get(column, 1.0), out=out)
+        return np.moveaxis(regressors, 0, -1)
 
     def take(self, rows: Ints, groups: Ints | None = None) -> Design:
         """Keep the rows at some positions, which may repeat; `groups` relabels their clusters."""

@@ -1,0 +1,113 @@
+"""Terms as products of coded factors, free of redundant columns by patsy's rule."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
+from typing import TypeAlias
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.design import limits
+from mepenal.design.factors import Factor, Learnt
+from mepenal.design.syntax import Term
+from mepenal.exceptions import DataError
+
+#: Factors to multiply, each with whether it is coded in full. The first varies fastest.
+Product: TypeAlias = tuple[tuple[str, bool], ...]
+
+
+class Coder:
+    """Chooses the coding of terms, remembering what those before them already span."""
+
+    def __init__(self, factors: Mapping[str, Factor], intercept: bool) -> None:
+        self._factors = factors
+        # For each set of numeric factors, the sets of categorical ones that it has met.
+        self._spanned: dict[frozenset[str], set[frozenset[str]]] = defaultdict(set)
+        if intercept:
+            self._spanned[frozenset()].add(frozenset())
+
+    def code(self, terms: Iterable[Term]) -> dict[Term, list[Product]]:
+        """Return the products that make up each term. Lower orders are coded first."""
+        return {term: self._products(term) for term in sorted(terms, key=len)}
+
+    def _products(self, term: Term) -> list[Product]:
+        categorical = [name for name in term if self._factors[name].levels is not None]
+        numeric = frozenset(term).difference(categorical)
+        spanned = self._spanned[numeric]
+        pieces = [
+            dict.fromkeys(subset, False)
+            for size in range(len(categorical) + 1)
+            for subset in combinations(categorical, size)
+            if frozenset(subset) not in spanned
+        ]
+        spanned.update(map(frozenset, pieces))
+        while _merge_one(pieces):
+            pass
+        products = [
+            tuple(
+                (name, piece.get(name, False)) for name in term if name in numeric or name in piece
+            )
+            for piece in pieces
+        ]
+        return [product for product in products if width(product, self._factors)]
+
+
+def _merge_one(pieces: list[dict[str, bool]]) -> bool:
+    """Absorb a piece into a later one with one more factor, which is then coded in full."""
+    for i, short in enumerate(pieces):
+        for long in pieces[i + 1 :]:
+            if len(long) == len(short) + 1 and short.items() <= long.items():
+                (added,) = long.keys() - short.keys()
+                long[added] = True
+                del pieces[i]
+                return True
+    return False
+
+
+def width(product: Product, factors: Mapping[str, Factor]) -> int:
+    """Return the number of a product's columns."""
+    return math.prod(factors[name].size(full) for name, full in product)
+
+
+def column_names(product: Product, learnt: Mapping[str, Learnt]) -> list[str]:
+    """Return patsy's names for a product's columns."""
+    names = [""]
+    for name, full in product:
+        suffixes = learnt[name].suffixes[full]
+        names = [f"{before}:{name}{suffix}" for suffix in suffixes for before in names]
+    return [name[1:] for name in names]
+
+
+def multiply(
+    product: Product, factors: Mapping[str, Factor], values: Mapping[str, Floats]
+) -> Floats:
+    """Return a product's columns, from the evaluated factors."""
+    block, *others = (factors[name].expand(values[name], full) for name, full in product)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for other in others:
+            crossed = np.multiply(other.T[:, None, :], block.T[None, :, :], order="C")
+            block = crossed.reshape(other.shape[1] * block.shape[1], len(block)).T
+    return block
+
+
+def check_size(
+    coded: Sequence[tuple[Term, list[Product]]], factors: Mapping[str, Factor], nobs: int
+) -> None:
+    """Refuse terms that would expand past the limits, before anything is allocated."""
+    widths = [sum(width(product, factors) for product in products) for _, products in coded]
+    widest, size = max(widths, default=0), 8 * nobs * sum(widths)
+    if widest > limits.MAX_TERM_COLUMNS:
+        limit = f"{limits.MAX_TERM_COLUMNS:,} columns a term"
+    elif size > limits.MAX_EXPANDED_BYTES:
+        limit = f"{limits.MAX_EXPANDED_BYTES / 2**30:g} GiB"
+    else:
+        return
+    raise DataError(
+        f"The term {':'.join(coded[widths.index(widest)][0])} would expand to {widest:,} columns, "
+        f"and all the terms to {size / 2**30:,.1f} GiB; the limit is {limit}. Merge levels, "
+        "drop interactions, or pass cluster labels as groups= rather than as a factor."
+    )

@@ -1,0 +1,205 @@
+"""From new data to a fitted model's regressors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mepenal.core.arrays import Floats
+from mepenal.core.table import Table, ones
+from mepenal.design.coding import Product, multiply, width
+from mepenal.design.columns import check_finite
+from mepenal.design.factors import Factor
+from mepenal.design.frame import Frame
+from mepenal.design.rows import any_of, read_per_row, total_offset
+from mepenal.exceptions import DataError
+
+_VERSION = 1
+
+
+class Encoded(NamedTuple):
+    """Regressors with one column a parameter, the offset if any, and the rows' labels.
+
+    A row with a missing value is NaN throughout.
+    """
+
+    regressors: Floats
+    offset: Floats | None
+    index: pd.Index  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """All that is needed to build a model's regressors, and none of its rows.
+
+    Attributes
+    ----------
+    intercept : bool
+        Whether a column of ones comes first.
+    pieces : sequence
+        The other columns, in order: the name of a numeric column, or a product of factors.
+    factors : mapping
+        The factors of those products, by name.
+    means : mapping
+        The readings of each column that is their mean.
+    per_row : mapping
+        The columns that were named as ``"offset"`` or ``"exposure"``.
+    positional : bool
+        Whether the model came from arrays, so that new rows need no names.
+    constant : int or None
+        Where those arrays had a constant column.
+    """
+
+    intercept: bool
+    pieces: Sequence[str | Product]
+    factors: Mapping[str, Factor] = field(default_factory=dict)
+    means: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    per_row: Mapping[str, str] = field(default_factory=dict)
+    positional: bool = False
+    constant: int | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns of the data that the regressors read."""
+        names = [piece for piece in self.pieces if isinstance(piece, str)]
+        names += [name for factor in self.factors.values() for name in factor.columns]
+        return list(dict.fromkeys(names))
+
+    def encode(self, data: Any, offset: Any = None, exposure: Any = None) -> Encoded:
+        """Build the regressors of new rows.
+
+        An offset or exposure that the model took from a named column is read from that column
+        of `data`, unless it is given here.
+        """
+        frame = Frame(self._named(data))
+        index = frame.index
+        arguments = {"offset": offset, "exposure": exposure}
+        for role, name in self.per_row.items():
+            if arguments[role] is None:
+                if name not in frame.names:
+                    raise DataError(f"The new data lack the {role} {name!r}. Add it, or {role}=.")
+                arguments[role] = name
+        per_row = read_per_row(arguments, index, frame, frame.labelled)
+        for name, readings in self.means.items():
+            has_readings = all(reading in frame.names for reading in readings)
+            if has_readings and (name in readings or name not in frame.names):
+                frame.define_mean(name, readings)
+        frame.load(self.columns)
+        gaps = {role: gap for role, (_, gap) in per_row.items() if gap is not None}
+        dropped = any_of({**frame.missing, **{f"{role}=": gap for role, gap in gaps.items()}})
+        rows = None if dropped is None else ~dropped
+        frame.keep(rows)
+
+        total = total_offset(per_row, rows, frame.index)
+        if len(frame.index) == 0:
+            regressors = np.empty((0, self.width))
+        else:
+            regressors = np.concatenate(self.table(frame).blocks, axis=1)
+        if rows is not None:
+            regressors = _spread(regressors, rows)
+            total = None if total is None else _spread(total, rows)
+        return Encoded(regressors, total, index)
+
+    @property
+    def width(self) -> int:
+        """The number of regressors."""
+        return self.intercept + sum(
+            1 if isinstance(piece, str) else width(piece, self.factors) for piece in self.pieces
+        )
+
+    def table(self, frame: Frame, values: Mapping[str, Floats] | None = None) -> Table:
+        """Build the columns of complete rows; `values` spares evaluating the factors again."""
+        if values is None:
+            values = {
+                name: each.evaluate(frame, frame.index) for name, each in self.factors.items()
+            }
+        nobs = len(frame.index)
+        return Table(nobs, [*[ones(nobs)] * self.intercept, *self._blocks(frame, values)])
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the encoder as lists, dictionaries, strings and numbers."""
+        return {
+            "version": _VERSION,
+            "intercept": self.intercept,
+            "pieces": [
+                piece
+                if isinstance(piece, str)
+                else [{"factor": f, "full": full} for f, full in piece]
+                for piece in self.pieces
+            ],
+            "factors": [asdict(factor) for factor in self.factors.values()],
+            "means": {name: list(readings) for name, readings in self.means.items()},
+            "per_row": dict(self.per_row),
+            "positional": self.positional,
+            "constant": self.constant,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Encoder:
+        """Rebuild an encoder. Its code is compiled and run only by `encode`."""
+        if stored["version"] > _VERSION:
+            raise ValueError("This model was saved by a later release. Upgrade mepenal to read it.")
+        return cls(
+            stored["intercept"],
+            [
+                piece if isinstance(piece, str) else tuple((f["factor"], f["full"]) for f in piece)
+                for piece in stored["pieces"]
+            ],
+            {factor["name"]: Factor(**factor) for factor in stored["factors"]},
+            stored["means"],
+            stored["per_row"],
+            stored["positional"],
+            stored["constant"],
+        )
+
+    def _blocks(self, frame: Frame, values: Mapping[str, Floats]) -> Iterator[Floats]:
+        runs: Iterable[tuple[type, Any]] = groupby(self.pieces, type)
+        for kind, run in runs:
+            if kind is str:
+                yield from frame.blocks(list(run))
+                continue
+            for product in run:
+                block = multiply(product, self.factors, values)
+                if len(product) > 1:
+                    check_finite(block, ":".join(name for name, _ in product), frame.index)
+                yield block
+
+    def _named(self, data: Any) -> Any:
+        """Give names to one row held in a Series or dictionary, or to an array's columns."""
+        if isinstance(data, pd.Series) and data.name in self.pieces:
+            return data.to_frame()
+        if isinstance(data, pd.Series) and not data.index.intersection(self.columns).empty:
+            return data.to_frame().T
+        if isinstance(data, Mapping):
+            count = max((len(each) for each in data.values() if np.ndim(each)), default=1)
+            return {name: each if np.ndim(each) else [each] * count for name, each in data.items()}
+        numbered = isinstance(data, pd.DataFrame) and isinstance(data.columns, pd.RangeIndex)
+        if not self.positional or (hasattr(data, "columns") and not numbered):
+            return data
+        count = len(self.pieces)
+        array = np.asarray(data)
+        if array.ndim < 2:
+            array = array.reshape((-1, 1) if count == 1 else (1, -1))
+        if array.ndim == 2 and array.shape[1] == count + 1 and self.intercept:
+            for position in (self.constant or 0, 0):
+                if (array[:, position] == array[:1, position]).all():
+                    array = np.delete(array, position, axis=1)
+                    break
+        if array.shape[1:] != (count,):
+            raise DataError(
+                f"The new data have the shape {array.shape}, but need {count} columns: those "
+                "of the coefficients, in order, without the intercept."
+            )
+        index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
+        return pd.DataFrame(array, index, list(self.pieces), copy=False)
+
+
+def _spread(values: Floats, rows: Floats) -> Floats:
+    spread = np.full((len(rows), *values.shape[1:]), np.nan)
+    spread[rows] = values
+    return spread

@@ -1,0 +1,105 @@
+"""The levels of a categorical variable."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mepenal.core.arrays import Ints
+from mepenal.exceptions import DataError
+
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
+_NUMBER = re.compile(r"['(<>]? ?[-+\u2212]?[$€£¥]? ?-?[.,]?\d[\d.,'\u2019\s]*(e[-+]?\d+)?[%$€£)-]?")
+_DATE = re.compile(
+    rf"(\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d{{4}}[-/](0\d|1[0-2])|\d\d?[-. ]*{_MONTH}[- ]*\d+"
+    rf"|{_MONTH}[- ](\d\d?,? )?\d{{4}}|\d\d?:\d\d)([ t:][\d:.+\-z apm]*)?"
+)
+_DATES = (datetime.date, datetime.time, datetime.timedelta, pd.Period, complex)
+_MANY_LEVELS = 100
+
+
+def find_levels(values: Any) -> tuple[Ints, list[Any]]:
+    """Return each row's code, -1 if missing, and the levels that occur, in order."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "Mm":
+        values = pd.array(values)
+    codes, distinct = pd.factorize(values)
+    levels = distinct.tolist()
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        order = np.argsort(pd.Categorical(distinct, dtype=values.dtype).codes).tolist()
+    else:
+        order = _sorted_positions(levels)
+    return np.append(np.argsort(order), -1)[codes], [levels[i] for i in order]
+
+
+def match_levels(values: Any, levels: Sequence[Any], name: str) -> Ints:
+    """Return each row's position among known levels, -1 if missing."""
+    codes, found = find_levels(values)
+    position = {plain_level(level): i for i, level in enumerate(levels)}
+    for level in found:
+        if plain_level(level) not in position:
+            known = ", ".join(map(repr, levels[:10])) + (", ..." if len(levels) > 10 else "")
+            raise DataError(
+                f"{name} has the level {level!r}, which is not among the model's: {known}. "
+                "Recode or remove those rows."
+            )
+    return np.array([*(position[plain_level(level)] for level in found), -1])[codes]
+
+
+def plain_level(level: Any) -> Any:
+    """Return a level as JSON can hold it."""
+    if isinstance(level, np.number | np.bool_):
+        return level.item()
+    return level if isinstance(level, str | int | float) else str(level)
+
+
+def check_categorical(levels: Sequence[Any], nobs: int, name: str) -> None:
+    """Refuse values that were not declared as categories, and that look like something else."""
+    remedy = f"If it really is categorical, write C({name})."
+    sample = levels[:: len(levels) // 200 + 1]
+    texts = [str(level).strip().casefold()[:60] for level in sample]
+    pairs = list(zip(sample, texts, strict=True))
+    dates = [level for level, text in pairs if isinstance(level, _DATES) or _DATE.fullmatch(text)]
+    numbers = [level for level, text in pairs if _NUMBER.fullmatch(text)]
+    if 2 * len(dates) > len(sample):
+        raise DataError(
+            f"{name} holds dates or times, such as {dates[0]!r}. Convert it to a number, such "
+            f"as days since the start. {remedy}"
+        )
+    if 2 * len(numbers) > len(sample):
+        odd = [level for level in levels if not _is_float(level)] or numbers
+        raise DataError(
+            f"{name} holds numbers stored as text, such as {odd[0]!r}. Convert it with "
+            f"pandas.to_numeric, or give read_csv its decimal=, thousands= or na_values=. {remedy}"
+        )
+    if len(levels) > _MANY_LEVELS and 2 * len(levels) > nobs:
+        raise DataError(
+            f"{name} holds {len(levels):,} different texts in {nobs:,} rows, such as "
+            f"{levels[0]!r}. Leave it out or convert it to numbers. {remedy}"
+        )
+    spellings: dict[str, Any] = {}
+    for level in levels:
+        if (other := spellings.setdefault(str(level).strip(), level)) is not level:
+            raise DataError(
+                f"{name} has both {other!r} and {level!r}. Make them one level, for instance "
+                f"with .str.strip(). If they really differ, write C({name})."
+            )
+
+
+def _is_float(level: Any) -> bool:
+    try:
+        float(level)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _sorted_positions(levels: list[Any]) -> list[int]:
+    try:
+        return sorted(range(len(levels)), key=levels.__getitem__)
+    except TypeError:
+        return sorted(range(len(levels)), key=lambda i: str(levels[i]))

@@ -1,0 +1,168 @@
+"""Which rows are used, and their weights, clusters and offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mepenal.core.arrays import Flags, Floats
+from mepenal.core.families import Family
+from mepenal.design.columns import Column, align, as_floats, check_finite, read_column, row_label
+from mepenal.design.formula import listing
+from mepenal.design.frame import Frame
+from mepenal.design.levels import find_levels
+from mepenal.exceptions import DataError
+
+
+def read_per_row(
+    arguments: Mapping[str, Any], index: pd.Index, frame: Frame | None, labelled: bool = True
+) -> dict[str, Column]:
+    """Read weights, groups, offset and exposure: each a column's name, a Series or an array.
+
+    A Series is aligned on `index` if that is `labelled`: the user's own, not mere positions.
+    """
+    columns = {}
+    for role, value in arguments.items():
+        if value is None:
+            continue
+        if isinstance(value, str):
+            if frame is None:
+                raise TypeError(f"{role}={value!r} names a column, which needs a formula's data.")
+            columns[role] = frame.read(value)
+            continue
+        if role in ("offset", "exposure") and isinstance(value, int | float | np.number):
+            value = np.full(len(index), value)
+        columns[role] = read_column(align(value, index if labelled else None, role), role)
+        if (count := len(columns[role].values)) != len(index):
+            raise DataError(f"{role} has {count:,} rows, but the data have {len(index):,}.")
+    return columns
+
+
+def complete_rows(
+    gaps: Mapping[str, Flags], per_row: Mapping[str, Column], missing: str, index: pd.Index
+) -> tuple[Flags | None, dict[str, Any]]:
+    """Return the mask of the rows to use, None for all, and the `Design` fields on the rest."""
+    if missing not in ("drop", "raise"):
+        raise ValueError(f"missing must be 'drop' or 'raise', not {missing!r}.")
+    gaps = dict(gaps)
+    for role, column in per_row.items():
+        if column.missing is not None and role != "groups":
+            gaps[role] = column.missing
+    if gaps and missing == "raise":
+        name, mask = next(iter(gaps.items()))
+        raise DataError(
+            f"There are missing values in {listing(gaps)}; the first of {name} is in row "
+            f"{row_label(index, int(mask.argmax()))}. Fill them in, or use missing='drop'."
+        )
+    dropped, notes = any_of(gaps), []
+    if "weights" in per_row:
+        zero = as_floats(per_row["weights"], "weights") == 0
+        if zero.any():
+            notes.append(f"Of the rows dropped, {zero.sum():,} have a weight of zero.")
+            gaps["weights"] = gaps.get("weights", False) | zero
+            dropped = any_of(gaps)
+    n_dropped = 0 if dropped is None else int(dropped.sum())
+    if n_dropped == len(index):
+        worst = sorted(gaps, key=lambda name: -gaps[name].sum())
+        counts = listing((f"{name} ({gaps[name].sum():,})" for name in worst), 5)
+        cause = f" Rows that cannot be used, by column: {counts}." if gaps else ""
+        raise DataError(f"The data have no complete rows.{cause}")
+    return None if dropped is None else ~dropped, {"n_dropped": n_dropped, "notes": tuple(notes)}
+
+
+def any_of(masks: Mapping[str, Flags]) -> Flags | None:
+    """Return the rows that any mask holds; None if there are no masks."""
+    union = None
+    for mask in masks.values():
+        union = mask if union is None else union | mask
+    return union
+
+
+def per_row_fields(
+    per_row: Mapping[str, Column], rows: Flags | None, family: Family, index: pd.Index
+) -> dict[str, Any]:
+    """Return the weights, groups and offset of a `Design`. `index` labels the rows used."""
+    if not per_row:
+        return {}
+    if "exposure" in per_row and family.link != "log":
+        raise ValueError("exposure needs a log link, as in family='poisson'. Use offset instead.")
+    fields = {"offset": total_offset(per_row, rows, index)}
+    if "weights" in per_row:
+        weights = _positive(per_row["weights"], rows, "weights", index)
+        weights = weights / weights.max()
+        fields["weights"] = weights / weights.mean()
+    if "groups" in per_row:
+        fields["groups"] = _cluster_codes(per_row["groups"], rows, index)
+    return fields
+
+
+def total_offset(
+    per_row: Mapping[str, Column], rows: Flags | None, index: pd.Index
+) -> Floats | None:
+    """Return the offset plus the log of the exposure."""
+    total = None
+    if "offset" in per_row:
+        total = _numbers(per_row["offset"], rows, "offset", index)
+    if "exposure" in per_row:
+        logarithm = np.log(_positive(per_row["exposure"], rows, "exposure", index))
+        total = logarithm if total is None else total + logarithm
+    return total
+
+
+def subset(values: Any, rows: Flags | None) -> Any:
+    """Return the rows under a mask; None stands for all."""
+    return values if rows is None else values[rows]
+
+
+def _numbers(column: Column, rows: Flags | None, role: str, index: pd.Index) -> Floats:
+    values = np.ascontiguousarray(subset(as_floats(column, role), rows))
+    check_finite(values, role, index)
+    return values
+
+
+def _positive(column: Column, rows: Flags | None, role: str, index: pd.Index) -> Floats:
+    values = _numbers(column, rows, role, index)
+    if (wrong := values <= 0).any():
+        row = int(wrong.argmax())
+        rule = "cannot be negative" if role == "weights" else "must be positive"
+        raise DataError(
+            f"{role} {rule}, but row {row_label(index, row)} has {values[row]:g}. "
+            "Correct or remove such rows."
+        )
+    return values
+
+
+def _cluster_codes(column: Column, rows: Flags | None, index: pd.Index) -> Floats:
+    if column.missing is not None and (unlabelled := subset(column.missing, rows)).any():
+        raise DataError(
+            f"groups has missing cluster labels, first in row "
+            f"{row_label(index, int(unlabelled.argmax()))}. Label or remove those rows."
+        )
+    codes, labels = find_levels(subset(column.values, rows))
+    if len(labels) < 2:
+        raise DataError(
+            f"groups has only one cluster, {labels[0]!r}, and clustered standard errors need "
+            "several. Leave groups out, or give other labels."
+        )
+    return codes
+
+
+def read_extra(
+    frame: Frame, means: Mapping[str, Sequence[str]], extra: Sequence[str]
+) -> dict[str, Floats]:
+    """Read the columns that a known-error model carries beside its regressors."""
+    names = dict.fromkeys([*extra, *(name for readings in means.values() for name in readings)])
+    return {name: as_floats(frame.read(name), name) for name in names}
+
+
+def extra_fields(
+    carried: Mapping[str, Floats], rows: Flags | None, index: pd.Index
+) -> dict[str, Any]:
+    """Return `Design.extra`, in which values may be missing but not infinite."""
+    extra = {name: subset(values, rows) for name, values in carried.items()}
+    for name, values in extra.items():
+        check_finite(np.where(np.isnan(values), 0, values), name, index)
+    return {"extra": extra}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.core.arrays import Floats, Ints
 
 # exp() of anything larger, times a count and summed, could overflow.
 _LARGEST_EXPONENT = 300.0
@@ -73,6 +73,14 @@ class Family:
         """Return the expected curvature of each row's loss."""
         return self.loss(self.mean(eta), eta).curvature
 
+    def least_loss(self, y: Floats) -> Floats:
+        """Return each row's loss at a perfect fit."""
+        return np.zeros_like(y)
+
+    def rows(self, index: Ints) -> Family:
+        """Return the family for some of the rows, should it differ from row to row."""
+        return self
+
 
 class Gaussian(Family):
     """Normal outcomes with the identity link."""
@@ -124,7 +132,9 @@ class Logit(Binomial):
         odds = _exp(eta)
         total = 1 + odds
         mean = odds / total
-        return RowLoss(np.log(total) - y * np.minimum(eta, _LARGEST_EXPONENT), y - mean, mean / total)
+        return RowLoss(
+            np.log(total) - y * np.minimum(eta, _LARGEST_EXPONENT), y - mean, mean / total
+        )
 
 
 class Probit(Binomial):
@@ -168,6 +178,9 @@ class LogLink(Family):
 
     def predictor(self, mean: Any) -> Any:
         return np.log(mean)
+
+    def least_loss(self, y: Floats) -> Floats:
+        return self.loss(y, np.log(np.maximum(y, 1e-100))).value
 
 
 class Poisson(LogLink):

@@ -31,6 +31,10 @@ class Options:
         The terms that are never penalised.
     exclude : tuple of int
         The terms to leave out.
+    term_weights : mapping
+        Multipliers of the penalty level, by term.
+    term_groups : tuple of tuple of int
+        The user's sets of terms that enter or leave together.
     cov_type : str
         ``"HC0"``, ``"HC1"``, ``"nonrobust"`` or ``"cluster"``.
     seed : int
@@ -39,6 +43,8 @@ class Options:
         The keywords particular to the model, such as ``method``.
     covariance : bool
         False skips the standard errors, which a bootstrap replicate does not need.
+    patience : int or None
+        If given, a search ends once the path is this many columns past its best model.
     full_path : bool
         True follows the path to its end and returns it.
     """
@@ -49,8 +55,11 @@ class Options:
     refit: bool = True
     keep: tuple[int, ...] = ()
     exclude: tuple[int, ...] = ()
+    term_weights: Mapping[int, float] = field(default_factory=dict)
+    term_groups: tuple[tuple[int, ...], ...] = ()
     cov_type: str = "HC0"
     seed: int = 0
     settings: Mapping[str, Any] = field(default_factory=dict)
     covariance: bool = True
+    patience: int | None = None
     full_path: bool = False

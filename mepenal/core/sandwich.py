@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_matrix
 
 from mepenal.core.arrays import Floats, Ints
 
@@ -47,6 +46,13 @@ class Meat:
         else:
             self.clusters.append(cluster_sums(scores, groups))
 
+    @classmethod
+    def expected(cls, squares: Floats, nobs: int) -> Meat:
+        """Wrap the sum of squares that a model for the variance implies."""
+        meat = cls(np.empty((nobs, 0)))
+        meat.squares = squares
+        return meat
+
     def __add__(self, other: Meat) -> Meat:
         self.nobs += other.nobs
         self.squares = self.squares + other.squares
@@ -80,6 +86,8 @@ class Meat:
 
 def cluster_sums(values: Floats, groups: Ints) -> tuple[Ints, Floats]:
     """Return the clusters that occur, and the sum of the rows in each."""
+    from scipy.sparse import csr_matrix
+
     codes, position = np.unique(groups, return_inverse=True)
     count = len(groups)
     members = csr_matrix((np.ones(count), position, np.arange(count + 1)), (count, len(codes)))

@@ -1,0 +1,176 @@
+"""Standardised coordinates, in which a penalty ignores units, origins and reference levels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.blocks import Blocks
+from mepenal.core.first_stage import FirstStage
+from mepenal.core.linalg import orthonormalize
+from mepenal.core.sample import Sample
+from mepenal.core.table import Table
+from mepenal.core.terms import Terms
+
+_TILE_ROWS = 1024
+
+
+class _Patch(NamedTuple):
+    """Coordinates that mix several columns: their values are ``sources @ matrix``."""
+
+    coordinates: slice
+    sources: Ints
+    matrix: Floats
+
+
+@dataclass(frozen=True)
+class Basis:
+    """A linear map between coordinates and the coefficients on a sample's columns.
+
+    A single column has unit spread. A block is orthonormal, and an interaction is orthogonal to
+    its parents. With a first stage, all this holds for the fitted columns. Coefficients and
+    coordinates lie along the last axis.
+    """
+
+    sample: Sample
+    blocks: Blocks
+    stage: FirstStage | None
+    scale: Floats
+    patches: list[_Patch]
+    covers: Ints | None = None
+
+    @classmethod
+    def of(cls, sample: Sample, blocks: Blocks, stage: FirstStage | None = None) -> Basis:
+        """Standardise some blocks of columns."""
+        spread = sample.spread
+        if stage is not None:
+            spread = spread.copy()
+            spread[stage.columns] = stage.spread
+        scale = 1 / spread[blocks.columns]
+        basis = cls(sample, blocks, stage, scale, [])
+        if blocks.all_single and not blocks.products:
+            return basis
+        products: dict[int, list[tuple[Ints, Ints]]] = {
+            block: [] for block in (blocks.terms.sizes > 1).nonzero()[0].tolist()
+        }
+        for pair in blocks.products:
+            products.setdefault(int(blocks.terms.of_column[pair[0][0]]), []).append(pair)
+        patches = [basis._patch(block, pairs) for block, pairs in products.items()]
+        for patch in patches:
+            scale[patch.coordinates] = 0.0
+        return replace(basis, patches=patches)
+
+    @classmethod
+    def orthonormal(cls, sample: Sample, columns: Ints, stage: FirstStage | None = None) -> Basis:
+        """Return orthonormal coordinates for some columns, none of them penalised."""
+        width = len(columns)
+        blocks = Blocks(columns, Terms((), np.arange(width + 1)), np.zeros(width), [])
+        _, upper = orthonormalize(stand_in_columns(sample, columns, stage))
+        return cls(sample, blocks, stage, np.zeros(width), [_Patch(slice(None), columns, upper)])
+
+    @property
+    def width(self) -> int:
+        """The number of coordinates."""
+        return len(self.scale)
+
+    def columns(self, support: Flags) -> Ints:
+        """Return the sample's columns that some coordinates, with their parents, make up."""
+        return self.blocks.columns[support] if self.covers is None else self.covers
+
+    def rotated(self) -> Basis:
+        """Replace the penalised coordinates by their principal components.
+
+        Ridge is the same in these, and they are no more than the rows.
+        """
+        blocks = self.blocks
+        free, shrunk = blocks.free.nonzero()[0], (~blocks.free).nonzero()[0]
+        scale = blocks.spread_over(blocks.weights)[shrunk] ** -0.5
+        values = self.standardize(self.sample.root)[:, shrunk] * scale
+        _, singular, right = np.linalg.svd(values, full_matrices=False)
+        right = right[singular > 1e-7 * singular[0]] * scale
+        coefs = np.zeros((len(free) + len(right), self.width))
+        coefs[np.arange(len(free)), free], coefs[len(free) :, shrunk] = 1.0, right
+        width, weights = len(coefs), np.repeat([0.0, 1.0], [len(free), len(right)])
+        components = Blocks(blocks.columns[:width], Terms((), np.arange(width + 1)), weights, [])
+        patch = _Patch(slice(None), blocks.columns, self.params(coefs)[:, blocks.columns].T)
+        return Basis(self.sample, components, self.stage, np.zeros(width), [patch], blocks.columns)
+
+    def params(self, coefs: Floats) -> Floats:
+        """Convert coordinates to coefficients on the sample's shifted columns."""
+        params = np.zeros((*coefs.shape[:-1], self.sample.width))
+        params[..., self.blocks.columns] = coefs * self.scale
+        for coordinates, sources, matrix in self.patches:
+            params[..., sources] += coefs[..., coordinates] @ matrix.T
+        return params
+
+    def coordinates(self, params: Floats) -> Floats:
+        """Invert `params`, where there are as many coordinates as columns."""
+        columns = self.blocks.columns
+        return np.linalg.solve(self.params(np.eye(self.width))[:, columns].T, params[columns])
+
+    def combinations(self, coefs: Floats) -> Floats:
+        """Return, as columns, the combinations that give the predictor at each row of `coefs`."""
+        params = self.params(coefs).T
+        return params if self.stage is None else self.stage.substitute(params)
+
+    def units(self, coordinates: Ints) -> Floats:
+        """Return a row of zeros with a single one for each of some coordinates."""
+        units = np.zeros((len(coordinates), self.width))
+        units[np.arange(len(coordinates)), coordinates] = 1.0
+        return units
+
+    def standardize(self, values: Floats) -> Floats:
+        """Convert rows of the sample's shifted columns, or products with them, to coordinates."""
+        if self.stage is not None:
+            fitted = values @ self.stage.fitted
+            values = values.copy(order="K")
+            values[..., self.stage.columns] = fitted
+        result = values[..., self.blocks.columns]
+        result *= self.scale
+        for coordinates, sources, matrix in self.patches:
+            result[..., coordinates] = values[..., sources] @ matrix
+        return result
+
+    def matrix(self, table: Table | None = None) -> Floats:
+        """Return the standardised values of the sample's own rows, or of others like them."""
+        table = self.sample.rows.table if table is None else table
+        matrix, used, convert = np.empty((self.width, table.nobs)).T, None, self.standardize
+        shift = self.sample.shift
+        if 2 * self.width < self.sample.width:
+            combinations = self.combinations(np.eye(self.width))
+            used = combinations.any(axis=1).nonzero()[0]
+            shift, transposed = shift[used], combinations[used].T
+
+            def convert(values: Floats) -> Floats:
+                return (transposed @ values.T).T
+
+        for start in range(0, table.nobs, _TILE_ROWS):
+            rows = slice(start, start + _TILE_ROWS)
+            matrix[rows] = convert(table.take(used, shift, rows))
+        return matrix
+
+    def _patch(self, block: int, products: list[tuple[Ints, Ints]]) -> _Patch:
+        own = self.blocks.terms.columns(block)
+        involved = np.unique(np.concatenate([own, *(lower for _, lower in products)]))
+        sources = self.blocks.columns[involved]
+        values = stand_in_columns(self.sample, sources, self.stage)
+        matrix = (involved[:, None] == own).astype(float)
+        for product, lower in products:
+            parents = involved.searchsorted(lower)
+            span, upper = orthonormalize(values[:, parents])
+            overlap = upper @ (span.T @ values[:, involved.searchsorted(product)])
+            matrix[np.ix_(parents, product - own[0])] = -overlap
+        matrix = matrix @ orthonormalize(values @ matrix)[1]
+        return _Patch(slice(own[0], own[-1] + 1), sources, matrix)
+
+
+def stand_in_columns(sample: Sample, columns: Ints, stage: FirstStage | None) -> Floats:
+    """Return the stand-in rows of some columns, with the fits in place of mismeasured ones."""
+    values = sample.root[:, columns]
+    if stage is not None:
+        here, there = (columns[:, None] == stage.columns).nonzero()
+        values[:, here] = sample.values(stage.fitted[:, there])
+    return values

@@ -1,0 +1,91 @@
+"""Folds, and the held-out loss along a path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.candidates import Candidates
+from mepenal.core.loss import Loss
+from mepenal.core.path import Walk
+
+
+class Fold(NamedTuple):
+    """The model on the training rows, and how to score it on the others.
+
+    Attributes
+    ----------
+    loss : Loss
+        On the training rows.
+    weight : float
+        The held-out rows' total weight.
+    error : callable
+        From rows of coordinates to their mean held-out deviances.
+    support_error : callable, optional
+        The same from rows of supports, for a model whose refit is not the loss's own.
+    """
+
+    loss: Loss
+    weight: float
+    error: Callable[[Floats], Floats]
+    support_error: Callable[[Flags], Floats] | None = None
+
+
+def random_folds(
+    count: int, nobs: int, groups: Ints | None, classes: Floats | None, seed: int
+) -> list[Ints]:
+    """Deal rows, or whole clusters, into folds with like shares of a binary outcome."""
+    units = np.arange(nobs) if groups is None else groups
+    n_units = int(units.max()) + 1
+    if count > n_units:
+        kind = "rows" if groups is None else "clusters"
+        raise ValueError(f"{count} folds need as many {kind}, and there are {n_units}.")
+    order = np.random.default_rng(seed).permutation(n_units)
+    if classes is not None:
+        shares = np.bincount(units, classes) / np.bincount(units)
+        order = order[np.argsort(shares[order], kind="stable")]
+    labels = np.empty(n_units, dtype=int)
+    labels[order] = np.arange(n_units) % count
+    return folds_of(labels[units])
+
+
+def folds_of(labels: Ints) -> list[Ints]:
+    """Return the rows that carry each label."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.diff(labels[order]).nonzero()[0] + 1)
+
+
+def held_out_errors(
+    folds: Iterable[Fold], start: Callable[[Loss], Walk], refit: bool, n_levels: int
+) -> tuple[Floats, Floats]:
+    """Return the mean held-out deviance at each of the first levels, and its standard error."""
+    errors, weights = [], []
+    for fold in folds:
+        walk = start(fold.loss)
+        walk.alphas = walk.alphas[:n_levels]
+        error = np.full(n_levels, np.nan)
+        error[: len(walk.alphas)] = _fold_errors(fold, walk, refit)
+        errors.append(error)
+        weights.append(fold.weight)
+    shares, table = np.array(weights) / sum(weights), np.array(errors)
+    mean = shares @ table
+    return mean, np.sqrt(shares @ (table - mean) ** 2 / (len(shares) - 1))
+
+
+def _fold_errors(fold: Fold, walk: Walk, refit: bool) -> Floats:
+    errors, most = np.full(len(walk.alphas), np.nan), fold.loss.nobs - 2
+    by_support = fold.support_error is not None
+    candidates = Candidates(walk, refit and not by_support, most)
+    candidates.advance(most if refit or by_support else fold.loss.basis.width)
+    if not len(walk):
+        return errors
+    if fold.support_error is not None:
+        changes = walk.changes()
+        distinct = fold.support_error(walk.supports[changes])[changes.cumsum() - 1]
+    else:
+        distinct = fold.error(candidates.fits.coefs)[candidates.of_level]
+    errors[: len(walk)] = np.where(np.isnan(candidates.deviances), np.nan, distinct)
+    return errors

@@ -1,0 +1,135 @@
+"""Least-squares fits of mismeasured columns on instruments and exact columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.linalg import orthonormalize, squared_norms
+from mepenal.core.sample import Sample
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The span of one set of predictors, and the mismeasured columns that are fitted on it.
+
+    Attributes
+    ----------
+    targets : ndarray
+        Positions among the first stage's columns.
+    predictors : ndarray
+        Columns of the sample: the exact ones, then the instruments.
+    basis : ndarray
+        Orthonormal stand-in rows for them, in that order.
+    upper : ndarray
+        The combinations of the predictors that give `basis`.
+    loadings : ndarray
+        The targets' coordinates in the part of `basis` that the instruments add.
+    """
+
+    targets: Ints
+    predictors: Ints
+    basis: Floats
+    upper: Floats
+    loadings: Floats
+
+    def combinations(self, coordinates: Floats, width: int) -> Floats:
+        """Return, over a sample's columns, the combinations with these coordinates in `basis`."""
+        combinations = np.zeros((width, coordinates.shape[1]))
+        combinations[self.predictors] = self.upper @ coordinates
+        return combinations
+
+    def project(self, values: Floats, width: int) -> Floats:
+        """Return the combinations that best fit some stand-in rows."""
+        return self.combinations(self.basis.T @ values, width)
+
+
+@dataclass(frozen=True)
+class FirstStage:
+    """Each mismeasured column's fit on its predictors.
+
+    Attributes
+    ----------
+    sample : Sample
+        Its first columns are the design's regressors.
+    names : sequence of str
+        The names of the sample's columns.
+    columns : ndarray
+        The mismeasured columns.
+    exact : ndarray
+        The exact regressors among the predictors, the intercept included.
+    instruments : ndarray
+        The excluded instruments among them.
+    projections : tuple of Projection
+        One, unless each bracket keeps its own instruments.
+    fitted : ndarray
+        For each mismeasured column, the combination of the sample's columns that fits it.
+    """
+
+    sample: Sample
+    names: Sequence[str]
+    columns: Ints
+    exact: Ints
+    instruments: Ints
+    projections: tuple[Projection, ...]
+    fitted: Floats
+
+    @classmethod
+    def fit(
+        cls,
+        sample: Sample,
+        names: Sequence[str],
+        columns: Ints,
+        exact: Ints,
+        instruments: Ints,
+        own: Flags | None = None,
+    ) -> FirstStage:
+        """Regress `columns` on the others; `own` marks each one's instruments if they differ."""
+        parts = [(np.arange(len(columns)), instruments)]
+        if own is not None:
+            parts = [
+                ((own == row).all(axis=1).nonzero()[0], instruments[row])
+                for row in np.unique(own, axis=0)
+            ]
+        fitted = np.empty((sample.width, len(columns)))
+        projections = []
+        for targets, excluded in parts:
+            predictors = np.concatenate([exact, excluded])
+            basis, upper = orthonormalize(sample.root[:, predictors])
+            coordinates = basis.T @ sample.root[:, columns[targets]]
+            projection = Projection(targets, predictors, basis, upper, coordinates[len(exact) :])
+            fitted[:, targets] = projection.combinations(coordinates, sample.width)
+            projections.append(projection)
+        return cls(sample, names, columns, exact, instruments, tuple(projections), fitted)
+
+    @cached_property
+    def residuals(self) -> Floats:
+        """The combinations that give each measured column less its fit."""
+        return self.sample.unit(self.columns) - self.fitted
+
+    @cached_property
+    def spread(self) -> Floats:
+        """The spread of each fitted column."""
+        return np.sqrt(squared_norms(self.sample.values(self.fitted)))
+
+    @property
+    def params(self) -> Floats:
+        """The coefficients in the user's units: a row for each column of the sample."""
+        params = self.sample.unshift(self.fitted.T).T.copy()
+        params[0] += self.sample.shift[self.columns]
+        return params
+
+    def fitted_rows(self, position: int) -> Floats:
+        """Return one column's fit on each row, in the user's units."""
+        sample, fitted = self.sample, self.fitted[:, position]
+        used = fitted.nonzero()[0]
+        shifted = sample.rows.table.take(used, sample.shift[used]) @ fitted[used]
+        return shifted + sample.shift[self.columns[position]]
+
+    def substitute(self, combinations: Floats) -> Floats:
+        """Put the fits in place of the measured columns, in combinations of the regressors."""
+        return combinations - self.residuals @ combinations[self.columns]

@@ -1,0 +1,191 @@
+"""The loss of a generalised linear model."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from mepenal.core.arrays import Floats, Ints
+from mepenal.core.basis import Basis
+from mepenal.core.families import Family, RowLoss
+from mepenal.core.loss import VarianceRatios
+from mepenal.core.sandwich import Meat
+from mepenal.core.smooth import Point, SmoothLoss
+
+_TILE_SIZE = 2**17
+
+
+class GLMLoss(SmoothLoss):
+    """Half the mean deviance, with the weights and clusters of the basis's sample.
+
+    Parameters
+    ----------
+    basis : Basis
+        The regressors.
+    family : Family
+        The outcome's distribution.
+    endog, offset : ndarray
+        The outcome, and what is added to the linear predictor.
+    matrix : ndarray, optional
+        The standardised rows, if not ``basis.matrix()``.
+    """
+
+    def __init__(
+        self,
+        basis: Basis,
+        family: Family,
+        endog: Floats,
+        offset: Floats | None = None,
+        matrix: Floats | None = None,
+    ) -> None:
+        self.basis, self.family, self.endog, self.offset = basis, family, endog, offset
+        self.matrix = basis.matrix() if matrix is None else matrix
+        rows = basis.sample.rows
+        self.weights, self.groups, self.n_groups = rows.weights, rows.groups, rows.n_groups
+        self.least_effect = 1.0 if family.name == "binomial" else 0.0
+        self.least_loss = self.mean(family.least_loss(endog))
+        self._gathered = (b"", self.matrix[:, :0])
+
+    def mean(self, values: Floats) -> Floats:
+        """Average over the rows, with their weights."""
+        return (values.sum(axis=0) if self.weights is None else self.weights @ values) / self.nobs
+
+    def weigh(self, values: Floats) -> Floats:
+        """Multiply each row's value by its weight."""
+        return values if self.weights is None else self.weights * values
+
+    def values(self, coordinates: Ints) -> Floats:
+        """Return the rows of some coordinates, given in order."""
+        if len(coordinates) == self.basis.width:
+            return self.matrix
+        if coordinates.tobytes() != self._gathered[0]:
+            self._gathered = (coordinates.tobytes(), self.matrix.T[coordinates].T)
+        return self._gathered[1]
+
+    def predictor(self, coef: Floats) -> Floats:
+        """Return each row's linear predictor, the offset included."""
+        used = coef.nonzero()[0]
+        eta = self.values(used) @ coef[used]
+        return eta if self.offset is None else eta + self.offset
+
+    def at(self, coordinates: Ints, coef: Floats) -> GLMPoint:
+        return GLMPoint(self, self.values(coordinates), coef)
+
+    def origin(self) -> Floats:
+        return self._origin.copy()
+
+    def first_curvature(self, coordinates: Ints, point: Point) -> Floats:
+        assert isinstance(point, GLMPoint)
+        if len(coordinates) < self.basis.width or point.coef[1:].any():
+            return point.curvature()
+        columns = self.basis.standardize(self.basis.sample.root)
+        return self.mean(point.rows.curvature) * (columns.T @ columns)
+
+    def steepness(self, coef: Floats) -> Floats:
+        curvature = self.mean(self.family.loss(self.endog, self.predictor(coef)).curvature)
+        return np.full(len(self.basis.blocks.weights), curvature)
+
+    @cached_property
+    def null_value(self) -> float:
+        if self.family.name != "binomial":
+            return -np.inf
+        return self.at(np.arange(1), self._origin[:1]).value
+
+    def separating(self, coordinates: Ints, coef: Floats) -> Ints:
+        fixed = coef.copy()
+        fixed[coordinates] = 0.0
+        loss = GLMLoss(self.basis, self.family, self.endog, self.predictor(fixed), self.matrix)
+        runaway = loss.minimize(coordinates, self._origin[coordinates]).runaway
+        if runaway is None:
+            return coordinates[:0]
+        direction = np.zeros(len(coef))
+        direction[coordinates] = runaway
+        return self.columns_along(direction)
+
+    def columns_along(self, direction: Floats) -> Ints:
+        """Return the sample's columns, the intercept aside, that a direction moves noticeably."""
+        sample = self.basis.sample
+        moves = np.abs(self.basis.params(direction)) * sample.spread
+        moves[: int(sample.intercept)] = 0.0
+        return (moves > 1e-3 * moves.max()).nonzero()[0]
+
+    def first_stage_share(self, values: Floats, rows: RowLoss, coef: Floats) -> Floats | None:
+        """Return what a first stage adds to the rows' scores along some directions, if any.
+
+        `values` holds the rows of those directions, and `rows` is the loss at `coef`.
+        """
+        return None
+
+    def score_covariance(self, coef: Floats) -> Floats:
+        rows = self.family.loss(self.endog, self.predictor(coef))
+        share = self.first_stage_share(self.matrix, rows, coef)
+        if share is None:
+            return weighted_products(self.matrix, self.weigh(rows.score) ** 2) / self.nobs
+        share += self.matrix * rows.score[:, None]
+        return Meat(share, self.weights).total() / self.nobs
+
+    def variance_ratios(self, directions: Floats, coefs: Floats) -> VarianceRatios:
+        used = (directions.any(axis=0) | coefs.any(axis=0)).nonzero()[0]
+        matrix, ratios = self.values(used), []
+        starts = np.append(0, (coefs[1:] != coefs[:-1]).any(axis=1).nonzero()[0] + 1)
+        for start, part in zip(starts, np.split(directions[:, used], starts[1:]), strict=True):
+            rows, values = self.at(used, coefs[start, used]).rows, (part @ matrix.T).T
+            scores = values * rows.score[:, None]
+            share = self.first_stage_share(values, rows, coefs[start])
+            own = Meat(scores, self.weights, None, diagonal=True).total()
+            scores = scores if share is None else scores + share
+            total = Meat(scores, self.weights, self.groups, diagonal=True).total()
+            curvature = self.weigh(rows.curvature)
+            average = (self.weigh(rows.score) ** 2).sum() / curvature.sum()
+            curvatures = curvature @ values**2 + 1e-300
+            ratios.append([np.full(len(part), average), own / curvatures, total / curvatures])
+        return VarianceRatios(*np.concatenate(ratios, axis=1))
+
+    @cached_property
+    def _origin(self) -> Floats:
+        origin = np.zeros(self.basis.width)
+        if self.basis.sample.intercept:
+            level = self.family.predictor(np.maximum(self.mean(self.endog), 1e-10) * (1 - 1e-10))
+            level -= 0.0 if self.offset is None else self.mean(self.offset)
+            origin[0] = level / self.matrix[0, 0]
+        return origin
+
+
+class GLMPoint(Point):
+    """The loss at one linear predictor, with its rows."""
+
+    def __init__(self, loss: GLMLoss, values: Floats, coef: Floats) -> None:
+        self.loss, self.values, self.coef = loss, values, coef
+        self.eta = values @ coef
+        if loss.offset is not None:
+            self.eta += loss.offset
+        self.rows = loss.family.loss(loss.endog, self.eta)
+        self.value = float(loss.mean(self.rows.value) - loss.least_loss)
+        self.magnitude = abs(float(loss.least_loss))
+        self._weighted_score = loss.weigh(self.rows.score)
+        self.score = self._weighted_score @ values / loss.nobs
+
+    def curvature(self) -> Floats:
+        return weighted_products(self.values, self.loss.weigh(self.rows.curvature)) / self.loss.nobs
+
+    def full_score(self) -> Floats:
+        return self._weighted_score @ self.loss.matrix / self.loss.nobs
+
+    def distance(self, other: Point) -> float:
+        assert isinstance(other, GLMPoint)
+        return np.abs(self.loss.weigh(self.eta - other.eta)).max()
+
+
+def weighted_products(values: Floats, weights: Floats) -> Floats:
+    """Return ``values.T @ diag(weights) @ values``, with no copy of `values`."""
+    width = values.shape[1]
+    total, height = np.zeros((width, width)), max(_TILE_SIZE // max(width, 1), width)
+    roots, negative = np.sqrt(np.abs(weights))[:, None], (weights < 0).nonzero()[0]
+    for start in range(0, len(values), height):
+        tile = values[start : start + height] * roots[start : start + height]
+        total += tile.T @ tile
+    if len(negative):
+        tile = values[negative] * roots[negative]
+        total -= 2 * (tile.T @ tile)
+    return total

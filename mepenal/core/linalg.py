@@ -1,0 +1,63 @@
+"""Dense linear algebra through LAPACK itself, whose wrappers cost more than a small fit."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.linalg import lapack
+
+from mepenal.core.arrays import Flags, Floats
+
+
+def cholesky(matrix: Floats) -> Floats | None:
+    """Return the upper Cholesky factor, or None unless the matrix is positive definite."""
+    if not len(matrix):
+        return matrix
+    factor, failed = lapack.dpotrf(matrix)
+    return None if failed or not factor[-1, -1] > 0 else factor
+
+
+def cholesky_solve(factor: Floats, right: Floats) -> Floats:
+    """Solve a system, given the upper Cholesky factor of its matrix."""
+    return lapack.dpotrs(factor, right)[0] if len(factor) else right
+
+
+def invert_upper(factor: Floats) -> Floats:
+    """Invert an upper triangular matrix."""
+    return lapack.dtrtri(factor)[0] if len(factor) else factor
+
+
+def trace_of_ratio(matrix: Floats, factor: Floats) -> float:
+    """Return the trace of ``inv(H) @ matrix``, given the upper Cholesky factor of H."""
+    upper = lapack.dpotri(factor)[0]
+    return 2 * np.einsum("ij,ij", upper, matrix) - upper.diagonal() @ matrix.diagonal()
+
+
+def orthonormalize(matrix: Floats) -> tuple[Floats, Floats]:
+    """Return Q and the upper triangular U for which ``matrix @ U = Q`` has orthonormal columns."""
+    width = matrix.shape[1]
+    if not width:
+        return matrix, np.empty((0, 0))
+    packed, reflectors, _, _ = lapack.dgeqrf(matrix, lwork=32 * width)
+    order = np.arange(width)
+    upper = invert_upper(packed[:width] * (order[:, None] <= order))
+    return lapack.dorgqr(packed, reflectors, lwork=32 * width)[0], upper
+
+
+def independent(matrix: Floats, floors: Floats) -> Flags:
+    """Mark the columns that lie further than their floor from the span of the earlier ones."""
+    kept = np.zeros(matrix.shape[1], dtype=bool)
+    basis = np.empty((min(matrix.shape), len(matrix)))
+    rank = 0
+    for j, column in enumerate(matrix.T):
+        for _ in range(2):  # The second pass removes the rounding error of the first.
+            column = column - (basis[:rank] @ column) @ basis[:rank]
+        distance = np.sqrt(column @ column)
+        if distance > floors[j] and rank < len(basis):
+            basis[rank], kept[j] = column / distance, True
+            rank += 1
+    return kept
+
+
+def squared_norms(matrix: Floats) -> Floats:
+    """Return the sum of squares of each column."""
+    return np.einsum("ij,ij->j", matrix, matrix)

@@ -1,0 +1,186 @@
+"""What the path and the selection need to know of a loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.basis import Basis
+from mepenal.core.linalg import cholesky, trace_of_ratio
+from mepenal.core.terms import Terms
+
+
+class Shrinkage(NamedTuple):
+    """A penalty as the kernel takes it: its code, its shape and each block's weight."""
+
+    code: int
+    shape: float
+    weights: Floats
+
+
+class Fits(NamedTuple):
+    """Several fits, one a row.
+
+    Attributes
+    ----------
+    coefs : ndarray
+        Their coordinates.
+    deviances : ndarray
+        Twice the summed loss: the residual sum of squares, or the deviance.
+    converged : ndarray
+        Whether each met its optimality conditions.
+    diverging : ndarray or None
+        Marks those with no finite minimum, where that can happen.
+    """
+
+    coefs: Floats
+    deviances: Floats
+    converged: Flags
+    diverging: Flags | None = None
+
+    @classmethod
+    def stack(cls, parts: Sequence[Fits], width: int) -> Fits:
+        """Put several sets of fits one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        parts = [cls(np.empty((0, width)), np.empty(0), np.empty(0, dtype=bool)), *parts]
+        coefs, deviances, converged = (np.concatenate([p[i] for p in parts]) for i in range(3))
+        if all(part.diverging is None for part in parts):
+            return cls(coefs, deviances, converged)
+        return cls(coefs, deviances, converged, np.concatenate([p.runs_off for p in parts]))
+
+    @property
+    def runs_off(self) -> Flags:
+        """Marks the fits that have no finite minimum."""
+        return np.zeros_like(self.converged) if self.diverging is None else self.diverging
+
+
+class VarianceRatios(NamedTuple):
+    """The variance of the score in several directions, over the curvature in each.
+
+    Attributes
+    ----------
+    average : ndarray
+        What it would be if the residuals were unrelated to the direction.
+    own : ndarray
+        From the residuals alone.
+    total : ndarray
+        With the first stage's noise, and by cluster if there are clusters.
+    """
+
+    average: Floats
+    own: Floats
+    total: Floats
+
+
+class Loss:
+    """A mean loss over standardised coordinates. A *score* is minus its gradient.
+
+    Attributes
+    ----------
+    basis : Basis
+        The coordinates.
+    profiled : bool
+        Whether the criterion takes ``n log(deviance / n)``, as the error variance is unknown.
+    costly : bool
+        Whether each evaluation reads the rows, so that precision is worth saving.
+    least_effect : float
+        A floor for the design effect.
+    n_groups : int or None
+        The number of clusters.
+    """
+
+    basis: Basis
+    profiled = False
+    costly = False
+    least_effect = 0.0
+    n_groups: int | None = None
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows."""
+        return self.basis.sample.nobs
+
+    @cached_property
+    def full_fit(self) -> Fits:
+        """The unpenalised fit with all the columns."""
+        return self.refit(np.ones((1, self.basis.width), dtype=bool))
+
+    @cached_property
+    def design_effect(self) -> float | None:
+        """The mean ratio of the score's variance to the curvature; None without a full fit."""
+        fit, width, intercept = self.full_fit, self.basis.width, self.basis.sample.intercept
+        if not fit.converged[0]:
+            return None
+        covariance = self.score_covariance(fit.coefs[0])
+        if covariance is None:
+            return 1.0
+        curvature = self.curvature(np.arange(width), fit.coefs[0])
+        factor = cholesky(curvature)
+        if factor is None:
+            return None
+        trace = trace_of_ratio(covariance, factor)
+        if intercept:
+            trace -= covariance[0, 0] / curvature[0, 0]
+        count = width - intercept
+        effect = trace / count * self.nobs / (self.nobs - count)
+        if self.profiled:
+            effect /= fit.deviances[0] / self.nobs
+        # Nothing is left to measure the effect by if the fit is perfect.
+        return max(effect, self.least_effect) if effect > 1e-6 or not self.profiled else 1.0
+
+    def check_penalty(self, code: int, label: str) -> None:
+        """Refuse a penalty that has no meaning for this loss."""
+
+    def trace(
+        self,
+        shrinkage: Shrinkage,
+        alphas: Floats,
+        tolerances: Floats,
+        start: Floats,
+        most_columns: int,
+    ) -> Fits:
+        """Minimise at each level in turn, up to the first fit with more than `most_columns`."""
+        raise NotImplementedError
+
+    def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
+        """Minimise with no penalty on each row of `supports`; other coordinates are zero."""
+        raise NotImplementedError
+
+    def score(self, coef: Floats) -> Floats:
+        """Return the score of every coordinate."""
+        raise NotImplementedError
+
+    def curvature(self, coordinates: Ints, coef: Floats) -> Floats:
+        """Return the second derivatives among some coordinates, which hold all non-zero ones."""
+        raise NotImplementedError
+
+    def steepness(self, coef: Floats) -> Floats:
+        """Return the typical curvature of each block."""
+        return np.ones(len(self.basis.blocks.weights))
+
+    def separating(self, coordinates: Ints, coef: Floats) -> Ints:
+        """Return the sample's columns that run off if some coordinates are set free of `coef`."""
+        return coordinates[:0]
+
+    def score_covariance(self, coef: Floats) -> Floats | None:
+        """Return the mean square of the rows' scores; None if the curvature is exactly that."""
+        return None
+
+    def variance_ratios(self, directions: Floats, coefs: Floats) -> VarianceRatios | None:
+        """Compare the score's variance along each row of `directions`, at that row of `coefs`."""
+        return None
+
+
+def block_steepness(curvature: Floats, blocks: Terms) -> Floats:
+    """Return the largest eigenvalue of each diagonal block."""
+    steepness = curvature.diagonal()[blocks.bounds[:-1]]
+    if len(blocks) < len(curvature):
+        for block in (blocks.sizes > 1).nonzero()[0]:
+            run = slice(*blocks.bounds[block : block + 2])
+            steepness[block] = np.linalg.eigvalsh(curvature[run, run])[-1]
+    return steepness

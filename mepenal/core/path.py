@@ -1,0 +1,183 @@
+"""The path of penalised fits, followed only as far as it is asked for."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from mepenal.core import kernel
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.dantzig import trace_dantzig
+from mepenal.core.linalg import cholesky, invert_upper, squared_norms
+from mepenal.core.loss import Fits, Loss, Shrinkage
+from mepenal.core.sequential import trace_sequential
+
+_STEPS = np.arange(100) / 99
+_GRID, _WIDE_GRID, _RIDGE_GRID = 1e-3**_STEPS, 0.05**_STEPS, 1e3 * 1e-6**_STEPS
+# How closely a fit meets its optimality conditions, relative to the penalty level. The rough
+# figure serves where only the support is used.
+PRECISE, ROUGH = 1e-8, 1e-3
+_FINEST = 1e-11
+
+
+class Walk:
+    """A path in progress. Each fit starts from the last, which settles the local minimum.
+
+    Parameters
+    ----------
+    loss : Loss
+        What to minimise.
+    shrinkage : Shrinkage
+        The penalty.
+    alphas : ndarray, optional
+        Decreasing levels. The default is 100, from the least that zeroes every penalised block.
+    precision : float
+        `PRECISE` or `ROUGH`.
+
+    Attributes
+    ----------
+    null : Fits
+        The fit of the free blocks alone.
+    fits : Fits
+        The penalised fits so far, one for each of the first levels.
+    supports : ndarray
+        Their coordinates, with the parents of interactions.
+    sizes : ndarray
+        The number of those.
+    finished : bool
+        Whether the path can go no further.
+    """
+
+    def __init__(
+        self,
+        loss: Loss,
+        shrinkage: Shrinkage,
+        alphas: Floats | None = None,
+        precision: float = PRECISE,
+    ) -> None:
+        self.loss, self.shrinkage, self.precision = loss, shrinkage, precision
+        self.blocks = loss.basis.blocks
+        self.null = loss.refit(self.blocks.free[None])
+        self._start = self.null.coefs[0]
+        self.alphas, self._top_score = self._default_grid()
+        self._top_alpha = self.alphas[0]
+        self.fits = Fits(self.null.coefs[:0], self.null.deviances[:0], self.null.converged[:0])
+        self.supports = self.fits.coefs != 0
+        self.sizes = np.zeros(0, dtype=int)
+        self.finished = False
+        if shrinkage.code == kernel.SEQUENTIAL:
+            self.alphas = np.full(len(self.blocks.weights) + 1, np.nan)
+        elif alphas is not None:
+            self._approach(self.alphas[self.alphas > alphas[0]])
+            self.alphas = alphas
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def advance(self, most_columns: int) -> None:
+        """Go on until a fit has more than this many columns, or the levels run out."""
+        if self.finished or (len(self) and self.sizes[-1] > most_columns):
+            return
+        fits = self._trace(self.alphas[len(self) :], most_columns)
+        supports = self.blocks.supports(fits.coefs)
+        sizes = supports.sum(axis=1)
+        cut_short = not len(sizes) or sizes[-1] <= most_columns
+        if len(self):
+            fits = Fits.stack([self.fits, fits], len(self._start))
+            supports = np.concatenate([self.supports, supports])
+            sizes = np.concatenate([self.sizes, sizes])
+        self.fits, self.supports, self.sizes = fits, supports, sizes
+        self.finished = cut_short or len(self) == len(self.alphas)
+        if len(self):
+            self._start = fits.coefs[-1]
+
+    def extend(self) -> bool:
+        """Add as many levels again at the same spacing, unless they would be lost in rounding."""
+        alphas = self.alphas
+        if len(self) < len(alphas) or not alphas[-1] > 1e4 * _FINEST * self._top_alpha:
+            return False
+        further = alphas[-1] * (alphas[1] / alphas[0]) ** np.arange(1, len(_STEPS))
+        self.alphas, self.finished = np.concatenate([alphas, further]), False
+        return True
+
+    def truncate(self, count: int) -> None:
+        """Forget all but the first levels."""
+        self.alphas, self.supports, self.sizes = (
+            values[:count] for values in (self.alphas, self.supports, self.sizes)
+        )
+        self.fits, self.finished = Fits(*(values[:count] for values in self.fits[:3])), True
+
+    def changes(self, first: int = 0) -> Flags:
+        """Mark the fits, from `first` on, whose support differs from the one before."""
+        supports = self.supports[max(first - 1, 0) :]
+        changed = (supports[1:] != supports[:-1]).any(axis=1)
+        return changed if first else np.concatenate([[True], changed])[: len(self)]
+
+    def effective_sizes(self, first: int = 0) -> Floats:
+        """Return each fit's degrees of freedom, which the ridge part of a penalty lowers."""
+        sizes = self.sizes[first:].astype(float)
+        if self.shrinkage.code != kernel.ELASTIC or self.shrinkage.shape == 1:
+            return sizes
+        for position in range(first, len(self)):
+            used = self.supports[position].nonzero()[0]
+            ridge = self.alphas[position] * (1 - self.shrinkage.shape) * self._column_weights[used]
+            factor = cholesky(self.loss.curvature(used, self.fits.coefs[position]) + np.diag(ridge))
+            if factor is not None:
+                sizes[position - first] -= squared_norms(invert_upper(factor).T) @ ridge
+        return sizes
+
+    def penalty_curvature(self, position: int) -> tuple[Floats, Ints]:
+        """Return the penalty's second derivatives on one fit's support, and where it is flat."""
+        coef, used = self.fits.coefs[position], self.supports[position].nonzero()[0]
+        curvature, flat = np.zeros((len(used), len(used))), np.zeros(len(used), dtype=bool)
+        code, shape, weights = self.shrinkage
+        norms = self.blocks.norms(coef)
+        for block in norms.nonzero()[0] if code <= kernel.BRIDGE else ():
+            own = self.blocks.terms.columns(block)
+            level, norm = self.alphas[position] * weights[block], norms[block]
+            _, slope, bend = kernel.penalty_at(code, shape, level, norm)
+            radial = np.outer(coef[own] / norm, coef[own] / norm)
+            first = int(used.searchsorted(own[0]))
+            run = slice(first, first + len(own))
+            curvature[run, run] = bend * radial + slope / norm * (np.eye(len(own)) - radial)
+            flat[run] = slope == 0
+        return curvature, used[flat]
+
+    @cached_property
+    def _column_weights(self) -> Floats:
+        return self.blocks.spread_over(self.shrinkage.weights)
+
+    def _default_grid(self) -> tuple[Floats, float]:
+        """Return the usual levels, and the largest score of a penalised block at their start."""
+        code, shape, weights = self.shrinkage
+        penalised = weights > 0
+        scores = self.blocks.norms(self.loss.score(self._start))[penalised]
+        top_score = max(scores.max(initial=0.0), 1e-150)
+        grid = _WIDE_GRID if self.loss.basis.width > self.loss.nobs else _GRID
+        if code == kernel.BRIDGE:
+            steepness = self.loss.steepness(self._start)[penalised]
+            unit = np.array([kernel.entry_score(code, shape, 1.0, v) for v in steepness])
+            scores, grid = (scores / unit) ** (2 - shape), grid ** (2 - shape)
+        elif code == kernel.ELASTIC and shape == 0:
+            return self.loss.steepness(self._start).mean() * _RIDGE_GRID, top_score
+        elif code == kernel.ELASTIC:
+            scores = scores / shape
+        return max((scores / weights[penalised]).max(initial=0.0), 1e-150) * grid, top_score
+
+    def _approach(self, alphas: Floats) -> None:
+        """Come down to the user's levels as the default grid does, to reach the same minimum."""
+        convex = self.shrinkage.code == kernel.ELASTIC
+        if len(alphas) and self.shrinkage.code <= kernel.BRIDGE:
+            fits = self._trace(alphas[:: 10 if convex else 1], self.loss.basis.width)
+            self._start = fits.coefs[-1] if len(fits.coefs) else self._start
+
+    def _trace(self, alphas: Floats, most_columns: int) -> Fits:
+        if self.shrinkage.code == kernel.SEQUENTIAL:
+            start = self._start if len(self) else None
+            return trace_sequential(self.loss, self.shrinkage, alphas, start, most_columns)
+        if self.shrinkage.code == kernel.DANTZIG:
+            return trace_dantzig(self.loss, self.shrinkage, alphas, self._start, most_columns)
+        relative = np.minimum(alphas / self._top_alpha, 1.0) * self.precision
+        tolerances = self._top_score * (relative + _FINEST)
+        return self.loss.trace(self.shrinkage, alphas, tolerances, self._start, most_columns)

@@ -1,0 +1,77 @@
+"""Sums over the rows of a table, one tile at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mepenal.core.arrays import Floats, Ints
+from mepenal.core.table import Table
+
+# A tile of this many numbers stays in the second-level cache.
+_TILE_SIZE = 2**16
+_FEWEST_ROWS = 512
+
+
+class Tile(NamedTuple):
+    """Some consecutive rows. `values` is a copy that the reader may overwrite."""
+
+    values: Floats
+    weights: Floats | None
+    groups: Ints | None
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A table with its sampling weights and clusters.
+
+    Linear models read their rows through `reduce` alone, so any object with these members
+    can stand in for rows that are held elsewhere.
+    """
+
+    table: Table
+    weights: Floats | None = None
+    groups: Ints | None = None
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows."""
+        return self.table.nobs
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return self.table.width
+
+    @property
+    def n_groups(self) -> int | None:
+        """The number of clusters, if there are any."""
+        return None if self.groups is None else int(self.groups.max()) + 1
+
+    @property
+    def clustered(self) -> bool:
+        """Whether the rows have clusters."""
+        return self.groups is not None
+
+    def head(self, count: int) -> Floats:
+        """Copy the first rows."""
+        return self.table.take(rows=slice(count))
+
+    def reduce(self, function: Callable[[Tile], Any], columns: Ints | None, shift: Floats) -> Any:
+        """Add up a function of each tile of some columns (None for all), less their `shift`."""
+        height = max(_TILE_SIZE // max(len(shift), 1), _FEWEST_ROWS, len(shift))
+        total = None
+        for start in range(0, self.nobs, height):
+            rows = slice(start, start + height)
+            weights = None if self.weights is None else self.weights[rows]
+            groups = None if self.groups is None else self.groups[rows]
+            part = function(Tile(self.table.take(columns, shift, rows), weights, groups))
+            total = part if total is None else total + part
+        return total
+
+    def take(self, index: Ints) -> Rows:
+        """Copy the rows at some positions."""
+        weights = None if self.weights is None else self.weights[index]
+        groups = None if self.groups is None else self.groups[index]
+        return Rows(self.table.rows(index), weights, groups)

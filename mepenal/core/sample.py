@@ -1,0 +1,238 @@
+"""All the cross-products of a data set, held as a small matrix of stand-in rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import blas
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.linalg import cholesky, independent, squared_norms
+from mepenal.core.rows import Rows, Tile
+from mepenal.core.sandwich import Meat
+from mepenal.core.table import Table
+from mepenal.exceptions import DataError
+
+# A Gram matrix squares the condition number. It is used only while every column keeps this
+# share of its length outside the span of the earlier ones.
+_GRAM_SHARE = 2e-3
+# A column with less than this share of its spread, or of its size, is taken as collinear.
+_COLLINEAR_SHARE = 1e-7
+_ROUNDING_SHARE = 1e-14
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows, centred if there is an intercept, with a square root of their cross-products.
+
+    Least squares on the columns of `root` gives what it would give on the rows. A *combination*
+    is a vector, or a matrix of them, of coefficients on the centred columns: ``root @
+    combination`` stands for that variable, and `meat` reads its values row by row.
+
+    Attributes
+    ----------
+    rows : Rows
+        The data. With an intercept, the first column holds ones.
+    nobs : int
+        The number of rows that count.
+    intercept : bool
+        Whether there is one.
+    shift : ndarray
+        What is subtracted from each column: its mean, or zero without an intercept.
+    root : ndarray
+        ``root.T @ root`` is the weighted mean of the products of the shifted columns. It is
+        triangular when rows outnumber columns.
+    """
+
+    rows: Rows
+    nobs: int
+    intercept: bool
+    shift: Floats
+    root: Floats
+
+    @classmethod
+    def of(cls, rows: Rows, intercept: bool, nobs: int | None = None) -> Sample:
+        """Summarise rows, in one pass if they are well conditioned; `nobs` have a weight."""
+        shift, nobs = _rough_centre(rows, intercept), nobs or rows.nobs
+        with np.errstate(over="ignore", invalid="ignore"):
+            root = None if rows.width >= nobs else _gram_root(_gram(rows, shift) / nobs)
+            sample = _centred(rows, nobs, intercept, shift, root)
+            if not np.isfinite(sample.spread).all():
+                raise DataError("Some values are too large to square; rescale them below 1e150.")
+        return sample
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return len(self.shift)
+
+    @cached_property
+    def spread(self) -> Floats:
+        """Each column's standard deviation, or root mean square if there is no intercept."""
+        return np.sqrt(squared_norms(self.root))
+
+    @cached_property
+    def well_conditioned(self) -> bool:
+        """Whether no column is close to a combination of the others."""
+        square = self.width < self.nobs and self.width == len(self.root)
+        floor = _GRAM_SHARE * self.spread + _ROUNDING_SHARE * np.abs(self.shift)
+        return square and bool((np.abs(self.root.diagonal()) > floor).all())
+
+    def unit(self, columns: Ints) -> Floats:
+        """Return the combinations that pick out some columns."""
+        combinations = np.zeros((self.width, len(columns)))
+        combinations[columns, np.arange(len(columns))] = 1.0
+        return combinations
+
+    def values(self, combinations: Floats) -> Floats:
+        """Return the stand-in rows of some combinations, reading only the columns they use."""
+        if self.width <= len(self.root):
+            return self.root @ combinations
+        used = combinations.reshape(self.width, -1).any(axis=1).nonzero()[0]
+        return self.root[:, used] @ combinations[used]
+
+    def independent(self, columns: Ints, products: Flags | None = None) -> Flags:
+        """Mark the columns that are neither constant nor combinations of earlier ones.
+
+        Among as many columns as rows, only constants are left out. `products` marks
+        interactions and powers, which can lie very near their factors and still mean something.
+        """
+        if self.well_conditioned:
+            return np.ones(len(columns), dtype=bool)
+        spread = self.spread[columns]
+        floors = _ROUNDING_SHARE * (np.abs(self.shift[columns]) + spread)
+        varies = spread > floors
+        if varies.sum() >= self.nobs:
+            return varies
+        share = (
+            _COLLINEAR_SHARE if products is None else np.where(products, 1e-12, _COLLINEAR_SHARE)
+        )
+        return independent(self.root[:, columns], floors + share * spread)
+
+    def meat(
+        self,
+        combinations: Sequence[Floats],
+        scores: Callable[..., Floats],
+        diagonal: bool = False,
+    ) -> Meat:
+        """Sum the squares of scores in one pass, with the rows' weights and clusters.
+
+        `scores` receives the values of each matrix of `combinations` on a tile of rows.
+        """
+        stacked = np.concatenate(combinations, axis=1)
+        used = stacked.any(axis=1).nonzero()[0]
+        transposed = stacked[used].T
+        parts, start = [], 0
+        for part in combinations:
+            parts.append(slice(start, start + part.shape[1]))
+            start += part.shape[1]
+
+        def tile_meat(tile: Tile) -> Meat:
+            values = (transposed @ tile.values.T).T
+            return Meat(scores(*[values[:, p] for p in parts]), tile.weights, tile.groups, diagonal)
+
+        return self.rows.reduce(tile_meat, used, self.shift[used])
+
+    def unshift(self, params: Floats, outcome: int | None = None) -> Floats:
+        """Convert coefficients on the first columns, along the last axis, to the user's origin.
+
+        `outcome` is the column that they predict, if it was shifted too.
+        """
+        if not self.intercept:
+            return params
+        params = params.copy()
+        params[..., 0] -= params @ self.shift[: params.shape[-1]]
+        params[..., 0] += 0.0 if outcome is None else self.shift[outcome]
+        return params
+
+    def unshift_cov(self, cov: Floats | None, columns: Ints) -> Floats | None:
+        """Convert the covariance of the coefficients on some columns to the user's origin."""
+        if cov is None or not self.intercept:
+            return cov
+        cov, shift = cov.copy(), self.shift[columns]
+        cov[0] -= shift @ cov
+        cov[:, 0] -= cov @ shift
+        return cov
+
+    def extended(self, columns: Floats) -> Sample:
+        """Append columns to rows that are in memory."""
+        table = Table(self.rows.nobs, [*self.rows.table.blocks, columns])
+        return Sample.of(replace(self.rows, table=table), self.intercept, self.nobs)
+
+    def without(self, held_out: Ints) -> tuple[Sample, Rows]:
+        """Return the sample of the other rows, by subtraction where that is safe, and these."""
+        test, nobs = self.rows.take(held_out), self.nobs - len(held_out)
+        weights = np.ones(self.nobs) if self.rows.weights is None else self.rows.weights.copy()
+        weights[held_out] = 0.0
+        total, root = weights.sum(), None
+        if self.well_conditioned and nobs > self.width:
+            gram = (self._products - _gram(test, self.shift)) / total
+            root = _gram_root(gram, self.spread**2)
+        train = replace(self.rows, weights=weights * (nobs / total))
+        return _centred(train, nobs, self.intercept, self.shift, root), test
+
+    @cached_property
+    def _products(self) -> Floats:
+        return self.root.T @ self.root * self.nobs
+
+
+def _rough_centre(rows: Rows, intercept: bool) -> Floats:
+    """Return values near the means, so that products of the shifted columns keep their digits."""
+    if not intercept:
+        return np.zeros(rows.width)
+    head = rows.head(16)
+    shift = head.sum(axis=0) / len(head)
+    shift[0] = 0.0
+    return shift
+
+
+def _weighted(tile: Tile) -> Floats:
+    values = tile.values
+    if tile.weights is not None:
+        values *= np.sqrt(tile.weights)[:, None]
+    return values
+
+
+def _gram(rows: Rows, shift: Floats) -> Floats:
+    def products(tile: Tile) -> Floats:
+        values = _weighted(tile)
+        return values.T @ values
+
+    return rows.reduce(products, None, shift)
+
+
+def _gram_root(gram: Floats, scale: Floats | None = None) -> Floats | None:
+    """Factor a Gram matrix, unless that would lose too many digits."""
+    root = cholesky(gram)
+    scale = gram.diagonal() if scale is None else scale
+    if root is None or not (root.diagonal() ** 2 > _GRAM_SHARE**2 * scale).all():
+        return None
+    return root
+
+
+class _Stack:
+    """Rows that are replaced by their QR factor whenever they outnumber the columns."""
+
+    def __init__(self, values: Floats) -> None:
+        tall = len(values) > values.shape[1]
+        self.values = np.linalg.qr(values, mode="r") if tall else values
+
+    def __add__(self, other: _Stack) -> _Stack:
+        return _Stack(np.concatenate([self.values, other.values]))
+
+
+def _centred(rows: Rows, nobs: int, intercept: bool, shift: Floats, root: Floats | None) -> Sample:
+    """Move the shift to the means, first taking the root from the rows if there is none."""
+    if root is None:
+        root = rows.reduce(lambda tile: _Stack(_weighted(tile)), None, shift).values
+        root *= 1 / np.sqrt(nobs)
+    if intercept:
+        ones = root[:, 0].copy()
+        centre = shift + ones @ root / (ones @ ones)
+        centre[0] = 0.0
+        root = blas.dger(-1.0, ones, centre - shift, a=root, overwrite_a=True)
+        shift = centre
+    return Sample(rows, nobs, intercept, shift, root)

@@ -1,0 +1,205 @@
+"""The search of a path for the best value of an information criterion."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.candidates import Candidates
+from mepenal.core.estimate import Note
+from mepenal.core.options import Options
+from mepenal.core.stepwise import Ladder, climb
+from mepenal.criteria import Cp, InformationCriterion, Setting
+
+# The path is first followed to this many penalised columns, before the search looks ahead.
+_FIRST_STRETCH = 12
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One model, in coordinates.
+
+    Attributes
+    ----------
+    support, coef : ndarray
+        Its coordinates, and their values.
+    level : int or None
+        The position of its penalty level; None if no fit on the path was sound.
+    converged : bool
+        Whether it met its optimality conditions.
+    values, errors : ndarray
+        The criterion at the first levels and, under cross-validation, its standard error.
+    separating : ndarray
+        The sample's columns that run off in this model, or in one that would have beaten it.
+    notes : list of Note
+        For the summary.
+    """
+
+    support: Flags
+    coef: Floats
+    level: int | None
+    converged: bool
+    values: Floats
+    separating: Ints
+    errors: Floats | None = None
+    notes: list[Note] = field(default_factory=list)
+
+    @classmethod
+    def at(cls, candidates: Candidates, level: int | None, values: Floats) -> Choice:
+        """Take the candidate of one level, or else the fit of the free blocks."""
+        walk = candidates.walk
+        if level is None:
+            support, coef, converged = walk.blocks.free, walk.null.coefs[0], False
+            runs_off = walk.null.runs_off[0]
+        else:
+            fits, row = candidates.fits, candidates.of_level[level]
+            support, coef, runs_off = walk.supports[level], fits.coefs[row], fits.runs_off[row]
+            converged = bool(fits.converged[row] and walk.fits.converged[level])
+        used = support.nonzero()[0]
+        separating = walk.loss.separating(used, coef) if runs_off else used[:0]
+        return cls(support, coef, level, converged, values, separating)
+
+
+class Search:
+    """Chooses among candidates by an information criterion with a design effect.
+
+    The effect comes from the fit with all the columns where that is sound. Among many columns,
+    and with clusters, each term has its own (see `mepenal.core.stepwise`).
+    """
+
+    def __init__(self, candidates: Candidates, criterion: InformationCriterion, many: bool) -> None:
+        self.candidates, self.criterion, self.many = candidates, criterion, many
+        self.walk, self.loss = candidates.walk, candidates.walk.loss
+        loss, width = self.loss, self.loss.basis.width
+        self.n_free, intercept = int(self.walk.blocks.free.sum()), loss.basis.sample.intercept
+        variance = 1.0
+        if isinstance(criterion, Cp) and loss.profiled:
+            spare = loss.nobs - width
+            variance = loss.full_fit.deviances[0] / spare if spare > 0 else np.nan
+        self.setting = Setting(
+            loss.nobs,
+            width - self.n_free,
+            self.n_free - intercept,
+            intercept,
+            loss.profiled,
+            variance,
+        )
+
+    def run(self, options: Options) -> Choice:
+        """Choose, going on below the default grid while its last support is the one chosen."""
+        choice, walk = self._choose(options), self.walk
+        first, n_levels = choice, len(walk.alphas)
+        while options.alphas is None and self._may_gain(choice) and walk.extend():
+            choice = self._choose(options)
+        if len(walk.alphas) > n_levels and (choice.support == first.support).all():
+            walk.truncate(n_levels)
+            return first
+        return choice
+
+    def _may_gain(self, choice: Choice) -> bool:
+        """Whether one large term may have kept the grid above the scores of smaller ones."""
+        walk = self.walk
+        if not walk.finished or not len(walk) or walk.sizes[-1] >= self.candidates.most_columns:
+            return False
+        return choice.converged and bool((choice.support == walk.supports[-1]).all())
+
+    def _choose(self, options: Options) -> Choice:
+        loss, candidates = self.loss, self.candidates
+        effect: float | None = 1.0
+        if self.criterion.adjust and self.setting.candidates:
+            effect = None if self.many or loss.n_groups else loss.design_effect
+        if effect is not None and options.patience is not None:
+            self._advance_patiently(effect, options.patience)
+        elif effect is None or self.many or options.full_path:
+            selects = self.walk.shrinkage.shape > 0
+            candidates.advance(candidates.most_columns if selects else loss.basis.width)
+        else:
+            self._advance_while_hopeful(effect)
+        ladder = None
+        if effect is None:
+            ladder = self._ladder()
+            effect = float(ladder.effects.mean()) if ladder and len(ladder.effects) else 1.0
+        values = self._values(candidates.deviances, effect)
+        if ladder is not None and candidates.refit:
+            choice = self._best_rung(ladder, values)
+        else:
+            choice = Choice.at(candidates, candidates.best(values), values)
+        return self._flag_separation(choice, effect)
+
+    def _values(self, deviances: Floats, effect: float) -> Floats:
+        sizes = self.candidates.sizes - self.setting.intercept
+        return self.criterion.value(deviances, sizes, effect, self.setting)
+
+    def _advance_patiently(self, effect: float, patience: int) -> None:
+        candidates, most = self.candidates, self.n_free + 2 * patience
+        while True:
+            candidates.advance(min(most, candidates.most_columns))
+            if self.walk.finished or candidates.sizes[-1] > candidates.most_columns:
+                return
+            best = candidates.best(self._values(candidates.deviances, effect))
+            most = 2 * patience + (most if best is None else candidates.sizes[best])
+            if candidates.sizes[-1] >= most - patience:
+                return
+
+    def _advance_while_hopeful(self, effect: float) -> None:
+        """Stop where a model's size costs more than all the fit that is left to gain."""
+        candidates, width = self.candidates, self.loss.basis.width
+        if self.walk.shrinkage.shape == 0 or width <= self.n_free + _FIRST_STRETCH:
+            candidates.advance(width)
+            return
+        sizes, least = np.arange(width + 1), self.loss.full_fit.deviances[0]
+        floors = self.criterion.value(least, sizes - self.setting.intercept, effect, self.setting)
+        most = self.n_free + _FIRST_STRETCH
+        while True:
+            candidates.advance(most)
+            if self.walk.finished:
+                return
+            values = self._values(candidates.deviances, effect)
+            hopeful = sizes[~(floors > np.fmin.reduce(values))].max(initial=0)
+            if hopeful < candidates.sizes[-1]:
+                return
+            most = min(max(hopeful, self.walk.sizes[-1]), 2 * self.walk.sizes[-1])
+
+    def _ladder(self) -> Ladder | None:
+        """Order the terms of the largest sound support."""
+        candidates, walk = self.candidates, self.walk
+        sound = (~np.isnan(candidates.deviances)).nonzero()[0]
+        if not len(sound):
+            return None
+        level = sound[::-1][candidates.sizes[sound][::-1].argmax()]
+        support = walk.supports[level].copy()
+        support[support.nonzero()[0][candidates.most_columns :]] = False  # Ridge keeps them all.
+        if candidates.refit:
+            coef = candidates.fits.coefs[candidates.of_level[level]]
+        else:
+            coef = self.loss.refit(support[None]).coefs[0]
+        return climb(self.loss, support, coef, self.criterion, self.setting)
+
+    def _best_rung(self, ladder: Ladder, values: Floats) -> Choice:
+        sizes = ladder.supports.sum(axis=1) - self.setting.intercept
+        totals = self.criterion.cost(sizes, self.setting) - np.append(0.0, ladder.gains).cumsum()
+        rung = int(np.where(ladder.fits.converged, totals, np.inf).argmin())
+        support = ladder.supports[rung]
+        level = int(self.walk.supports[:, support].all(axis=1).argmax())
+        note = Note(
+            "Terms were ordered by backward elimination from the largest candidate, and each "
+            "was judged against its own robust variance."
+        )
+        coef, converged = ladder.fits.coefs[rung], bool(ladder.fits.converged[rung])
+        return Choice(support, coef, level, converged, values, sizes[:0], notes=[note])
+
+    def _flag_separation(self, choice: Choice, effect: float) -> Choice:
+        """Name the columns of a model that lost only because it has no finite estimate."""
+        candidates, fits = self.candidates, self.candidates.fits
+        if fits.diverging is None or choice.level is None:
+            return choice
+        limits = np.where(fits.diverging, fits.deviances, np.nan)[candidates.of_level]
+        limits[candidates.sizes > candidates.most_columns] = np.nan
+        values = self._values(limits, max(effect, 1.0))
+        level = candidates.best(values)
+        sound = self._values(candidates.deviances, max(effect, 1.0))
+        if level is None or values[level] >= np.fmin.reduce(sound):
+            return choice
+        return replace(choice, separating=Choice.at(candidates, level, values).separating)

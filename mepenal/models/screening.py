@@ -1,0 +1,93 @@
+"""The penalised search for the columns that predict the mismeasured variables."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from mepenal.core.arrays import Ints
+from mepenal.core.basis import Basis
+from mepenal.core.blocks import Blocks
+from mepenal.core.least_squares import LeastSquares
+from mepenal.core.linalg import orthonormalize, squared_norms
+from mepenal.core.options import Options
+from mepenal.core.quadratic import Gram
+from mepenal.core.selection import has_many_columns, select
+from mepenal.core.terms import Terms
+from mepenal.criteria import BIC, EBIC
+from mepenal.models.regression import Regression
+from mepenal.penalties import SCAD
+
+# With more instruments than this share of the rows, they are selected too.
+_MANY_INSTRUMENTS = 0.1
+# A needless column in the first stage costs only a little precision, so the search needs no
+# design effect, and can stop soon after its best model.
+_FEW = Options(SCAD(), BIC(adjust=False), patience=6)
+_MANY = replace(_FEW, criterion=EBIC(adjust=False))
+
+
+def has_many_instruments(regression: Regression) -> bool:
+    """Whether there are so many instruments that using all would fit the errors too."""
+    count = len(regression.instruments)
+    return count > max(_MANY_INSTRUMENTS * regression.sample.nobs, len(regression.variables))
+
+
+def screen(regression: Regression) -> tuple[Ints, Ints]:
+    """Return the exact columns and the instruments that SCAD keeps for any mismeasured variable.
+
+    The instruments are all kept unless they are many (Lin, Feng and Li 2015).
+    """
+    design, sample, many = regression.design, regression.sample, has_many_instruments(regression)
+    exact, instruments, width = (
+        regression.exact(regression.regressors),
+        regression.instruments,
+        len(design.names),
+    )
+    if len(exact) == design.intercept and not many:
+        return exact, instruments
+    terms = _joined(design.terms, design.instrument_terms)
+    # An interaction's exact factor is needed to fit the interaction, whatever it says of x.
+    factors = [
+        p for c in design.mismeasured.modifiers for p in terms.parents.get(terms.of_column[c], ())
+    ]
+    keep = (
+        *regression.options.keep,
+        *factors,
+        *(() if many else range(len(design.terms), len(terms))),
+    )
+    columns = np.concatenate([exact, instruments])
+    basis = Basis.of(sample, Blocks.of(terms, columns, design.intercept, replace(_FEW, keep=keep)))
+    gram, kept = Gram.of(basis), np.zeros(sample.width, dtype=bool)
+    options, unserved = _MANY if many or has_many_columns(basis) else _FEW, []
+    for variable in regression.variables.tolist():
+        chosen = select(LeastSquares(basis, variable, gram), options).columns
+        kept[chosen] = True
+        if many and not (chosen >= width).any():
+            unserved.append(variable)
+    if many:
+        _add_instruments(regression, kept, unserved)
+    return exact[kept[exact]], instruments[kept[instruments]]
+
+
+def _joined(first: Terms, second: Terms) -> Terms:
+    bounds = np.concatenate([first.bounds, first.bounds[-1] + second.bounds[1:]])
+    return Terms((), bounds, first.parents)
+
+
+def _add_instruments(regression: Regression, kept: Ints, unserved: list[int]) -> None:
+    """Mark the best instrument of each variable that has none, then enough to identify all."""
+    root, instruments, roles = (
+        regression.sample.root,
+        regression.instruments,
+        regression.design.mismeasured,
+    )
+    needed = min(len(roles.names) + len(roles.instrumented), len(instruments))
+    turns = [*unserved, *np.resize(regression.variables, needed).tolist()]
+    for turn, variable in enumerate(turns):
+        if turn >= len(unserved) and kept[instruments].sum() >= needed:
+            return
+        span = orthonormalize(root[:, regression.independent(kept.nonzero()[0])])[0]
+        fresh = root[:, instruments] - span @ (span.T @ root[:, instruments])
+        lengths = squared_norms(fresh) + 1e-12 * regression.sample.spread[instruments] ** 2
+        kept[instruments[((root[:, variable] @ fresh) ** 2 / lengths).argmax()]] = True

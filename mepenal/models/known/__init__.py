@@ -1,0 +1,1 @@
+"""Corrections for an error of known or estimated size."""

@@ -1,0 +1,198 @@
+"""The check loss of orthogonal residuals, and its exact minimum."""
+
+from __future__ import annotations
+
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from mepenal.core.arrays import Floats, Ints
+from mepenal.core.glm import weighted_products
+from mepenal.exceptions import EstimationError
+from mepenal.models.known.loadings import Loadings
+from mepenal.models.known.problem import Problem, with_error
+
+_SMOOTH_STEPS, _MOST_PROGRAMMES, _MOST_HALVINGS = 30, 100, 20
+
+
+class _State(NamedTuple):
+    """By row: the residual u, its scale s, ``y - eta``, and C times the slopes."""
+
+    residuals: Floats
+    scale: Floats
+    gap: Floats
+    shift: Floats
+
+
+class CheckLoss:
+    """The sum of ``rho_tau((y - eta) / s - q)``, with ``s^2 = 1 + b'Cb``.
+
+    The parameters are the coefficients and then q. Where s is the same in all rows, q and the
+    intercept are interchangeable; where it is not, only q shifts every residual alike.
+
+    Parameters
+    ----------
+    problem : Problem
+        The data.
+    loadings : Loadings
+        With C in place of D.
+    tau : float
+        The quantile.
+    free : ndarray
+        The parameters to minimise over.
+    """
+
+    def __init__(self, problem: Problem, loadings: Loadings, tau: float, free: Ints) -> None:
+        self.problem, self.loadings, self.tau, self.free = problem, loadings, tau, free
+        self.y, self.weights = problem.design.endog - problem.offset, problem.weights
+
+    def residuals(self, params: Floats) -> Floats:
+        """Return each row's standardised residual."""
+        return self._state(params).residuals
+
+    def minimize(self, params: Floats) -> Floats:
+        """Descend on a smoothed loss, and finish exactly by linear programmes."""
+        params = self._smooth_minimum(params)
+        count = int(2 * np.sqrt(len(self.y) * len(self.free) / 10)) + 5 * len(self.free)
+        state = self._state(params)
+        value = self._value(state.residuals)
+        for _ in range(_MOST_PROGRAMMES):
+            step = self._vertex(state, count)
+            if step is not None:
+                reached = self._state(params + step)
+                gain = value - self._value(reached.residuals)
+                if abs(gain) <= 1e-12 * value:
+                    return params + step
+                if gain > 0:
+                    params, state, value = params + step, reached, value - gain
+                    continue
+            if count >= len(self.y):
+                return params
+            count *= 2
+        raise EstimationError(
+            "The orthogonal check loss has no minimum: it keeps falling as the slopes grow. "
+            "Check the size of the error."
+        )
+
+    def scores(self, params: Floats) -> Floats:
+        """Return each row's equations for the free parameters, with its effect through C."""
+        state = self._state(params)
+        width = self._bandwidth(state.residuals)
+        # The rows that the fit passes through count for neither side.
+        signs = self._signs(state.residuals, 1e-6 * width)
+        scores = self._design(state, slice(None)) * signs[:, None]
+
+        def total(at: Floats) -> Floats:
+            moved = CheckLoss(self.problem, self.loadings.at(at), self.tau, self.free)
+            state = moved._state(params)
+            return moved._total(state, moved._signs(state.residuals, width))
+
+        return with_error(scores, self.loadings.size, total)
+
+    def curvature(self, params: Floats, width: float | None = None) -> Floats:
+        """Return the second derivatives, in all parameters, of the loss smoothed over a band."""
+        state, loadings = self._state(params), self.loadings
+        width = self._bandwidth(state.residuals) if width is None else width
+        near = np.flatnonzero(np.abs(state.residuals) < width)
+        total = weighted_products(self._design(state, near, every=True), self.weights[near])
+        total /= 2 * width
+        pull = self.weights * self._signs(state.residuals, width) / state.scale**3
+        pieces, matrix = loadings.pieces(state.shift), loadings.matrix
+        cross = matrix.T @ ((pieces.T * pull) @ self.problem.exog)
+        weighted = pieces.T * (3 * pull * state.gap / state.scale**2)
+        own = weighted @ np.broadcast_to(pieces, weighted.T.shape)
+        total[:-1, :-1] += cross + cross.T + matrix.T @ own @ matrix
+        total[:-1, :-1] -= loadings.total(pull * state.gap)
+        return total
+
+    def _state(self, params: Floats) -> _State:
+        slopes = self.loadings.slopes(params[:-1])
+        shift = self.loadings.size.times(slopes)
+        scale = np.sqrt(1 + (shift * slopes).sum(axis=1))
+        gap = self.y - self.problem.exog @ params[:-1]
+        return _State(gap / scale - params[-1], scale, gap, shift)
+
+    def _design(self, state: _State, rows: Ints | slice, every: bool = False) -> Floats:
+        """Return minus the derivative of some rows' residuals in the free parameters, or all."""
+        scale = np.broadcast_to(state.scale, state.gap.shape)[rows]
+        pieces = self.loadings.pieces(state.shift)
+        pieces = pieces[rows] if len(pieces) > 1 else pieces
+        design = np.ones((len(scale), len(self.problem.columns) + 1), order="F")
+        design[:, :-1] = (self.loadings.matrix.T @ (pieces.T * (state.gap[rows] / scale**3))).T
+        design[:, :-1] += self.problem.exog[rows] / scale[:, None]
+        return design if every else design[:, self.free]
+
+    def _total(self, state: _State, signs: Floats) -> Floats:
+        """Return the weighted sum of `_design` times some signs."""
+        signs, loadings = self.weights * signs, self.loadings
+        pulled = (loadings.pieces(state.shift).T * (signs * state.gap / state.scale**3)).sum(axis=1)
+        total = (signs / state.scale) @ self.problem.exog + pulled @ loadings.matrix
+        return np.append(total, signs.sum())[self.free]
+
+    def _signs(self, residuals: Floats, width: float) -> Floats:
+        return np.clip(residuals / (2 * width), -0.5, 0.5) + (self.tau - 0.5)
+
+    def _value(self, residuals: Floats, width: float = 0.0) -> float:
+        sizes = np.abs(residuals)
+        if width:
+            sizes += np.maximum(width - sizes, 0) ** 2 / (2 * width)
+        return float(self.weights @ (sizes / 2 + (self.tau - 0.5) * residuals))
+
+    def _bandwidth(self, residuals: Floats) -> float:
+        """Return the half-width of the band that holds Bofinger's (1975) share of the rows."""
+        nobs, law, p = len(residuals), NormalDist(), len(self.free)
+        z = law.inv_cdf(self.tau)
+        share = 2 * (4.5 * law.pdf(z) ** 4 / (2 * z**2 + 1) ** 2 / nobs) ** 0.2
+        # As many residuals as parameters are zero by construction.
+        rank = min(p + max(int(share * nobs), p), nobs - 1)
+        sizes = np.abs(residuals)
+        width = np.partition(sizes, rank)[rank]
+        return float(width if width > 1e-6 * sizes.mean() else sizes.mean() + 1e-300)
+
+    def _smooth_minimum(self, params: Floats) -> Floats:
+        state, free = self._state(params), self.free
+        width = self._bandwidth(state.residuals)
+        value = self._value(state.residuals, width)
+        inverse = np.linalg.pinv(self.curvature(params, width)[np.ix_(free, free)], hermitian=True)
+        # A narrower band leaves the programmes less to do, and the curvature is much the same.
+        for width in (width, width / 4):
+            value = self._value(state.residuals, width)
+            for _ in range(_SMOOTH_STEPS):
+                score = self._total(state, self._signs(state.residuals, width))
+                step = np.zeros_like(params)
+                step[free] = inverse @ score
+                reached = self._state(params + step)
+                gain = value - self._value(reached.residuals, width)
+                if gain > 0:
+                    params, state, value = params + step, reached, value - gain
+                if gain < 1e-2 * value / len(self.y):
+                    break
+        return params
+
+    def _vertex(self, state: _State, count: int) -> Floats | None:
+        """Return the step that minimises the loss of the linearised residuals.
+
+        Only the `count` rows nearest the fit may change sign; None if that is too few.
+        """
+        from scipy.optimize import linprog
+
+        residuals, tau = state.residuals, self.tau
+        near = np.argpartition(np.abs(residuals), min(count, len(residuals)) - 1)[:count]
+        signs = tau - (residuals < 0)
+        signs[near] = 0.0
+        unit = np.abs(residuals[near]).mean() or 1.0
+        # The dual: each near row takes a sign from tau - 1 to tau, and the equations must hold.
+        programme = linprog(
+            -residuals[near] / unit,
+            A_eq=self._design(state, near).T,
+            b_eq=-self._total(state, signs),
+            bounds=np.outer(self.weights[near], [tau - 1, tau]),
+            method="highs-ds",
+            options={"presolve": False},
+        )
+        if programme.status:
+            return None
+        step = np.zeros(len(self.problem.columns) + 1)
+        step[self.free] = -unit * programme.eqlin.marginals
+        return step

@@ -1,0 +1,115 @@
+"""The sums over the rows that corrected least squares needs, one tile at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.rows import Tile
+from mepenal.core.sandwich import Meat
+from mepenal.core.table import Table
+from mepenal.design.design import Design
+from mepenal.models.known.loadings import Loadings
+from mepenal.models.known.size import ErrorSize
+from mepenal.models.regression import Regression, rows_of
+
+
+@dataclass(frozen=True)
+class ErrorSums:
+    """The error's share of a linear model's cross-products and scores.
+
+    Coefficients are on the sample's shifted columns, one set a row. Only the columns that they
+    use are read, so thousands of mismeasured columns cost no more than a few.
+    """
+
+    regression: Regression
+    size: ErrorSize
+
+    def products(self, params: Floats) -> Floats:
+        """Multiply coefficients by the error's part of the mean cross-products."""
+        columns = self._linked(params.any(axis=0))
+
+        def multiply(loadings: Loadings, weights: Floats) -> Floats:
+            return (
+                params[:, columns] @ loadings.matrix.T @ loadings.middle(weights) @ loadings.matrix
+            )
+
+        products = np.zeros(params.shape)
+        products[:, columns] = self._sum(columns, multiply) / self.regression.design.nobs
+        return products
+
+    def meat(self, directions: Floats, params: Floats, diagonal: bool = False) -> Meat:
+        """Square each row's corrected score along some directions, with its effect through D.
+
+        `params` holds one set of coefficients for all the directions, or one for each.
+        """
+        regression = self.regression
+        active = directions.any(axis=0) | params.any(axis=0)
+        columns = self._linked(active)
+        left, right = directions[:, columns].T, params[:, columns].T
+        effect = None
+        if self.size.influence is not None and len(columns):
+            effect = self._sum(
+                columns, lambda loadings, weights: loadings.effect(weights, left, right)
+            )
+        used = np.append(active.nonzero()[0], regression.outcome)
+        residuals = -params[:, used]
+        residuals[:, -1] = 1.0
+        along, shift = directions[:, used], regression.sample.shift[used]
+
+        def part_meat(part: Design, size: ErrorSize) -> Meat:
+            loadings = Loadings.of(part, size, columns, np.eye(len(columns)))
+            size, modifiers = loadings.size, loadings.modifiers
+            rows = rows_of(part, regression.options.cov_type == "cluster")[0]
+            by_row = [modifiers, size.entries, size.influence]
+            by_row = [
+                a if a is not None and len(a) > 1 else np.empty((part.nobs, 0)) for a in by_row
+            ]
+            bounds = np.cumsum([len(used), by_row[0].shape[1], by_row[1].shape[1]])
+            fixed = loadings.products(modifiers, left, right)[0].T if len(modifiers) == 1 else None
+
+            def tile_meat(tile: Tile) -> Meat:
+                values, own_modifiers, entries, influence = np.split(tile.values.T, bounds)
+                entries = entries if len(entries) else size.entries[:1].T
+                scores = along @ values
+                scores *= residuals @ values
+                if fixed is not None:
+                    scores += fixed @ entries
+                else:
+                    products = loadings.products(own_modifiers.T, left, right)
+                    scores += (products * entries.T[:, :, None]).sum(axis=1).T
+                if effect is not None and len(influence):
+                    scores += effect.T @ influence
+                return Meat(scores.T, tile.weights, tile.groups, diagonal)
+
+            table = Table(part.nobs, [*rows.table.blocks, *by_row])
+            wanted = np.append(used, np.arange(rows.width, table.width))
+            padded = np.append(shift, np.zeros(table.width - rows.width))
+            return replace(rows, table=table).reduce(tile_meat, wanted, padded)
+
+        return part_meat(regression.design, self.size)
+
+    def _linked(self, used: Flags) -> Ints:
+        """Return the mismeasured columns whose error is correlated with that of some columns."""
+        roles, size = self.regression.design.mismeasured, self.size
+        direct = np.zeros(len(size.names), dtype=bool)
+        direct[roles.variable[used[roles.columns]]] = True
+        linked = direct.copy()
+        linked[size.second[direct[size.first]]] = linked[size.first[direct[size.second]]] = True
+        return roles.columns[linked[roles.variable]]
+
+    def _sum(self, columns: Ints, function: Callable[[Loadings, Floats], Floats]) -> Floats:
+        """Add up something that is linear in the rows' D, given their loadings and weights."""
+        design, identity = self.regression.design, np.eye(len(columns))
+        if not design.mismeasured.modifiers:  # Then the mean D serves, and no row is read.
+            mean = replace(self.size, multipliers=None, influence=None, counts=None)
+            return function(Loadings.of(design, mean, columns, identity), np.full(1, design.nobs))
+
+        def part_sum(part: Design, size: ErrorSize) -> Floats:
+            weights = np.ones(part.nobs) if part.weights is None else part.weights
+            return function(Loadings.of(part, size, columns, identity), weights)
+
+        return part_sum(design, self.size)

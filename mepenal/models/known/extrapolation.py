@@ -1,0 +1,163 @@
+"""From fits with added error, back to no error at all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+
+# Theory puts the pole at least this share as far from -1 as the linear model's.
+_NEAREST_POLE = 0.25
+_SEARCHES, _SEARCH_POINTS = 5, 33
+
+
+class Curve(NamedTuple):
+    """Mean fits at increasing levels of added error, the first level being zero.
+
+    Attributes
+    ----------
+    levels, coefs : ndarray
+        The multiples of D that were added, and the mean coefficients at each.
+    grams : ndarray
+        The mean products of the working columns at each.
+    """
+
+    levels: Floats
+    coefs: Floats
+    grams: Floats
+
+
+class Polynomial:
+    """The linear or quadratic extrapolant.
+
+    Attributes
+    ----------
+    coef : ndarray
+        Its value at -1.
+    """
+
+    def __init__(self, curve: Curve, degree: int) -> None:
+        self.curve, self.degree = curve, degree
+        self.weights = fit_weights(curve.levels, -np.ones(1), degree)[0]
+        self.coef = self.weights @ curve.coefs
+
+    def at(self, levels: Floats) -> Floats:
+        """Evaluate the extrapolant, one row a level."""
+        return fit_weights(self.curve.levels, levels, self.degree) @ self.curve.coefs
+
+    def vectors(self, level: int) -> list[Floats]:
+        """Return the vectors through which a level's Gram matrix acts on `coef`."""
+        return []
+
+    def effect(self, level: int, coefs: Floats, products: Sequence[Floats]) -> Floats:
+        """Return the change in `coef` from small changes at one level, along the last axis.
+
+        They are in its coefficients, and in its Gram matrix times each of `vectors`.
+        """
+        return self.weights[level] * coefs
+
+    def covariance(self, covs: Floats) -> Floats:
+        """Extrapolate a covariance given at each level."""
+        return np.tensordot(self.weights, covs, 1)
+
+
+class Rational:
+    """The extrapolant ``inv(G(z)) (a + b z / (1 + c z))``, for the Gram matrix G at level z.
+
+    G is a known polynomial that accounts for all the attenuation of a linear model, whatever the
+    number of mismeasured variables. The one pole fitted to what is left takes up the flattening
+    by a nonlinear link. With one variable and a linear model, this is the usual rational
+    extrapolant; but no coefficient has a pole of its own that noise could move.
+
+    Attributes
+    ----------
+    coef : ndarray
+        Its value at -1.
+    held : bool
+        Whether the best pole was too near -1, and was held at a distance.
+
+    Raises
+    ------
+    numpy.linalg.LinAlgError
+        If G is not positive definite at -1.
+    """
+
+    def __init__(self, curve: Curve, intercept: bool) -> None:
+        self.curve = curve
+        self._gram_weights = fit_weights(curve.levels, -np.ones(1), 2)[0]
+        gram = np.tensordot(self._gram_weights, curve.grams, 1)
+        np.linalg.cholesky(gram)
+        self._inverse = np.linalg.inv(gram)
+        self._attenuation = max(1 - np.linalg.eigvalsh(gram)[0], 0.0)
+        # Measured from the naive intercept, the fit ignores the outcome's origin or unit.
+        self._origin = np.zeros(len(gram))
+        self._origin[: int(intercept)] = curve.coefs[0, : int(intercept)]
+        self._products = np.einsum("zjl,zl->zj", curve.grams, curve.coefs - self._origin)
+        steepest = 1 - _NEAREST_POLE * (1 - self._attenuation)
+        self._bend = _best_bend(curve.levels, self._products, steepest)
+        self.held = self._bend > steepest - 1e-6
+        self.coef = self.at(-np.ones(1))[0]
+        self._jacobians = self._differentiate(free=self._bend > 1e-6 and not self.held)
+
+    def at(self, levels: Floats) -> Floats:
+        """Evaluate the extrapolant, one row a level."""
+        known = self.curve.levels
+        grams = np.tensordot(fit_weights(known, levels, 2), self.curve.grams, 1)
+        weights = fit_weights(_bent(known, self._bend), _bent(levels, self._bend), 1)
+        return self._origin + np.linalg.solve(grams, (weights @ self._products)[..., None])[..., 0]
+
+    def vectors(self, level: int) -> list[Floats]:
+        """See `Polynomial.vectors`."""
+        return [self.curve.coefs[level] - self._origin, self.coef - self._origin]
+
+    def effect(self, level: int, coefs: Floats, products: Sequence[Floats]) -> Floats:
+        """See `Polynomial.effect`."""
+        change = (coefs @ self.curve.grams[level] + products[0]) @ self._jacobians[level]
+        change -= self._gram_weights[level] * products[1]
+        return change @ self._inverse
+
+    def covariance(self, covs: Floats) -> Floats:
+        """Extrapolate a covariance given at each level."""
+        # In the linear model, the middle of the sandwich is quadratic in the attenuated slope.
+        levels = _bent(np.append(self.curve.levels, -1), self._attenuation)
+        weights = fit_weights(levels[:-1], levels[-1:], 2)[0]
+        middle = np.tensordot(weights, self.curve.grams @ covs @ self.curve.grams, 1)
+        return self._inverse @ middle @ self._inverse
+
+    def _differentiate(self, free: bool) -> Floats:
+        """Return the derivative of the value at -1 in the products at each level."""
+        bent = _bent(np.append(self.curve.levels, -1), self._bend)
+        lines = fit_weights(bent[:-1], bent, 1)
+        jacobians = lines[-1][:, None, None] * np.eye(len(self._inverse))
+        trend = (lines[1] - lines[0]) @ self._products
+        if free and trend.any():
+            # Along the trend the pole moves too, which makes the fit a quadratic in `bent`.
+            gain = fit_weights(bent[:-1], bent[-1:], 2)[0] - lines[-1]
+            jacobians += gain[:, None, None] * np.outer(trend, trend) / (trend @ trend)
+        return jacobians
+
+
+def fit_weights(known: Floats, wanted: Floats, degree: int) -> Floats:
+    """Return the matrix that evaluates the least-squares polynomial through values at `known`."""
+    return np.vander(wanted, degree + 1) @ np.linalg.pinv(np.vander(known, degree + 1))
+
+
+def _bent(levels: Floats, bend: Floats | float) -> Floats:
+    return levels / (1 + bend * levels)
+
+
+def _best_bend(levels: Floats, values: Floats, steepest: float) -> float:
+    """Find the c, from 0 to `steepest`, for which ``z / (1 + c z)`` explains the most."""
+    values, low, high = values - values.mean(axis=0), 0.0, steepest
+    for _ in range(_SEARCHES):
+        bends = np.linspace(low, high, _SEARCH_POINTS)
+        shapes = _bent(levels, bends[:, None])
+        shapes -= shapes.mean(axis=1, keepdims=True)
+        slopes = shapes @ values / (shapes**2).sum(axis=1, keepdims=True)
+        misfit = ((values - shapes[:, :, None] * slopes[:, None]) ** 2).sum(axis=(1, 2))
+        best = int(misfit.argmin())
+        low, high = bends[max(best - 1, 0)], bends[min(best + 1, _SEARCH_POINTS - 1)]
+    return float(bends[best])

@@ -1,0 +1,176 @@
+"""Selection round a corrected estimate: fit all the columns, penalise, and fit those chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mepenal.core.arrays import Floats, Ints
+from mepenal.core.basis import Basis
+from mepenal.core.crossvalidation import Fold
+from mepenal.core.estimate import Estimate, Note
+from mepenal.core.linalg import cholesky, invert_upper, squared_norms
+from mepenal.core.quadratic import Gram, Quadratic
+from mepenal.core.sandwich import Meat
+from mepenal.core.selection import MANY_COLUMNS, Selection, select
+from mepenal.design.design import Design
+from mepenal.exceptions import CovarianceWarning, EstimationError
+from mepenal.models.generalized import glm_estimate
+from mepenal.models.known.problem import NoNaiveFit, Problem, Solution
+from mepenal.models.known.size import ErrorSize
+from mepenal.models.regression import TOO_DENSE, Regression, covariance
+
+Solver = Callable[[Problem], Solution]
+
+
+class Wald(Quadratic):
+    """Half the squared distance from a fit with all the columns, in its own standard errors.
+
+    It is scaled by the dispersion over the number of rows, so that a penalty level means what it
+    does in least squares (Wang and Leng 2007; Yi, Tan and Li 2015). The deviance is the Wald
+    statistic plus the residual degrees of freedom, like a residual sum of squares over its variance.
+    """
+
+    def __init__(self, problem: Problem, solution: Solution, basis: Basis) -> None:
+        cov = solution.cov if solution.pivot is None else solution.pivot
+        factor = None if cov is None else cholesky(cov)
+        n_groups = basis.sample.rows.n_groups
+        if factor is None or (n_groups or np.inf) <= len(factor):
+            raise EstimationError(
+                "Selection needs the covariance of the fit with all the terms, which is singular"
+                + (f" with only {n_groups} clusters" if n_groups else "")
+                + ". Fit fewer terms, or use penalty=None."
+            )
+        self.problem, self.dispersion, self._clusters = problem, solution.dispersion, n_groups
+        self.whiten = invert_upper(factor) * np.sqrt(self.dispersion / basis.sample.nobs)
+        self.target = solution.coef @ self.whiten
+        root = self.root(basis.params(np.eye(basis.width)))
+        gram = Gram.whole(root @ root.T, basis)
+        super().__init__(basis, gram, root @ self.target, self.target @ self.target)
+
+    def root(self, params: Floats) -> Floats:
+        """Map rows of coefficients on the shifted columns to where the distance is Euclidean."""
+        return self.problem.coordinates(params) @ self.whiten
+
+    def deviances(self, squares: Floats) -> Floats:
+        statistic = self.nobs * np.maximum(squares, 0.0) / self.dispersion
+        if self._clusters:  # As a likelihood ratio, which allows for the tails of Hotelling's T.
+            spare = self._clusters - self.basis.width / 2
+            statistic = spare * np.log1p(statistic / (self._clusters - 1))
+        return statistic + (self.nobs - self.basis.width)
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Carries an estimator from its unpenalised fit to a selected model.
+
+    Attributes
+    ----------
+    solve : callable
+        The estimator.
+    measure : callable
+        Finds the error's size in a design.
+    """
+
+    solve: Solver
+    measure: Callable[[Design], ErrorSize]
+
+    def estimate(self, problem: Problem) -> Estimate:
+        """Select among the problem's columns, as its options ask, and fit."""
+        try:
+            return self._estimate(problem)
+        except NoNaiveFit:
+            regression = replace(problem.regression, options=replace(problem.options, refit=True))
+            estimate = glm_estimate(regression, problem.family, None, problem.columns)
+            estimate.params[estimate.support], estimate.converged = np.nan, False
+            estimate.cov = None
+            return estimate
+
+    def _estimate(self, problem: Problem) -> Estimate:
+        regression, options = problem.regression, problem.options
+        if options.penalty is None:
+            regression.support(None)
+            return _report(problem, None, self.solve(problem))
+        if len(problem.columns) - problem.design.intercept > MANY_COLUMNS * problem.design.nobs:
+            raise EstimationError(
+                f"This estimator selects round a fit with all the columns, and {len(problem.columns)} "
+                f"are too many for {problem.design.nobs} rows. Fit fewer terms, or use "
+                "CorrectedGLM with the Gaussian family, which takes wide data."
+            )
+        problem = problem.with_options(replace(options, covariance=True))
+        full = self.solve(problem)
+        loss = Wald(problem, full, regression.basis())
+        selection = select(loss, options, lambda: self._folds(loss, full))
+        if not options.refit:
+            return _penalised(loss, selection, full)
+        if len(selection.columns) == len(problem.columns):
+            return _report(problem.with_options(options), selection, full)
+        if not len(selection.columns):
+            return regression.report(
+                selection, selection.columns, selection.params, np.empty((0, 0))
+            )
+        chosen = Problem(regression, problem.family, problem.size, selection.columns)
+        chosen.start = chosen.coordinates(selection.params)
+        return _report(chosen, selection, self.solve(chosen))
+
+    def _folds(self, loss: Wald, full: Solution) -> Iterator[Fold]:
+        problem = loss.problem
+        for held_out in problem.regression.held_out(stratify=problem.family.name == "binomial"):
+            yield self._fold(loss, full, held_out)
+
+    def _fold(self, whole: Wald, full: Solution, held_out: Ints) -> Fold:
+        """Score a fold by the distance from the estimate that its own rows imply."""
+        problem = whole.problem
+        design = problem.design.take(np.delete(np.arange(problem.design.nobs), held_out))
+        regression = Regression.of(design, problem.options)
+        train = Problem(regression, problem.family, self.measure(design), regression.regressors)
+        solution = self.solve(train)
+        loss = Wald(train, solution, regression.basis())
+        weight = problem.weights[held_out].sum()
+
+        def place(params: Floats) -> Floats:
+            moved = regression.sample.shift - problem.sample.shift
+            params = params.copy()
+            params[..., 0] -= params @ moved - (
+                0.0 if train.outcome is None else moved[train.outcome]
+            )
+            return whole.root(params)
+
+        trained = place(train.shifted(solution.coef))
+        implied = trained + (whole.target - trained) * problem.design.nobs / weight
+
+        def error(coefs: Floats) -> Floats:
+            return squared_norms((place(loss.basis.params(coefs)) - implied).T)
+
+        return Fold(loss, weight, error)
+
+
+def _report(problem: Problem, selection: Selection | None, solution: Solution) -> Estimate:
+    cov, notes = None, list(solution.notes)
+    if problem.options.covariance and solution.cov is not None:
+        cov = problem.whiten @ solution.cov @ problem.whiten.T
+    elif problem.options.covariance:
+        text = "There are no standard errors: their estimate is singular or negative."
+        notes.append(Note(text, CovarianceWarning))
+    params, gaussian = problem.shifted(solution.coef), problem.outcome is not None
+    estimate = problem.regression.report(selection, problem.columns, params, cov, notes, gaussian)
+    estimate.facts, estimate.extras = dict(solution.facts), dict(solution.extras)
+    return estimate
+
+
+def _penalised(loss: Wald, selection: Selection, full: Solution) -> Estimate:
+    problem, columns = loss.problem, selection.columns
+    cov, notes = None, [TOO_DENSE]
+    if selection.curvature is not None and full.cov is not None:
+        basis = Basis.orthonormal(problem.sample, columns)
+        root = loss.root(basis.params(np.eye(len(columns))))
+        passed = root @ loss.whiten.T * loss.nobs
+        meat = Meat.expected(passed @ full.cov @ passed.T, loss.nobs)
+        cov, notes = covariance(basis, root @ root.T, meat, "HC0", selection.curvature)
+    gaussian = problem.outcome is not None
+    notes = [*full.notes, *notes]
+    estimate = problem.regression.report(selection, columns, selection.params, cov, notes, gaussian)
+    estimate.facts, estimate.extras = dict(full.facts), dict(full.extras)
+    return estimate

@@ -1,0 +1,214 @@
+"""Corrected least squares (Fuller 1987; Liang and Li 2009), with its penalised path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.basis import Basis
+from mepenal.core.crossvalidation import Fold
+from mepenal.core.estimate import Estimate, Note
+from mepenal.core.least_squares import LeastSquares, residual_combinations
+from mepenal.core.linalg import cholesky, cholesky_solve, squared_norms
+from mepenal.core.loss import Fits, Shrinkage, VarianceRatios
+from mepenal.core.quadratic import Gram
+from mepenal.core.sandwich import Meat
+from mepenal.core.selection import Selection, has_many_columns, select
+from mepenal.design.design import Design
+from mepenal.exceptions import IdentificationError
+from mepenal.models.known.error_sums import ErrorSums
+from mepenal.models.known.problem import NO_VARIANCE
+from mepenal.models.known.size import ErrorSize
+from mepenal.models.regression import TOO_DENSE, Regression, covariance
+
+# Where the loss is unbounded, a candidate must keep this share of its variance in every direction.
+_LEAST_RELIABILITY = 0.05
+
+
+class _Unbounded(Exception):
+    """Descent has found a direction in which the loss falls for ever."""
+
+
+class _GuardedGram(Gram):
+    """Rows on demand, but not for a descent that has run off and wants them all."""
+
+    most_rows: int
+
+    def fetch(self, coordinates: Ints, promise: Floats | None = None) -> None:
+        if promise is not None and len(coordinates) > self.most_rows:
+            raise _Unbounded
+        super().fetch(coordinates, promise)
+
+
+class CorrectedSquares(LeastSquares):
+    """Half the mean squared residual, less half the mean of ``b'Db``.
+
+    That can be negative, so the deviance has a constant added, which makes it the plain residual
+    sum of squares at the minimum. Among many columns there is no minimum. The path then follows
+    the local one (Loh and Wainwright 2012), for as long as the loss is convex on its support.
+    """
+
+    def __init__(self, regression: Regression, size: ErrorSize) -> None:
+        basis = regression.basis()
+        super().__init__(basis, regression.outcome)
+        self.sums, self._plain = ErrorSums(regression, size), self.gram
+        self._by_term, factor = regression.options.refit, None
+        if has_many_columns(basis):
+            steepness = np.ones(len(basis.blocks.weights))
+            self.gram = _GuardedGram(steepness, np.empty((0, basis.width)), self._rows)
+            self.gram.most_rows = self.nobs
+        else:
+            matrix = self._rows(np.arange(basis.width))
+            self.gram, factor = Gram.whole((matrix + matrix.T) / 2, basis), cholesky(matrix)
+        self.bounded = factor is not None
+        if factor is None:
+            self.total *= 2
+        else:
+            coef = cholesky_solve(factor, self.linear)
+            self.total += coef @ (self._plain.rows - self.gram.rows) @ coef
+
+    @cached_property
+    def design_effect(self) -> float | None:
+        # The error's noise falls mostly on a few terms, so each is judged by its own variance.
+        return None if self._by_term else super().design_effect
+
+    def trace(
+        self,
+        shrinkage: Shrinkage,
+        alphas: Floats,
+        tolerances: Floats,
+        start: Floats,
+        most_columns: int,
+    ) -> Fits:
+        if self.bounded:
+            return super().trace(shrinkage, alphas, tolerances, start, most_columns)
+        steps, checked = [], np.zeros(len(start), dtype=bool)
+        for level in range(len(alphas)):
+            own = slice(level, level + 1)
+            try:
+                fit = super().trace(shrinkage, alphas[own], tolerances[own], start, most_columns)
+            except _Unbounded:
+                break
+            start, support = fit.coefs[0], self.basis.blocks.supports(fit.coefs[0])
+            if not fit.converged[0] or ((support > checked).any() and not self._convex(support)):
+                break
+            steps.append(fit)
+            checked = support
+            if support.sum() > most_columns:
+                break
+        return Fits.stack(steps, len(start))
+
+    def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
+        fits = super().refit(supports, starts)
+        if self.bounded or self._convex(supports.any(axis=0)):
+            return fits
+        return fits._replace(converged=np.array([self._convex(support) for support in supports]))
+
+    def score_covariance(self, coef: Floats) -> Floats:
+        directions = self.basis.params(np.eye(self.basis.width))
+        return self.sums.meat(directions, self.basis.params(coef[None])).total() / self.nobs
+
+    def variance_ratios(self, directions: Floats, coefs: Floats) -> VarianceRatios:
+        sample, used = self.basis.sample, directions.any(axis=0).nonzero()[0]
+        along, params = self.basis.params(directions), self.basis.params(coefs)
+        curvatures = (directions[:, used] @ self.gram.block(used) * directions[:, used]).sum(axis=1)
+        total = self.sums.meat(along, params, diagonal=True).total() / self.nobs / curvatures
+        residuals = sample.values(residual_combinations(self.basis, self.outcome, params.T))
+        usual = squared_norms(residuals) * squared_norms(sample.values(along.T)) / curvatures
+        return VarianceRatios(usual, usual, total if self.n_groups else np.maximum(total, usual))
+
+    def _rows(self, coordinates: Ints) -> Floats:
+        noise = self.sums.products(self.basis.params(self.basis.units(coordinates)))
+        return self._plain.take(coordinates) - self.basis.standardize(noise)
+
+    def _convex(self, support: Flags) -> bool:
+        used = support.nonzero()[0]
+        if len(used) >= self.nobs:
+            return False
+        margin = self.gram.block(used) - _LEAST_RELIABILITY * self._plain.block(used)
+        # The small ridge admits a duplicated exact column.
+        return cholesky(margin + 1e-10 * np.eye(len(used))) is not None
+
+
+def least_squares_estimate(
+    regression: Regression, size: ErrorSize, measure: Callable[[Design], ErrorSize]
+) -> Estimate:
+    """Select terms by the corrected loss, and fit them; `measure` sizes the error in a fold."""
+    options, sample, selection = regression.options, regression.sample, None
+    if options.penalty is not None:
+        if not options.penalty.selects and len(regression.regressors) > sample.nobs:
+            raise IdentificationError(f"{NO_VARIANCE} Or use a penalty that selects.")
+        loss = CorrectedSquares(regression, size)
+        selection = select(loss, options, lambda: _folds(regression, measure))
+        if not loss.bounded:
+            text = "The path was followed only while the corrected loss was convex on its terms."
+            selection.notes.append(Note(text))
+    return _report(ErrorSums(regression, size), selection, regression.support(selection))
+
+
+def _report(sums: ErrorSums, selection: Selection | None, columns: Ints) -> Estimate:
+    regression = sums.regression
+    options, sample = regression.options, regression.sample
+    penalised = selection if selection is not None and not options.refit else None
+    if penalised is not None and not regression.can_cover(penalised):
+        return regression.report(selection, columns, penalised.params, None, [TOO_DENSE])
+    basis = Basis.orthonormal(sample, columns)
+    directions = basis.params(np.eye(len(columns)))
+    curvature = np.eye(len(columns)) - basis.standardize(sums.products(directions))
+    if penalised is not None:
+        params = penalised.params
+    elif (factor := cholesky(curvature)) is None:
+        raise IdentificationError(NO_VARIANCE)
+    else:
+        naive = sample.root[:, regression.outcome] @ sample.values(directions.T)
+        params = basis.params(cholesky_solve(factor, naive))
+    if not options.covariance:
+        return regression.report(selection, columns, params, None)
+    meat = sums.meat(directions, params[None])
+    if options.cov_type == "nonrobust":
+        meat = _normal_meat(sums, basis, params, meat)
+    penalty = None if penalised is None else penalised.curvature
+    cov, notes = covariance(basis, curvature, meat, options.cov_type, penalty)
+    return regression.report(selection, columns, params, cov, notes)
+
+
+def _normal_meat(sums: ErrorSums, basis: Basis, params: Floats, robust: Meat) -> Meat:
+    """Return Fuller's variance under normal errors, plus the robust share of an estimated D."""
+    sample, directions = basis.sample, basis.params(np.eye(basis.width))
+    residual = sample.values(residual_combinations(basis, sums.regression.outcome, params[:, None]))
+    tilt = basis.standardize(sums.products(params[None]))
+    squares = sample.nobs * (squared_norms(residual) * np.eye(basis.width) + tilt.T @ tilt)
+    if sums.size.influence is not None:
+        given = replace(sums, size=replace(sums.size, influence=None))
+        squares += robust.total() - given.meat(directions, params[None]).total()
+    return Meat.expected(squares * sample.nobs / max(sample.nobs - basis.width, 1), sample.nobs)
+
+
+def _folds(regression: Regression, measure: Callable[[Design], ErrorSize]) -> Iterator[Fold]:
+    """Score each fold by the corrected loss (Datta and Zou 2017)."""
+    design, whole = regression.design, ErrorSums(regression, measure(regression.design))
+    for held_out in regression.held_out():
+        train = design.take(np.delete(np.arange(design.nobs), held_out))
+        loss = CorrectedSquares(Regression.of(train, regression.options), measure(train))
+        yield _fold(loss, whole, held_out)
+
+
+def _fold(loss: CorrectedSquares, whole: ErrorSums, held_out: Ints) -> Fold:
+    regression, basis = whole.regression, loss.basis
+    test = regression.sample.rows.take(held_out)
+    weights = np.ones(test.nobs) if test.weights is None else test.weights
+    own = replace(whole.regression, design=regression.design.take(held_out))
+    sums = ErrorSums(own, whole.size.take(held_out, weights))
+
+    def error(coefs: Floats) -> Floats:
+        params = basis.params(coefs)
+        residuals = residual_combinations(basis, loss.outcome, params.T)
+        used = residuals.any(axis=1).nonzero()[0]
+        squares = weights @ (test.table.take(used, basis.sample.shift[used]) @ residuals[used]) ** 2
+        return squares / weights.sum() - (sums.products(params) * params).sum(axis=1)
+
+    return Fold(loss, weights.sum(), error)

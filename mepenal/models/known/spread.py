@@ -1,0 +1,108 @@
+"""The error's size against the spread of the variables themselves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.core.linalg import cholesky, orthonormalize, squared_norms
+from mepenal.core.rows import Tile
+from mepenal.core.sample import Sample
+from mepenal.core.selection import MANY_COLUMNS
+from mepenal.design.messages import listing
+from mepenal.exceptions import IdentificationError
+from mepenal.models.known.problem import measured_values
+from mepenal.models.known.size import ErrorSize
+from mepenal.models.regression import Regression
+
+# Among this many mismeasured variables, chance alone can use up the variance in some direction.
+_MANY_VARIABLES = 10
+_MOST_LISTED = 5
+_LAWS = {"normal": "normal", "laplace": "Laplace", "multivariate_laplace": "multivariate Laplace"}
+
+
+def check_spread(
+    regression: Regression, size: ErrorSize, sparse: bool = False
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """Refuse an error that leaves no variance; otherwise return facts and extras about it.
+
+    With `sparse`, the model needs no fit with all the columns.
+    """
+    design, sample, places = regression.design, regression.sample, regression.variables
+    if design.mismeasured.nonlinear:
+        places = sample.width + np.arange(len(size.names))
+        sample = sample.extended(measured_values(design))
+    error, spread = size.params[: len(places)], _variances(sample, places)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = spread / (spread + error) if size.berkson else 1 - error / spread
+    ratios[error == 0] = 1.0
+    roles = design.mismeasured
+    fitted = np.isin(roles.columns, regression.regressors)
+    used = np.arange(len(places)) if roles.nonlinear else np.unique(roles.variable[fitted])
+    used = used[error[used] > 0]
+    if not size.berkson and len(used):
+        _require_room(size.subset(used), spread[used], "")
+        if len(regression.regressors) - design.intercept <= MANY_COLUMNS * design.nobs:
+            exact = orthonormalize(sample.root[:, regression.exact(regression.regressors)])[0]
+            left = sample.root[:, places[used]]
+            left = left - exact @ (exact.T @ left)
+            _require_room(size.subset(used), squared_norms(left), " given the exact columns")
+            if len(used) > 1 and not (sparse and len(used) >= _MANY_VARIABLES):
+                _require_joint_room(size.subset(used), left)
+    reliability = dict(zip(size.names, ratios.tolist(), strict=True))
+    return _facts(size, ratios), {"reliability": reliability}
+
+
+def _variances(sample: Sample, places: Floats) -> Floats:
+    squares = sample.spread[places] ** 2
+    if sample.intercept:
+        return squares
+
+    def sums(tile: Tile) -> Floats:
+        return tile.values.sum(axis=0) if tile.weights is None else tile.weights @ tile.values
+
+    return squares - (sample.rows.reduce(sums, places, np.zeros(len(places))) / sample.nobs) ** 2
+
+
+def _require_room(size: ErrorSize, spread: Floats, given: str) -> None:
+    error = size.params[: len(spread)]
+    j = int((spread / error).argmin())
+    if not spread[j] > error[j] * (1 + 1e-10):
+        implied = 1 - error[j] / spread[j] if spread[j] > 0 else -np.inf
+        raise IdentificationError(
+            f"The error variance of {size.names[j]} ({error[j]:.4g}) is no less than its own "
+            f"variance{given} ({spread[j]:.4g}), which implies a reliability of {implied:.3g}. "
+            "Check the size of the error and its units; a standard deviation goes in sd=."
+        )
+
+
+def _require_joint_room(size: ErrorSize, residuals: Floats) -> None:
+    spread = residuals.T @ residuals
+    if cholesky(spread - size.mean) is None:
+        whiten = orthonormalize(residuals)[1]
+        implied = 1 - np.linalg.eigvalsh(whiten.T @ size.mean @ whiten)[-1]
+        raise IdentificationError(
+            f"The errors leave no variance in a combination of {listing(size.names)}: given the "
+            f"exact columns, its implied reliability is {implied:.3g}. Check their size, give "
+            "their covariance if they are correlated, or leave out one of the variables."
+        )
+
+
+def _facts(size: ErrorSize, ratios: Floats) -> dict[str, str]:
+    kind = "Berkson" if size.berkson else "classical"
+    source = "given" if size.influence is None else "estimated"
+
+    def describe(values: Floats) -> str:
+        if len(size.names) > _MOST_LISTED:
+            return f"{values.min():.3g} to {values.max():.3g}"
+        return ", ".join(
+            f"{name} {value:.3g}" for name, value in zip(size.names, values, strict=True)
+        )
+
+    return {
+        "Error": f"{kind}, {_LAWS[size.dist]}, of {source} size",
+        "Error variance": describe(size.params[: len(ratios)]),
+        "Reliability": describe(ratios),
+    }

@@ -165,6 +165,9 @@ class AveragedLogLink(Averaged):
     def predictor(self, mean: Any) -> Any:
         return np.log(mean) - np.mean(self.s2) / 2
 
+    def least_loss(self, y: Floats) -> Floats:
+        return self.loss(y, np.log(np.maximum(y, 1e-100)) - self.s2 / 2).value
+
 
 class AveragedPoisson(AveragedLogLink):
     """Counts, with the negative binomial loss that has their mean and variance."""

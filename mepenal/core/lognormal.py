@@ -26,6 +26,10 @@ class PoissonLognormal(AveragedLogLink):
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
         return poisson_lognormal(y, eta, self.s2)
 
+    def information(self, eta: Floats) -> Floats:
+        """Return the curvature at the median count, which is near its expectation."""
+        return self.loss(self.family.mean(eta), eta).curvature
+
 
 class GammaLognormal(AveragedLogLink):
     """Gamma outcomes of a given shape, whose log mean is ``eta + sqrt(s2) N``."""

@@ -14,7 +14,6 @@ from mepenal.core.blocks import Blocks
 from mepenal.core.crossvalidation import folds_of, random_folds
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.first_stage import FirstStage
-from mepenal.core.linalg import cholesky
 from mepenal.core.options import Options
 from mepenal.core.rows import Rows
 from mepenal.core.sample import Sample
@@ -229,7 +228,7 @@ def covariance(
     to_params = basis.params(np.eye(basis.width))[:, basis.blocks.columns]
     if penalty is not None and penalty.any():
         curvature = curvature + to_params @ penalty @ to_params.T
-        if cholesky((curvature + curvature.T) / 2) is None:
+        if not np.linalg.eigvals(curvature).real.min() > 0:
             text = (
                 "There are no standard errors: the penalised objective is not convex at this "
                 "estimate. Use refit=True."

@@ -1,0 +1,181 @@
+"""Solve for the coefficients and for the latent error's size in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.core.averaged import LARGEST_S2, Averaged, average
+from mepenal.core.families import Family
+from mepenal.models.nonlinear.problem import Linearized, Problem
+
+_MOST_ROUNDS = 100
+_MOST_STEPS = 60
+# In units of the variance of the link's own noise. A predictor with twice that noise's standard
+# deviation already puts most risks below 5% or above 95%.
+_PRIOR_VARIANCE = 4.0
+
+#: From a family and a start, to the coefficients that solve its equations and whether they do.
+Root = Callable[[Averaged, Floats], tuple[Floats, bool]]
+
+
+class Solution(NamedTuple):
+    """Working coefficients, and the state of the method that found them."""
+
+    coef: Floats
+    state: Floats
+    converged: bool
+
+
+class Held(NamedTuple):
+    """A loss in the linear predictor alone, and the predictor's slopes in the fitted variables."""
+
+    family: Family
+    offset: Any
+    slopes: Floats
+
+
+class Method:
+    """An estimator that is a GLM once the latent error's share of each row's predictor is known.
+
+    That knowledge is the *state*, an array with one row, or with one for each row of the data.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.width = problem, problem.loadings.shape[2]
+        #: Zero unless the outcome is binary.
+        self.flattening: float = getattr(average(problem.family, 0.0), "flattening", 0.0)
+
+    def start(self, coef: Floats, s2: float) -> Solution:
+        """Make a first guess from the coefficients of a fit at some s2."""
+        return Solution(coef, np.full((len(self.problem.modifiers), 1), s2), False)
+
+    def s2(self, state: Floats) -> Any:
+        """Return the variance that the mean is averaged over."""
+        s2 = state[:, 0].clip(0, LARGEST_S2)
+        return s2[0] if len(s2) == 1 else s2
+
+    def family(self, state: Floats) -> Averaged:
+        """Return the family whose score gives the equations for the coefficients."""
+        return average(self.problem.family, self.s2(state))
+
+    def update(self, coef: Floats, state: Floats) -> Floats:
+        """Return the state that the equations for the latent error ask for."""
+        raise NotImplementedError
+
+    def linearize(self, solution: Solution) -> Linearized:
+        """Return all the equations and their derivatives."""
+        raise NotImplementedError
+
+    def hold(self, solution: Solution) -> Held:
+        """Return the loss that remains when the latent error is held as in a solution."""
+        problem = self.problem
+        return Held(self.family(solution.state), problem.offset, problem.slopes(solution.coef))
+
+    def mean_s2(self, solution: Solution) -> float:
+        """Return the mean variance that the latent error adds to the linear predictor."""
+        return float(np.mean(self.s2(solution.state)))
+
+    def solve(self, start: Solution, prior: bool = False, tolerance: float = 1e-7) -> Solution:
+        """Solve all the equations, with a weak prior on binary slopes if asked.
+
+        The prior's log density is minus the variance of the linear predictor over twice
+        `_PRIOR_VARIANCE`, so it does not depend on how the columns are coded.
+        """
+        problem = self.problem
+        precision, centre = np.zeros((2, len(start.coef)))
+        if prior:
+            precision[problem.intercept : self.width] = self.flattening / _PRIOR_VARIANCE
+            centre = -problem.offset * problem.weights @ problem.exog / problem.weights.sum()
+
+        def root(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
+            return find_root(problem, family, coef, precision, centre, tolerance)
+
+        return self.alternate(start, root, tolerance)
+
+    def alternate(self, start: Solution, root: Root, tolerance: float) -> Solution:
+        """Find the coefficients by `root` and update the state, until it stays put."""
+        coef, state, _ = start
+        relaxation, last = 1.0, None
+        for _ in range(_MOST_ROUNDS):
+            coef, solved = root(self.family(state), coef)
+            if not solved:
+                break
+            change = np.arcsinh(self.update(coef, state)) - np.arcsinh(state)
+            if np.abs(change).max() < tolerance:
+                return Solution(coef, state, True)
+            if last is not None:  # Aitken's rule damps a swing and hastens a crawl.
+                turn = last - change
+                relaxation *= np.vdot(last, turn) / max(np.vdot(turn, turn), 1e-300)
+                relaxation = min(max(relaxation, 0.02), 2.0) if relaxation > 0 else 1.0
+            moved = np.sinh(np.arcsinh(state) + relaxation * change)
+            coef = self._carry(coef, np.mean(self.s2(state)), np.mean(self.s2(moved)))
+            state, last = moved, change
+        return Solution(coef, state, False)
+
+    def _carry(self, coef: Floats, old: float, new: float) -> Floats:
+        """Move the coefficients so that a new s2 leaves the means nearly as they were."""
+        if self.flattening:
+            return coef * np.sqrt((1 + self.flattening * new) / (1 + self.flattening * old))
+        coef = coef.copy()
+        if self.problem.intercept:
+            coef[0] += (old - new) / 2 / self.problem.exog[0, 0]
+        return coef
+
+    def steadied(self, estimate: float, state: Floats, information: Floats, noise: Floats) -> float:
+        """Return the mean s2 to use next, given its estimate.
+
+        Binary slopes scale as ``1 / sqrt(r)``, with ``r = 1 / (1 + flattening * s2)``, and the
+        estimate of r is nearly normal and can reach zero. It is replaced by its posterior mode
+        under a prior proportional to r. `noise` is what multiplies the score in the estimate.
+        """
+        if not self.flattening:
+            return estimate
+        weights = self.problem.weights * information
+        total = weights.sum()
+        rate = self.flattening / (1 + self.flattening * np.sum(weights * self.s2(state)) / total)
+        r = max(1 - rate * estimate, 0.0)
+        se = rate * np.sqrt(weights @ (self.problem.weights * noise**2)) / total
+        return (2 / max(r + np.hypot(r, 2 * se), 1e-6) - 1) / self.flattening
+
+
+def find_root(
+    problem: Problem,
+    family: Averaged,
+    coef: Floats,
+    precision: Floats,
+    centre: Floats,
+    tolerance: float,
+) -> tuple[Floats, bool]:
+    """Solve the equations for the coefficients by Newton's method; say whether that worked.
+
+    With projected multipliers they are not the gradient of any loss, so a step is accepted when
+    the next one, from the same Jacobian, is shorter.
+    """
+
+    def equations(at: Floats) -> tuple[Floats, Floats]:
+        _, score, curvature = family.loss(problem.y, problem.predictor(at))
+        return problem.weights * score @ problem.multipliers - precision * (at - centre), curvature
+
+    value, curvature = equations(coef)
+    for _ in range(_MOST_STEPS):
+        jacobian = problem.multipliers.T * (problem.weights * curvature) @ problem.exog
+        try:
+            inverse = np.linalg.inv(jacobian + np.diag(precision))
+        except np.linalg.LinAlgError:
+            break
+        step = inverse @ value
+        length = np.linalg.norm(step)
+        if length**2 < tolerance / 100:
+            return coef + step, True
+        for share in 3 / max(length, 3) * 0.5 ** np.arange(20):
+            value, curvature = equations(coef + share * step)
+            if np.linalg.norm(inverse @ value) < length:
+                break
+        else:
+            break
+        coef = coef + share * step
+    return coef, False

@@ -1,0 +1,140 @@
+"""The loss that terms are selected on, with the latent error's share held at a first estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.core.averaged import Averaged, average
+from mepenal.core.basis import Basis
+from mepenal.core.crossvalidation import Fold
+from mepenal.core.families import RowLoss
+from mepenal.core.glm import GLMLoss
+from mepenal.core.options import Options
+from mepenal.core.selection import Selection, has_many_columns, select
+from mepenal.core.smooth import ENOUGH
+from mepenal.models.first_stage import opening_stage
+from mepenal.models.generalized import glm_folds
+from mepenal.models.nonlinear.alternation import Held, Method, Solution
+from mepenal.models.nonlinear.iterated import Iterated, row_dots
+from mepenal.models.nonlinear.recipe import Recipe
+from mepenal.models.nonlinear.stages import Stage
+from mepenal.models.regression import Regression
+from mepenal.penalties import SCAD
+
+#: The s2 to start from. Zero would let a few large counts decide everything.
+FIRST_GUESS = 1.0
+# Selection hardly depends on s2, so a pilot that serves nothing else is found roughly.
+_ROUGH = 0.1
+
+
+class StagedLoss(GLMLoss):
+    """A loss on fitted columns, whose score carries the first stage's noise."""
+
+    def __init__(self, basis: Basis, matrix: Floats, stage: Stage, held: Held) -> None:
+        offset = held.offset if np.ndim(held.offset) else None
+        super().__init__(basis, held.family, stage.design.endog, offset, matrix)
+        self.stage, self.slopes = stage, held.slopes
+
+    def first_stage_share(self, values: Floats, rows: RowLoss, coef: Floats) -> Floats:
+        stage, slopes = self.stage, self.slopes
+        weights = self.weigh(self.family.information(self.predictor(coef)))
+        parts = []
+        for targets, span in stage.spans:
+            if len(slopes) == 1:
+                parts.append(
+                    (span, weights, row_dots(stage.residuals[:, targets], -slopes[:, targets]))
+                )
+            else:
+                parts += [(span, weights * slopes[:, j], -stage.residuals[:, j]) for j in targets]
+        shares = (stage.passed_on(span, factors, values, errors) for span, factors, errors in parts)
+        return sum(shares, next(shares))
+
+
+class Pilot(NamedTuple):
+    """A first estimate, and the loss that holds its latent error."""
+
+    loss: StagedLoss
+    method: Method
+    solution: Solution
+
+
+def choose(regression: Regression, stage: Stage, recipe: Recipe) -> tuple[Selection, Pilot]:
+    """Follow the path at a pilot's s2, and choose a model."""
+    pilot = fit_pilot(regression, stage, recipe)
+    return select(pilot.loss, regression.options, lambda: _folds(regression, recipe)), pilot
+
+
+def fit_pilot(regression: Regression, stage: Stage, recipe: Recipe) -> Pilot:
+    """Fit all the columns or, where that is unsound, those of a first selection."""
+    basis, columns = regression.basis(stage.of_regressors), regression.regressors
+    matrix, everything = basis.matrix(), np.arange(basis.width)
+    problem = stage.problem(recipe.family, basis, matrix, columns)
+    tolerance = _ROUGH if regression.options.refit else 1e-6
+
+    def loss_of(family: Averaged) -> StagedLoss:
+        slopes = np.zeros((1, len(stage.scale)))
+        return StagedLoss(basis, matrix, stage, Held(family, problem.offset, slopes))
+
+    def minimize(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
+        minimum = loss_of(family).minimize(everything, coef, min(ENOUGH, tolerance**2))
+        return minimum.point.coef, minimum.converged
+
+    guess = loss_of(average(recipe.family, FIRST_GUESS))
+    method: Method = Iterated(problem)
+    solution = method.start(guess.origin(), FIRST_GUESS)
+    if not has_many_columns(basis):
+        solution = method.alternate(solution, minimize, tolerance)
+    complete = solution.converged
+    if not complete:
+        small = _first_selection(regression, stage, guess)
+        method = Iterated(stage.problem(recipe.family, small, small.matrix(), columns))
+        solution = method.solve(method.start(np.zeros(small.width), FIRST_GUESS), prior=True)
+    if recipe.likelihood or recipe.shape is not None:
+        s2, method = method.mean_s2(solution), recipe.method(method.problem)
+        solution = method.solve(method.start(solution.coef, s2), not complete, tolerance / 100)
+    if recipe.weighting == "iterated":
+        held = method.hold(solution)
+    else:
+        held = recipe.objective(method, solution, stage).hold()
+    loss = StagedLoss(basis, matrix, stage, held)
+    if complete:
+        loss.full_fit = loss.refit(np.ones((1, basis.width), dtype=bool), solution.coef[None])
+    return Pilot(loss, method, solution)
+
+
+def _first_selection(regression: Regression, stage: Stage, loss: StagedLoss) -> Basis:
+    """Return coordinates for the mismeasured columns and the others that SCAD selects."""
+    if loss.basis.covers is not None:  # Ridge's coordinates mix the columns.
+        basis = replace(regression, options=Options(SCAD())).basis(stage.of_regressors)
+        held = Held(loss.family, stage.design.offset, loss.slopes)
+        loss = StagedLoss(basis, basis.matrix(), stage, held)
+    chosen = select(loss, Options(SCAD())).columns
+    mismeasured = regression.regressors[~regression.is_exact[regression.regressors]]
+    return stage.orthonormal(regression.independent(np.union1d(chosen, mismeasured)))
+
+
+def _folds(regression: Regression, recipe: Recipe) -> Iterator[Fold]:
+    def folds(mode: str, **changes: Any) -> Iterator[Fold]:
+        def train(part: Regression) -> GLMLoss:
+            return fit_pilot(part, Stage(part, opening_stage(part, mode)[0], mode), recipe).loss
+
+        options = replace(regression.options, **changes)
+        return glm_folds(replace(regression, options=options), recipe.family, train)
+
+    options, mode = regression.options, recipe.mode
+    assert options.penalty is not None
+    if mode == "instruments" or not options.penalty.selects or (mode == "auto" and options.refit):
+        return folds(mode)
+    # Needless terms would be rewarded for undoing the noise of a first stage that holds them all.
+    return map(_scored_by, folds(mode), folds("auto", refit=True))
+
+
+def _scored_by(fold: Fold, other: Fold) -> Fold:
+    return fold._replace(
+        support_error=lambda supports: other.error(other.loss.refit(supports).coefs)
+    )

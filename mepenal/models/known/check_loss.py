@@ -152,11 +152,10 @@ class CheckLoss:
 
     def _smooth_minimum(self, params: Floats) -> Floats:
         state, free = self._state(params), self.free
-        width = self._bandwidth(state.residuals)
-        value = self._value(state.residuals, width)
-        inverse = np.linalg.pinv(self.curvature(params, width)[np.ix_(free, free)], hermitian=True)
+        band = self._bandwidth(state.residuals)
+        inverse = np.linalg.pinv(self.curvature(params, band)[np.ix_(free, free)], hermitian=True)
         # A narrower band leaves the programmes less to do, and the curvature is much the same.
-        for width in (width, width / 4):
+        for width in (band, band / 4):
             value = self._value(state.residuals, width)
             for _ in range(_SMOOTH_STEPS):
                 score = self._total(state, self._signs(state.residuals, width))

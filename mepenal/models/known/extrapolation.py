@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from mepenal.core.arrays import Floats
 
 # Theory puts the pole at least this share as far from -1 as the linear model's.
 _NEAREST_POLE = 0.25
+_MATERIAL = 0.1
 _SEARCHES, _SEARCH_POINTS = 5, 33
 
 
@@ -23,11 +23,17 @@ class Curve(NamedTuple):
         The multiples of D that were added, and the mean coefficients at each.
     grams : ndarray
         The mean products of the working columns at each.
+    products : ndarray
+        Their mean products with the linear predictor, less `origin`.
+    origin : ndarray
+        The naive intercept, and zeros. Measured from it, a fit ignores the outcome's unit.
     """
 
     levels: Floats
     coefs: Floats
     grams: Floats
+    products: Floats
+    origin: Floats
 
 
 class Polynomial:
@@ -48,14 +54,10 @@ class Polynomial:
         """Evaluate the extrapolant, one row a level."""
         return fit_weights(self.curve.levels, levels, self.degree) @ self.curve.coefs
 
-    def vectors(self, level: int) -> list[Floats]:
-        """Return the vectors through which a level's Gram matrix acts on `coef`."""
-        return []
-
-    def effect(self, level: int, coefs: Floats, products: Sequence[Floats]) -> Floats:
+    def effect(self, level: int, coefs: Floats, products: Floats, gram: Floats) -> Floats:
         """Return the change in `coef` from small changes at one level, along the last axis.
 
-        They are in its coefficients, and in its Gram matrix times each of `vectors`.
+        They are in its coefficients, its products, and its Gram matrix times ``coef - origin``.
         """
         return self.weights[level] * coefs
 
@@ -85,38 +87,35 @@ class Rational:
         If G is not positive definite at -1.
     """
 
-    def __init__(self, curve: Curve, intercept: bool) -> None:
+    def __init__(self, curve: Curve) -> None:
         self.curve = curve
         self._gram_weights = fit_weights(curve.levels, -np.ones(1), 2)[0]
         gram = np.tensordot(self._gram_weights, curve.grams, 1)
         np.linalg.cholesky(gram)
         self._inverse = np.linalg.inv(gram)
         self._attenuation = max(1 - np.linalg.eigvalsh(gram)[0], 0.0)
-        # Measured from the naive intercept, the fit ignores the outcome's origin or unit.
-        self._origin = np.zeros(len(gram))
-        self._origin[: int(intercept)] = curve.coefs[0, : int(intercept)]
-        self._products = np.einsum("zjl,zl->zj", curve.grams, curve.coefs - self._origin)
         steepest = 1 - _NEAREST_POLE * (1 - self._attenuation)
-        self._bend = _best_bend(curve.levels, self._products, steepest)
-        self.held = self._bend > steepest - 1e-6
-        self.coef = self.at(-np.ones(1))[0]
-        self._jacobians = self._differentiate(free=self._bend > 1e-6 and not self.held)
+        self._bend = _best_bend(curve.levels, self.curve.products, steepest)
+        end, held = -np.ones(1), self._bend > steepest - 1e-6
+        self.coef = self.at(end)[0]
+        self._jacobians = self._differentiate(free=self._bend > 1e-6 and not held)
+        # Where the products are flat, their pole is mere noise, and has no effect.
+        effect = np.linalg.norm(self.coef - self.at(end, self._attenuation)[0])
+        self.held = held and effect > _MATERIAL * np.linalg.norm(self.coef - curve.origin)
 
-    def at(self, levels: Floats) -> Floats:
-        """Evaluate the extrapolant, one row a level."""
-        known = self.curve.levels
+    def at(self, levels: Floats, bend: float | None = None) -> Floats:
+        """Evaluate the extrapolant, one row a level; `bend` takes the place of the fitted c."""
+        known, bend = self.curve.levels, self._bend if bend is None else bend
         grams = np.tensordot(fit_weights(known, levels, 2), self.curve.grams, 1)
-        weights = fit_weights(_bent(known, self._bend), _bent(levels, self._bend), 1)
-        return self._origin + np.linalg.solve(grams, (weights @ self._products)[..., None])[..., 0]
+        weights = fit_weights(_bent(known, bend), _bent(levels, bend), 1)
+        return (
+            self.curve.origin
+            + np.linalg.solve(grams, (weights @ self.curve.products)[..., None])[..., 0]
+        )
 
-    def vectors(self, level: int) -> list[Floats]:
-        """See `Polynomial.vectors`."""
-        return [self.curve.coefs[level] - self._origin, self.coef - self._origin]
-
-    def effect(self, level: int, coefs: Floats, products: Sequence[Floats]) -> Floats:
+    def effect(self, level: int, coefs: Floats, products: Floats, gram: Floats) -> Floats:
         """See `Polynomial.effect`."""
-        change = (coefs @ self.curve.grams[level] + products[0]) @ self._jacobians[level]
-        change -= self._gram_weights[level] * products[1]
+        change = products @ self._jacobians[level] - self._gram_weights[level] * gram
         return change @ self._inverse
 
     def covariance(self, covs: Floats) -> Floats:
@@ -132,7 +131,7 @@ class Rational:
         bent = _bent(np.append(self.curve.levels, -1), self._bend)
         lines = fit_weights(bent[:-1], bent, 1)
         jacobians = lines[-1][:, None, None] * np.eye(len(self._inverse))
-        trend = (lines[1] - lines[0]) @ self._products
+        trend = (lines[1] - lines[0]) @ self.curve.products
         if free and trend.any():
             # Along the trend the pole moves too, which makes the fit a quadratic in `bent`.
             gain = fit_weights(bent[:-1], bent[-1:], 2)[0] - lines[-1]

@@ -11,8 +11,7 @@ from mepenal.core.arrays import Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate, Note
-from mepenal.core.linalg import cholesky, invert_upper, squared_norms
-from mepenal.core.quadratic import Gram, Quadratic
+from mepenal.core.linalg import squared_norms
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import MANY_COLUMNS, Selection, select
 from mepenal.design.design import Design
@@ -20,46 +19,10 @@ from mepenal.exceptions import CovarianceWarning, EstimationError
 from mepenal.models.generalized import glm_estimate
 from mepenal.models.known.problem import NoNaiveFit, Problem, Solution
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.wald import Wald
 from mepenal.models.regression import TOO_DENSE, Regression, covariance
 
 Solver = Callable[[Problem], Solution]
-
-
-class Wald(Quadratic):
-    """Half the squared distance from a fit with all the columns, in its own standard errors.
-
-    It is scaled by the dispersion over the number of rows, so that a penalty level means what it
-    does in least squares (Wang and Leng 2007; Yi, Tan and Li 2015). The deviance is the Wald
-    statistic plus the residual degrees of freedom, like a residual sum of squares over its variance.
-    """
-
-    def __init__(self, problem: Problem, solution: Solution, basis: Basis) -> None:
-        cov = solution.cov if solution.pivot is None else solution.pivot
-        factor = None if cov is None else cholesky(cov)
-        n_groups = basis.sample.rows.n_groups
-        if factor is None or (n_groups or np.inf) <= len(factor):
-            raise EstimationError(
-                "Selection needs the covariance of the fit with all the terms, which is singular"
-                + (f" with only {n_groups} clusters" if n_groups else "")
-                + ". Fit fewer terms, or use penalty=None."
-            )
-        self.problem, self.dispersion, self._clusters = problem, solution.dispersion, n_groups
-        self.whiten = invert_upper(factor) * np.sqrt(self.dispersion / basis.sample.nobs)
-        self.target = solution.coef @ self.whiten
-        root = self.root(basis.params(np.eye(basis.width)))
-        gram = Gram.whole(root @ root.T, basis)
-        super().__init__(basis, gram, root @ self.target, self.target @ self.target)
-
-    def root(self, params: Floats) -> Floats:
-        """Map rows of coefficients on the shifted columns to where the distance is Euclidean."""
-        return self.problem.coordinates(params) @ self.whiten
-
-    def deviances(self, squares: Floats) -> Floats:
-        statistic = self.nobs * np.maximum(squares, 0.0) / self.dispersion
-        if self._clusters:  # As a likelihood ratio, which allows for the tails of Hotelling's T.
-            spare = self._clusters - self.basis.width / 2
-            statistic = spare * np.log1p(statistic / (self._clusters - 1))
-        return statistic + (self.nobs - self.basis.width)
 
 
 @dataclass(frozen=True)
@@ -95,9 +58,9 @@ class Flow:
             return _report(problem, None, self.solve(problem))
         if len(problem.columns) - problem.design.intercept > MANY_COLUMNS * problem.design.nobs:
             raise EstimationError(
-                f"This estimator selects round a fit with all the columns, and {len(problem.columns)} "
-                f"are too many for {problem.design.nobs} rows. Fit fewer terms, or use "
-                "CorrectedGLM with the Gaussian family, which takes wide data."
+                "This estimator selects round a fit with all the columns, and "
+                f"{len(problem.columns)} are too many for {problem.design.nobs} rows. Use fewer, "
+                "or CorrectedGLM with the Gaussian family, which takes wide data."
             )
         problem = problem.with_options(replace(options, covariance=True))
         full = self.solve(problem)

@@ -51,8 +51,6 @@ class Solution:
     dispersion : float
         The variance of the equation's error in the Gaussian family, which gives a penalty level
         its usual meaning.
-    pivot : ndarray or None
-        A covariance that serves better than `cov` to test whether coefficients are zero.
     facts, notes, extras
         As in `Estimate`.
     """
@@ -60,7 +58,6 @@ class Solution:
     coef: Floats
     cov: Floats | None = None
     dispersion: float = 1.0
-    pivot: Floats | None = None
     facts: dict[str, str] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
@@ -152,6 +149,13 @@ class Problem:
         return coef
 
     @cached_property
+    def naive_cov(self) -> Floats | None:
+        """Their covariance."""
+        rows = self.family.loss(self.design.endog, self.exog @ self.naive + self.offset)
+        curvature = weighted_products(self.exog, self.weights * rows.curvature)
+        return self.sandwich(self.exog * rows.score[:, None], curvature)
+
+    @cached_property
     def attenuation(self) -> Floats:
         """The error's part of the working columns' mean products, if no term is curved."""
         return self.loadings.total(self.weights) / self.design.nobs
@@ -165,11 +169,8 @@ class Problem:
         return cholesky_solve(factor, self.naive)
 
     def glm(self, exog: Floats, start: Floats | None = None) -> tuple[Floats, bool]:
-        """Fit the outcome to columns like the working ones, and say whether that converged."""
+        """Fit a non-Gaussian outcome to columns like the working ones; say if that converged."""
         design = self.design
-        if self.outcome is not None:
-            products = (self.weights * (design.endog - self.offset)) @ exog
-            return np.linalg.solve(weighted_products(exog, self.weights), products), True
         loss = GLMLoss(self._basis, self.family, design.endog, design.offset, exog)
         minimum = loss.minimize(np.arange(exog.shape[1]), loss.origin() if start is None else start)
         return minimum.point.coef, minimum.converged
@@ -185,7 +186,7 @@ class Problem:
         return problem
 
     def change_at(self, values: Floats) -> Floats:
-        """Return how the mismeasured columns change at other values (..., n, k) of the variables."""
+        """Return the change in the mismeasured columns at other values (..., n, k)."""
         here, listed = self.involved
         named = {name: values[..., j] for j, name in enumerate(self.size.names)}
         change = self.design.regressors_at(named)

@@ -16,8 +16,8 @@ from mepenal.models.known.size import ErrorSize
 # Draws are fitted together in batches of about this many numbers, which stay in the cache.
 _BATCH_SIZE = 2**15
 # The last step of a fit, in standard errors.
-_TOLERANCE = 3e-3
-_SHARED_STEPS, _MOST_STEPS = 8, 60
+_TOLERANCE, _ROUNDING = 3e-3, 1e-24
+_SHARED_STEPS = 10
 
 
 class Draws(NamedTuple):
@@ -34,7 +34,7 @@ class Draws(NamedTuple):
 
     def predictors(self, coefs: Floats) -> Floats:
         """Return each draw's columns times its row of `coefs`, or times one vector."""
-        coefs = np.broadcast_to(coefs, (self.change.shape[1], coefs.shape[-1]))
+        coefs = np.tile(coefs, (self.change.shape[1], 1)) if coefs.ndim == 1 else coefs
         eta = coefs @ self.problem.exog.T
         for change, slopes in zip(self.change, self.problem.mixing @ coefs.T, strict=True):
             eta += change * slopes[:, None]
@@ -49,16 +49,28 @@ class Draws(NamedTuple):
         """Sum the same over the draws, in the compact form that `spread_out` reads."""
         return np.vstack([values.sum(axis=0), np.einsum("cbi,bi->ci", self.change, values)])
 
-    def products(self, weights: Floats) -> Floats:
-        """Return the sum over the draws of the weighted products of the columns."""
-        exog, mixing = self.problem.exog, self.problem.mixing
-        weights = np.broadcast_to(weights, self.change.shape[1:])
-        weighted = self.change * weights
-        cross = mixing.T @ (weighted.sum(axis=1) @ exog)
-        own = np.tensordot(weighted, self.change, ((1, 2), (1, 2)))
-        return (
-            weighted_products(exog, weights.sum(axis=0)) + cross + cross.T + mixing.T @ own @ mixing
-        )
+    def products(self, weights: Floats | None) -> Floats:
+        """Sum the columns' products over the draws; `weights` are the design's, or by draw too."""
+        problem, (count, draws, nobs) = self.problem, self.change.shape
+        weighted = self.change if weights is None else self.change * weights
+        own = weighted.reshape(count, draws * nobs) @ self.change.reshape(count, draws * nobs).T
+        cross = problem.mixing.T @ (weighted.sum(axis=1) @ problem.exog)
+        total = cross + cross.T + problem.mixing.T @ own @ problem.mixing
+        if weights is None or weights.ndim == 1:  # The working columns are orthonormal.
+            return total + draws * nobs * np.eye(len(total))
+        return total + weighted_products(problem.exog, weights.sum(axis=0))
+
+    def least_squares(self) -> Floats:
+        """Return each draw's fit to a Gaussian outcome."""
+        problem, change = self.problem, self.change.swapaxes(0, 1)
+        nobs, mixing, weights = problem.design.nobs, problem.mixing, problem.design.weights
+        weighted = change if weights is None else change * weights
+        flat, shape = weighted.reshape(-1, nobs), (len(change), *mixing.shape)
+        cross = mixing.T @ (flat @ problem.exog).reshape(shape)
+        own = mixing.T @ (weighted @ change.swapaxes(1, 2)) @ mixing
+        grams = nobs * np.eye(shape[2]) + cross + cross.swapaxes(1, 2) + own
+        moved = (flat @ (problem.design.endog - problem.offset)).reshape(shape[:2]) @ mixing
+        return np.linalg.solve(grams, (nobs * problem.naive + moved)[..., None])[..., 0]
 
     def one(self, draw: int) -> Draws:
         """Keep a single draw."""
@@ -110,18 +122,18 @@ def _change(problem: Problem, noise: Floats) -> Floats:
 class Refitter:
     """Fits batches of draws at one level, with one curvature for all while that works."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.family = problem, problem.family
-        self.start: Floats | None = None
+    def __init__(self, problem: Problem, start: Floats) -> None:
+        self.problem, self.family, self.start = problem, problem.family, start
+        self._inverse: Floats | None = None
         self._weighted = problem.design.weights is not None
 
     def scores(self, eta: Floats) -> Floats:
         """Return minus the derivative of each row's loss in its linear predictor."""
-        y = self.problem.design.endog
-        eta = eta + self.problem.offset
+        y, offset = self.problem.design.endog, self.problem.design.offset
+        eta = eta if offset is None else eta + offset
         if self.family.link == "probit" or self.family.name == "gamma":
             return self.family.loss(y, eta).score
-        return np.subtract(y, self.family.mean(eta), out=eta)
+        return y - self.family.mean(eta)
 
     def curvatures(self, eta: Floats) -> Floats:
         """Return the second derivative, with the row's weight."""
@@ -130,24 +142,28 @@ class Refitter:
             return self.problem.weights * self.family.loss(self.problem.design.endog, eta).curvature
         return self.problem.weights * self.family.slope(eta)
 
-    def fit(self, draws: Draws, guess: Floats) -> tuple[Floats, Floats, Floats]:
-        """Return each draw's coefficients, and its rows' predictors and scores there."""
-        if self.start is None:
-            self.start = self._fit_one(draws.one(0), guess)
-            eta = draws.predictors(self.start)
-            self._inverse = np.linalg.inv(draws.products(self.curvatures(eta)) / len(eta))
-            # The summed score's variance over the curvature is the dispersion, near enough.
-            squares = (self.scores(eta) ** 2 @ self.problem.weights).sum()
-            self._enough = _TOLERANCE**2 * squares / self.curvatures(eta).sum() + 1e-24 * (
-                eta[0] @ eta[0]
+    def fit(self, draws: Draws) -> tuple[Floats, Floats, Floats, Floats]:
+        """Return each draw's coefficients, their mean last step, and what came before that step.
+
+        That is each row's predictor, less the offset, and its score.
+        """
+        if self.problem.outcome is not None:
+            coefs = draws.least_squares()
+            eta = draws.predictors(coefs)
+            return (
+                coefs,
+                np.zeros_like(self.start),
+                eta,
+                self.problem.design.endog - self.problem.offset - eta,
             )
+        inverse = self._prepare(draws) if self._inverse is None else self._inverse
         coefs = np.tile(self.start, (draws.change.shape[1], 1))
         with np.errstate(over="ignore", invalid="ignore"):
             for _ in range(_SHARED_STEPS):
                 eta = draws.predictors(coefs)
                 scores = self.scores(eta)
                 totals = draws.totals(scores * self.problem.weights if self._weighted else scores)
-                steps = totals @ self._inverse
+                steps = totals @ inverse
                 coefs += steps
                 unsettled = ~((steps * totals).sum(axis=1) <= self._enough)
                 if not unsettled.any():
@@ -155,10 +171,20 @@ class Refitter:
         if unsettled.any():
             for draw in unsettled.nonzero()[0]:
                 coefs[draw] = self._fit_one(draws.one(draw), self.start)
-            eta = draws.predictors(coefs)
+            eta, steps = draws.predictors(coefs), np.zeros_like(steps)
             scores = self.scores(eta)
         self.start = coefs.mean(axis=0)
-        return coefs, eta, scores
+        return coefs, steps.mean(axis=0), eta, scores
+
+    def _prepare(self, draws: Draws) -> Floats:
+        """Fit the first draw by itself, and take the curvature and the tolerance from there."""
+        self.start = self._fit_one(draws.one(0), self.start)
+        eta = draws.predictors(self.start)
+        curvatures = self.curvatures(eta)
+        dispersion = (self.scores(eta) ** 2 @ self.problem.weights).sum() / curvatures.sum()
+        self._enough = _TOLERANCE**2 * dispersion + _ROUNDING * curvatures[0].sum()
+        self._inverse = np.linalg.inv(draws.products(curvatures) / len(eta))
+        return self._inverse
 
     def _fit_one(self, draw: Draws, coef: Floats) -> Floats:
         problem = self.problem

@@ -17,6 +17,7 @@ _TOLERANCE = 1e-8
 _MOST_STEPS = 40
 _SHORTEST_STEP = 1 / 16
 _SHORTEST_STRIDE = 1 / 64
+_REACH, _LEAST_REACH = 0.5, 0.25
 # A Jacobian is kept for as long as each step is this much shorter than the last.
 _QUICK_PROGRESS = 0.1
 
@@ -69,7 +70,9 @@ def _newton(evaluate: Callable[[Floats], Evaluation], coef: Floats) -> Floats | 
     """Return a root at which the equations fall in every direction, as at a maximum."""
     with np.errstate(all="ignore"):
         value, derivative = evaluate(coef)
-        inverse = None
+        inverse, origin = None, coef
+        # A longer leap could land on another branch. The intercept's size is no guide to that.
+        reach = (_REACH * np.linalg.norm(coef[-max(len(coef) - 1, 1) :])) + _LEAST_REACH
         for _ in range(_MOST_STEPS):
             fresh = inverse is None
             if inverse is None:
@@ -91,6 +94,8 @@ def _newton(evaluate: Callable[[Floats], Evaluation], coef: Floats) -> Floats | 
                     break
                 if (damping := damping / 2) < _SHORTEST_STEP:
                     return None
+            if np.linalg.norm(coef - origin) > reach:
+                return None
             if not progress < _QUICK_PROGRESS:
                 inverse = None
     return None

@@ -62,14 +62,13 @@ def conditional_score(problem: Problem, loadings: Loadings, coef: Floats) -> Sco
     residual = y - mean
 
     def jacobian() -> Floats:
-        root = np.sqrt(problem.weights * mean * (1 - mean))[:, None]
-        pieces = loadings.pieces(shift) * root
-        rooted = problem.exog * root
+        root = np.sqrt(problem.weights * mean * (1 - mean))
+        pieces = loadings.pieces(shift).T * root
+        rooted, matrix = problem.exog * root[:, None], loadings.matrix
         # The equations multiply exog + y G'Db, and eta moves with exog + (2y - 1) G'Db.
-        left, right = pieces * y[:, None], pieces * (2 * y - 1)[:, None]
-        matrix = loadings.matrix
-        total = rooted.T @ rooted + (rooted.T @ right) @ matrix
-        total += matrix.T @ (left.T @ rooted + (left.T @ right) @ matrix)
+        left, right = pieces * y, pieces * (2 * y - 1)
+        total = rooted.T @ rooted + (right @ rooted).T @ matrix
+        total += matrix.T @ (left @ rooted + (left @ right.T) @ matrix)
         return loadings.total(problem.weights * residual * y) - total
 
     return Scores(residual, (residual * y)[:, None] * shift, jacobian)

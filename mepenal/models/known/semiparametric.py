@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.core.glm import weighted_products
 from mepenal.models.known.problem import Problem, Solution, with_error
 from mepenal.models.known.roots import Evaluation, follow_root
 from mepenal.models.known.size import ErrorSize
@@ -63,7 +62,7 @@ def solve_semiparametric(problem: Problem) -> Solution:
     """Find the root of the semiparametric score, and its covariance."""
     size, weights, exog = problem.size, problem.weights, problem.exog
     if not (len(problem.mixing) and size.params[0]):
-        return _solve_exact(problem)
+        return Solution(problem.naive, problem.naive_cov)
     grid = Grid(problem, problem.options.settings["posited"])
     mixing, change = problem.mixing, grid.change
 
@@ -108,13 +107,6 @@ def solve_semiparametric(problem: Problem) -> Solution:
 
     stacked = with_error(scores(size.params), size, lambda at: weights @ scores(at))
     return Solution(coef, problem.sandwich(stacked, evaluate(1.0, coef)[1]()))
-
-
-def _solve_exact(problem: Problem) -> Solution:
-    """Fit columns that hold no error."""
-    rows = problem.family.loss(problem.design.endog, problem.exog @ problem.naive + problem.offset)
-    curvature = weighted_products(problem.exog, problem.weights * rows.curvature)
-    return Solution(problem.naive, problem.sandwich(problem.exog * rows.score[:, None], curvature))
 
 
 def _multipliers(problem: Problem, grid: Grid, size: ErrorSize, eta: Floats) -> Floats:

@@ -1,0 +1,89 @@
+"""The quadratic loss round a corrected estimate, along which terms are selected."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.core.basis import Basis
+from mepenal.core.linalg import cholesky, invert_upper
+from mepenal.core.quadratic import Gram, Quadratic
+from mepenal.exceptions import EstimationError
+from mepenal.models.known.problem import Problem, Solution
+
+# A statistic of this many times BIC's cost of a column settles that the column belongs.
+_DECISIVE = 3.0
+
+
+class Wald(Quadratic):
+    """Half the squared distance from a fit with all the columns, in its own standard errors.
+
+    It is scaled by the dispersion over the number of rows, so that a penalty level means what it
+    does in least squares (Wang and Leng 2007; Yi, Tan and Li 2015). The deviance is the Wald
+    statistic plus the residual degrees of freedom, like a sum of squares over its variance.
+    """
+
+    def __init__(self, problem: Problem, solution: Solution, basis: Basis) -> None:
+        cov, n_groups = solution.cov, basis.sample.rows.n_groups
+        if cov is None or cholesky(cov) is None or (n_groups or np.inf) <= len(cov):
+            raise EstimationError(
+                "Selection needs the covariance of the fit with all the terms, which is singular"
+                + (f" with only {n_groups} clusters" if n_groups else "")
+                + ". Fit fewer terms, or use penalty=None."
+            )
+        if problem.options.refit:
+            cov = _for_testing(problem, solution.coef, cov)
+        self.problem, self.dispersion, self._clusters = problem, solution.dispersion, n_groups
+        self.whiten = invert_upper(np.linalg.cholesky(cov).T)
+        self.whiten *= np.sqrt(self.dispersion / basis.sample.nobs)
+        self.target = solution.coef @ self.whiten
+        root = self.root(basis.params(np.eye(basis.width)))
+        gram = Gram.whole(root @ root.T, basis)
+        super().__init__(basis, gram, root @ self.target, self.target @ self.target)
+
+    @cached_property
+    def design_effect(self) -> float | None:
+        # Error widens a few standard errors, which keeps those terms off the path until late. With
+        # no common effect, the terms are ordered by their own statistics instead.
+        return None if self.problem.options.refit else 1.0
+
+    def root(self, params: Floats) -> Floats:
+        """Map rows of coefficients on the shifted columns to where the distance is Euclidean."""
+        return self.problem.coordinates(params) @ self.whiten
+
+    def deviances(self, squares: Floats) -> Floats:
+        statistic = self.nobs * np.maximum(squares, 0.0) / self.dispersion
+        if self._clusters:  # As a likelihood ratio, which allows for the tails of Hotelling's T.
+            spare = self._clusters - self.basis.width / 2
+            statistic = spare * np.log1p(statistic / (self._clusters - 1))
+        return statistic + (self.nobs - self.basis.width)
+
+
+def _for_testing(problem: Problem, coef: Floats, cov: Floats) -> Floats:
+    """Narrow a covariance where doubt of the correction's size would pass for doubt of an effect.
+
+    A large correction has a large standard error, so a Wald test can accept a zero that the data
+    rule out (Hauck and Donner 1977). Two hypotheses have a sound test in the naive fit, as the
+    error does not matter under them: that all slopes are zero, and that all mismeasured ones are.
+    The first matters for binary outcomes, whose correction scales every slope.
+    """
+    hypotheses = []
+    if problem.family.name == "binomial":
+        hypotheses.append((np.eye(len(coef))[int(problem.design.intercept) :], np.inf))
+    mismeasured = np.linalg.qr(problem.mixing.T)[0].T
+    hypotheses.append((mismeasured, _DECISIVE * len(mismeasured) * np.log(problem.design.nobs)))
+    for rows, enough in hypotheses:
+        statistic, displacement = _test(rows, coef, cov)
+        if 0 < statistic < enough and problem.naive_cov is not None:
+            naive = min(_test(rows, problem.naive, problem.naive_cov)[0], enough)
+            if naive > statistic:
+                cov = cov - (1 / statistic - 1 / naive) * np.outer(displacement, displacement)
+    return cov
+
+
+def _test(rows: Floats, coef: Floats, cov: Floats) -> tuple[float, Floats]:
+    """Return the Wald statistic for ``rows @ coef = 0``, and the move that it takes."""
+    pull = np.linalg.solve(rows @ cov @ rows.T, rows @ coef)
+    return float(pull @ rows @ coef), cov @ rows.T @ pull

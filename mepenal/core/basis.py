@@ -98,6 +98,21 @@ class Basis:
         patch = _Patch(slice(None), blocks.columns, self.params(coefs)[:, blocks.columns].T)
         return Basis(self.sample, components, self.stage, np.zeros(width), [patch], blocks.columns)
 
+    def narrowed(self, coordinates: Ints, outcome: int) -> tuple[Basis, Ints]:
+        """Return some coordinates over just the sample's columns that they and an outcome need."""
+        params, stage = self.params(self.units(coordinates)), self.stage
+        needed = params.any(axis=0)
+        needed[outcome] = True
+        if stage is not None:
+            needed[np.concatenate([stage.columns, stage.exact, stage.instruments])] = True
+        columns = needed.nonzero()[0]
+        sample, width = self.sample.narrowed(columns), len(coordinates)
+        own = columns.searchsorted(self.blocks.columns[coordinates])
+        blocks = Blocks(own, Terms((), np.arange(width + 1)), np.zeros(width), [])
+        patch = _Patch(slice(None), np.arange(len(columns)), params[:, columns].T)
+        stage = None if stage is None else stage.narrowed(sample, columns)
+        return Basis(sample, blocks, stage, np.zeros(width), [patch]), columns
+
     def params(self, coefs: Floats) -> Floats:
         """Convert coordinates to coefficients on the sample's shifted columns."""
         params = np.zeros((*coefs.shape[:-1], self.sample.width))
@@ -121,6 +136,15 @@ class Basis:
         units = np.zeros((len(coordinates), self.width))
         units[np.arange(len(coordinates)), coordinates] = 1.0
         return units
+
+    def stand_ins(self, coordinates: Ints) -> Floats:
+        """Return the stand-in rows of some coordinates."""
+        values = stand_in_columns(self.sample, self.blocks.columns[coordinates], self.stage)
+        scale = self.scale[coordinates]
+        values *= scale
+        if len(mixed := (scale == 0).nonzero()[0]):
+            values[:, mixed] = self.sample.values(self.combinations(self.units(coordinates[mixed])))
+        return values
 
     def standardize(self, values: Floats) -> Floats:
         """Convert rows of the sample's shifted columns, or products with them, to coordinates."""

@@ -1,4 +1,4 @@
-"""The one decorator for compiled functions."""
+"""The decorators for compiled functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,3 +18,8 @@ def compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # Neither the install nor the home folder is writable.
         return numba.njit(**_OPTIONS)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Compile a step of an inner loop into the functions that call it."""
+    return numba.njit(inline="always", **_OPTIONS)(function)

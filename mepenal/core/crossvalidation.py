@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,10 @@ from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.candidates import Candidates
 from mepenal.core.loss import Loss
 from mepenal.core.path import Walk
+
+_FIRST_STRETCH = 16
+# In standard deviations of the fit that noise gives.
+_MARGIN = 3.0
 
 
 class Fold(NamedTuple):
@@ -56,6 +60,29 @@ def folds_of(labels: Ints) -> list[Ints]:
     """Return the rows that carry each label."""
     order = np.argsort(labels, kind="stable")
     return np.split(order, np.diff(labels[order]).nonzero()[0] + 1)
+
+
+def levels_to_validate(candidates: Candidates, shortcut: bool) -> Iterator[float]:
+    """Advance the path for a first try, and then for a last.
+
+    Once far less fit is left to gain than noise alone would give the remaining columns, the path
+    has taken in more noise than any signal that remains could repay. The first try stops there,
+    and yields how far the held-out loss must have risen by then to bear that out.
+    """
+    walk, loss = candidates.walk, candidates.walk.loss
+    width, selects = loss.basis.width, walk.shrinkage.shape > 0
+    roomy = width - 2 * _MARGIN**2 > _FIRST_STRETCH and candidates.most_columns == width
+    if shortcut and selects and roomy and (effect := loss.design_effect) is not None:
+        least = loss.full_fit.deviances[0]
+        noise = effect * (least / loss.nobs if loss.profiled else 1.0)
+        while not walk.finished:
+            candidates.advance(walk.sizes[-1] + 2 if len(walk) else _FIRST_STRETCH)
+            left = width - walk.sizes[-1]
+            if candidates.deviances[-1] - least < noise * (left - _MARGIN * np.sqrt(2 * left)):
+                yield _MARGIN * noise * np.sqrt(2 * left) / loss.nobs
+                break
+    candidates.advance(candidates.most_columns if selects else width)
+    yield 0.0
 
 
 def held_out_errors(

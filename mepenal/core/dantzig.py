@@ -55,7 +55,8 @@ def _solve(loss: Quadratic, weights: Floats, alpha: float, working: Flags) -> tu
                 return coef, False
             signed = np.subtract(*result.x.reshape(2, -1))
             coef[used] = np.where(np.abs(signed) > 1e-12, signed * unit, 0.0)
-            dual = np.subtract(*result.ineqlin.marginals.reshape(2, -1)) @ loss.gram.take(used)
+            dual[used] = np.subtract(*result.ineqlin.marginals.reshape(2, -1))
+            dual = loss.gram.times(dual[None])[0]
         excess = np.maximum(
             (np.abs(loss.score(coef)) - alpha * weights) / unit, np.abs(dual) - weights
         )

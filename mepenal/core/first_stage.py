@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -123,12 +123,23 @@ class FirstStage:
         params[0] += self.sample.shift[self.columns]
         return params
 
+    def narrowed(self, sample: Sample, columns: Ints) -> FirstStage:
+        """Return the same fits over a sample that holds only some of the columns, in order."""
+        place, names = columns.searchsorted, [self.names[column] for column in columns]
+        projections = tuple(replace(p, predictors=place(p.predictors)) for p in self.projections)
+        roles = (place(self.columns), place(self.exact), place(self.instruments))
+        return FirstStage(sample, names, *roles, projections, self.fitted[columns])
+
     def fitted_rows(self, position: int) -> Floats:
         """Return one column's fit on each row, in the user's units."""
         sample, fitted = self.sample, self.fitted[:, position]
         used = fitted.nonzero()[0]
         shifted = sample.rows.table.take(used, sample.shift[used]) @ fitted[used]
         return shifted + sample.shift[self.columns[position]]
+
+    def passed_on(self, projection: Projection, params: Floats) -> Floats:
+        """Return the error that one projection's residuals give each column of coefficients."""
+        return self.residuals[:, projection.targets] @ params[self.columns[projection.targets]]
 
     def substitute(self, combinations: Floats) -> Floats:
         """Put the fits in place of the measured columns, in combinations of the regressors."""

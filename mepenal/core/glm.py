@@ -10,10 +10,10 @@ from mepenal.core.arrays import Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.families import Family, RowLoss
 from mepenal.core.loss import VarianceRatios
+from mepenal.core.products import products
 from mepenal.core.sandwich import Meat
 from mepenal.core.smooth import Point, SmoothLoss
-
-_TILE_SIZE = 2**17
+from mepenal.core.table import Table
 
 
 class GLMLoss(SmoothLoss):
@@ -125,14 +125,17 @@ class GLMLoss(SmoothLoss):
         share += self.matrix * rows.score[:, None]
         return Meat(share, self.weights).total() / self.nobs
 
-    def variance_ratios(self, directions: Floats, coefs: Floats) -> VarianceRatios:
-        used = (directions.any(axis=0) | coefs.any(axis=0)).nonzero()[0]
-        matrix, ratios = self.values(used), []
+    def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
+        matrix, ratios, coef = self.values(used), [], np.zeros(self.basis.width)
         starts = np.append(0, (coefs[1:] != coefs[:-1]).any(axis=1).nonzero()[0] + 1)
-        for start, part in zip(starts, np.split(directions[:, used], starts[1:]), strict=True):
-            rows, values = self.at(used, coefs[start, used]).rows, (part @ matrix.T).T
+        for start, part in zip(starts, np.split(directions, starts[1:]), strict=True):
+            rows, values, coef[used] = (
+                self.at(used, coefs[start]).rows,
+                (part @ matrix.T).T,
+                coefs[start],
+            )
             scores = values * rows.score[:, None]
-            share = self.first_stage_share(values, rows, coefs[start])
+            share = self.first_stage_share(values, rows, coef)
             own = Meat(scores, self.weights, None, diagonal=True).total()
             scores = scores if share is None else scores + share
             total = Meat(scores, self.weights, self.groups, diagonal=True).total()
@@ -179,13 +182,8 @@ class GLMPoint(Point):
 
 def weighted_products(values: Floats, weights: Floats) -> Floats:
     """Return ``values.T @ diag(weights) @ values``, with no copy of `values`."""
-    width = values.shape[1]
-    total, height = np.zeros((width, width)), max(_TILE_SIZE // max(width, 1), width)
-    roots, negative = np.sqrt(np.abs(weights))[:, None], (weights < 0).nonzero()[0]
-    for start in range(0, len(values), height):
-        tile = values[start : start + height] * roots[start : start + height]
-        total += tile.T @ tile
+    shift, negative = np.zeros(values.shape[1]), (weights < 0).nonzero()[0]
+    total = products(Table(len(values), [values]), shift, np.sqrt(np.abs(weights)))
     if len(negative):
-        tile = values[negative] * roots[negative]
-        total -= 2 * (tile.T @ tile)
+        total -= 2 * (values[negative].T * -weights[negative]) @ values[negative]
     return total

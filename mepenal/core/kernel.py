@@ -7,11 +7,10 @@ block's own penalty level: zero leaves it free.
 import numpy as np
 
 from mepenal.core.arrays import Flags, Floats, Ints
-from mepenal.core.compiled import compiled
+from mepenal.core.compiled import compiled, inlined
 
 # The last two have solvers of their own.
 ELASTIC, SCAD, MCP, BRIDGE, DANTZIG, SEQUENTIAL = range(6)
-FINISHED, TOO_LARGE, NEEDS_ROWS, PAUSED = range(4)
 
 _MOST_SWEEPS = 2000
 # Control returns to Python after this many multiplications, so that Ctrl-C is heard.
@@ -52,6 +51,22 @@ def entry_score(code: int, shape: float, level: float, curvature: float) -> floa
 
 
 @compiled
+def _shrink_bridge(code: int, shape: float, level: float, v: float, z: float, now: float) -> float:
+    if now <= 0.0 and z <= entry_score(code, shape, level, v):
+        return 0.0
+    t = z / v
+    for _ in range(50):
+        _, slope, bend = penalty_at(code, shape, level, t)
+        step = (v * t - z + slope) / (v + bend)
+        if not (v + bend > 0.0 and step < t):
+            return 0.0
+        t -= step
+        if step <= 1e-15 * t:
+            break
+    return t
+
+
+@compiled
 def _shrink(code: int, shape: float, level: float, v: float, z: float, now: float) -> float:
     """Minimise ``v t^2 / 2 - z t + penalty(t)`` over t >= 0, descending from `now`."""
     if level == 0.0:
@@ -59,35 +74,30 @@ def _shrink(code: int, shape: float, level: float, v: float, z: float, now: floa
     if code == ELASTIC:
         return max(z - level * shape, 0.0) / (v + level * (1.0 - shape))
     if code == BRIDGE:
-        if now <= 0.0 and z <= entry_score(code, shape, level, v):
-            return 0.0
-        t = z / v
-        for _ in range(50):
-            _, slope, bend = penalty_at(code, shape, level, t)
-            step = (v * t - z + slope) / (v + bend)
-            if not (v + bend > 0.0 and step < t):
-                return 0.0
-            t -= step
-            if step <= 1e-15 * t:
-                break
-        return t
+        return _shrink_bridge(code, shape, level, v, z, now)
     knot = level if code == SCAD else 0.0
-    drop = level / (shape * level - knot)
-    between = (z - level - drop * knot) / (v - drop)
     low, high = z - level <= v * knot, z >= v * shape * level
-    if high and (not low or now > between):
-        return z / v
-    return max(z - level, 0.0) / v if low else between
+    if low == high:
+        # The stationary point between the knots: the minimum, or else the crest between two.
+        drop = level / (shape * level - knot)
+        between = (z - level - drop * knot) / (v - drop)
+        if not low:
+            return between
+        high = now > between
+    return (z if high else max(z - level, 0.0)) / v
 
 
 @compiled
-def _norm(values: Floats, start: int, stop: int) -> float:
-    if stop == start + 1:
-        return abs(values[start])
+def _block_norm(values: Floats, start: int, stop: int) -> float:
     total = 0.0
     for j in range(start, stop):
         total += values[j] * values[j]
     return np.sqrt(total)
+
+
+@inlined
+def _norm(values: Floats, start: int, stop: int) -> float:
+    return abs(values[start]) if stop == start + 1 else _block_norm(values, start, stop)
 
 
 @compiled
@@ -95,7 +105,7 @@ def total_penalty(coef: Floats, bounds: Ints, levels: Floats, code: int, shape: 
     """Return the penalty summed over the blocks."""
     total = 0.0
     for g in range(len(levels)):
-        t = _norm(coef, bounds[g], bounds[g + 1])
+        t = _block_norm(coef, bounds[g], bounds[g + 1])
         if t > 0.0:
             total += penalty_at(code, shape, levels[g], t)[0]
     return total
@@ -110,10 +120,11 @@ def violation(
     curvatures: Floats,
     code: int,
     shape: float,
+    working: Ints,
 ) -> float:
-    """Return by how much the worst block misses its optimality condition."""
+    """Return by how much the worst of some blocks misses its optimality condition."""
     worst = 0.0
-    for g in range(len(levels)):
+    for g in working:
         start, stop = bounds[g], bounds[g + 1]
         t = _norm(coef, start, stop)
         if t == 0.0:
@@ -132,12 +143,26 @@ def violation(
 
 
 @compiled
-def _move(gram: Floats, score: Floats, coef: Floats, j: int, value: float) -> None:
-    change = value - coef[j]
-    if change != 0.0:
-        coef[j] = value
-        for i in range(len(score)):
-            score[i] -= gram[j, i] * change
+def _block_target(
+    score: Floats,
+    coef: Floats,
+    target: Floats,
+    start: int,
+    stop: int,
+    code: int,
+    shape: float,
+    level: float,
+    v: float,
+) -> None:
+    """Write to `target` the minimum over one block of several columns."""
+    overlap = 0.0
+    for j in range(start, stop):
+        target[j] = v * coef[j] + score[j]
+        overlap += target[j] * coef[j]
+    z = _block_norm(target, start, stop)
+    ratio = _shrink(code, shape, level, v, z, overlap / z) / z if z > 0.0 else 0.0
+    for j in range(start, stop):
+        target[j] *= ratio
 
 
 @compiled
@@ -172,7 +197,7 @@ def _newton_step(
     active, block = np.empty(len(coef), np.int64), np.empty(len(coef), np.int64)
     size = 0
     for g in range(len(levels)):
-        if levels[g] == 0.0 or _norm(coef, bounds[g], bounds[g + 1]) > 0.0:
+        if levels[g] == 0.0 or _block_norm(coef, bounds[g], bounds[g + 1]) > 0.0:
             for j in range(bounds[g], bounds[g + 1]):
                 active[size], block[size] = j, g
                 size += 1
@@ -182,7 +207,7 @@ def _newton_step(
     for least_bend in (-np.inf, 0.0):
         for a in range(size):
             j, g = active[a], block[a]
-            t = max(_norm(coef, bounds[g], bounds[g + 1]), 1e-150)
+            t = max(_block_norm(coef, bounds[g], bounds[g + 1]), 1e-150)
             _, slope, bend = penalty_at(code, shape, levels[g], t)
             step[a] = score[j] - slope * coef[j] / t
             for b in range(a + 1):
@@ -214,8 +239,10 @@ def _newton_step(
             trial[j] = 0.0 if j == first_zero else coef[j] + length * step[a]
         after = total_penalty(trial, bounds, levels, code, shape)
         if after - length * (gain - length * loss) <= before * (1.0 + 1e-14):
-            for a in range(size):
-                _move(gram, score, coef, active[a], trial[active[a]])
+            for j in range(len(coef)):
+                change, coef[j] = trial[j] - coef[j], trial[j]
+                for i in range(len(coef) if change != 0.0 else 0):
+                    score[i] -= gram[j, i] * change
             return
         length, first_zero = length / 2, -1
 
@@ -230,36 +257,48 @@ def solve(
     curvatures: Floats,
     code: int,
     shape: float,
+    working: Ints,
     tolerance: float,
 ) -> bool:
-    """Descend by blocks until the optimality conditions hold, updating `score` and `coef`.
+    """Descend by some blocks until the optimality conditions hold, updating `score` and `coef`.
 
     `curvatures` bounds the largest eigenvalue of each block of `gram`.
     """
-    target = np.empty(len(coef))
-    patience = 8 + len(coef) // 6
+    target, size = np.empty(len(coef)), len(coef)
+    patience, largest = 8 + len(working) // 6, 0.0
     for sweep in range(1, _MOST_SWEEPS + 1):
-        if violation(score, coef, bounds, levels, curvatures, code, shape) <= tolerance:
+        settled = largest <= 4 * tolerance or sweep % patience == 0
+        if (
+            settled
+            and violation(score, coef, bounds, levels, curvatures, code, shape, working)
+            <= tolerance
+        ):
             return True
         if sweep % patience == 0:
             _newton_step(gram, score, coef, bounds, levels, code, shape)
-        for g in range(len(levels)):
+        if not largest < 1e100:  # The quadratic is not convex, and the descent has run off.
+            break
+        largest = 0.0
+        for g in working:
             start, stop, v = bounds[g], bounds[g + 1], curvatures[g]
-            overlap = 0.0
+            if stop == start + 1:
+                z = v * coef[start] + score[start]
+                now = coef[start] if z > 0.0 else -coef[start]
+                target[start] = np.copysign(_shrink(code, shape, levels[g], v, abs(z), now), z)
+            else:
+                _block_target(score, coef, target, start, stop, code, shape, levels[g], v)
             for j in range(start, stop):
-                target[j] = v * coef[j] + score[j]
-                overlap += target[j] * coef[j]
-            z = _norm(target, start, stop)
-            ratio = _shrink(code, shape, levels[g], v, z, overlap / z) / z if z > 0.0 else 0.0
-            for j in range(start, stop):
-                _move(gram, score, coef, j, ratio * target[j])
+                change = target[j] - coef[j]
+                if change != 0.0:
+                    coef[j], largest = target[j], max(largest, v * abs(change))
+                    for i in range(size):
+                        score[i] -= gram[j, i] * change
     return False
 
 
 @compiled
 def follow(
-    rows: Floats,
-    slots: Ints,
+    gram: Floats,
     linear: Floats,
     bounds: Ints,
     weights: Floats,
@@ -269,97 +308,61 @@ def follow(
     alphas: Floats,
     tolerances: Floats,
     most_columns: int,
-    first: int,
-    working: Flags,
-    score: Floats,
+    start: Floats,
     coefs: Floats,
     gains: Floats,
     converged: Flags,
-    coef: Floats,
-) -> tuple[int, int]:
-    """Solve at each level from ``alphas[first]`` on, filling `coefs`, `gains` and `converged`.
+) -> tuple[int, bool]:
+    """Solve at each level in turn from `start`, filling `coefs`, `gains` and `converged`.
 
-    A gain is twice the fall in the loss from its value at zero.
-
-    Row j of the Gram matrix is ``rows[slots[j]]``; a negative slot is a row not yet computed.
-    `coef` is the warm start, and `working` marks the blocks to try first. Returns the next
-    level's position, and why it stopped there.
+    A gain is twice the fall in the loss from its value at zero. Returns the number of levels
+    solved, and whether the last has more than `most_columns`. It also stops at a fit that
+    does not converge, and now and then to rest.
     """
-    width, n_blocks = len(coef), len(weights)
-    columns, local_bounds = np.empty(width, np.int64), np.zeros(n_blocks + 1, np.int64)
-    blocks, levels, steepness = np.empty(n_blocks, np.int64), np.empty(n_blocks), np.empty(n_blocks)
-    local_score, local_coef, gram = np.empty(width), np.empty(width), np.empty((0, 0))
-    size = count = 0
-    position, changed, work = first, True, 0.0
-    while position < len(alphas):
-        alpha, tolerance = alphas[position], tolerances[position]
-        if changed:
-            size = count = 0
-            for g in range(n_blocks):
-                if working[g]:
-                    for j in range(bounds[g], bounds[g + 1]):
-                        if slots[j] < 0:
-                            return position, NEEDS_ROWS
-                        columns[size] = j
-                        size += 1
-                    blocks[count], steepness[count] = g, curvatures[g]
-                    count += 1
-                    local_bounds[count] = size
-            gram = np.empty((size, size))
-            for a in range(size):
-                for b in range(size):
-                    gram[a, b] = rows[slots[columns[a]], columns[b]]
-        for a in range(size):
-            local_score[a], local_coef[a] = score[columns[a]], coef[columns[a]]
-        for g in range(count):
-            levels[g] = alpha * weights[blocks[g]]
-        solved = solve(
-            gram,
-            local_score[:size],
-            local_coef[:size],
-            local_bounds[: count + 1],
-            levels[:count],
-            steepness[:count],
-            code,
-            shape,
-            tolerance,
-        )
-        moved = False
-        for a in range(size):
-            moved = moved or local_coef[a] != coef[columns[a]]
-            coef[columns[a]] = local_coef[a]
-        if moved:
-            for i in range(width):
-                score[i] = linear[i]
-            for a in range(size):
-                slot, value = slots[columns[a]], local_coef[a]
-                if value != 0.0:
-                    for i in range(width):
-                        score[i] -= rows[slot, i] * value
-        changed = False
+    width, n_blocks = len(start), len(weights)
+    coef, score, levels = np.empty(width), np.empty(width), np.empty(n_blocks)
+    tried, working = np.zeros(n_blocks, np.int64), np.empty(n_blocks, np.int64)
+    for i in range(width):
+        coef[i], score[i] = start[i], linear[i]
+    for j in range(width):
+        for i in range(width if coef[j] != 0.0 else 0):
+            score[i] -= gram[j, i] * coef[j]
+    work = 0.0
+    for position in range(len(alphas)):
+        tolerance, solved, grown = tolerances[position], False, True
+        # Each level begins with the non-zero blocks, so the path is the same wherever it resumes.
         for g in range(n_blocks):
-            if not working[g]:
-                entry = entry_score(code, shape, alpha * weights[g], curvatures[g])
-                if _norm(score, bounds[g], bounds[g + 1]) > entry + tolerance:
-                    working[g] = changed = True
-        if not changed:
-            gains[position] = 0.0
-            for a in range(size):
-                coefs[position, columns[a]] = local_coef[a]
-                gains[position] += local_coef[a] * (linear[columns[a]] + score[columns[a]])
-            converged[position] = solved
-            # Forgetting the zero blocks makes the path the same wherever it is resumed.
-            n_nonzero = 0
-            for g in range(count):
-                start, stop = local_bounds[g], local_bounds[g + 1]
-                if weights[blocks[g]] == 0.0 or _norm(local_coef, start, stop) > 0.0:
-                    n_nonzero += stop - start
-                else:
-                    working[blocks[g]], changed = False, True
-            position += 1
-            work += size * (width + 10.0 * size) + (0.0 if solved else np.inf)
-            if n_nonzero > most_columns:
-                return position, TOO_LARGE
-            if work > _WORK_BETWEEN_PAUSES:
-                return position, PAUSED
-    return position, FINISHED
+            levels[g] = alphas[position] * weights[g]
+            tried[g] = weights[g] == 0.0 or _norm(coef, bounds[g], bounds[g + 1]) > 0.0
+        while grown:
+            count, grown = 0, False
+            for g in range(n_blocks):
+                working[count] = g
+                count += tried[g]
+            solved = solve(
+                gram,
+                score,
+                coef,
+                bounds,
+                levels,
+                curvatures,
+                code,
+                shape,
+                working[:count],
+                tolerance,
+            )
+            for g in range(n_blocks):
+                if not tried[g]:
+                    entry = entry_score(code, shape, levels[g], curvatures[g])
+                    if _norm(score, bounds[g], bounds[g + 1]) > entry + tolerance:
+                        tried[g], grown = 1, True
+        size, gain = 0, 0.0
+        for j in range(width):
+            coefs[position, j] = coef[j]
+            size += coef[j] != 0.0
+            gain += coef[j] * (linear[j] + score[j])
+        gains[position], converged[position] = gain, solved
+        work += 10.0 * size * width
+        if size > most_columns or work > _WORK_BETWEEN_PAUSES or not solved:
+            return position + 1, size > most_columns
+    return len(alphas), False

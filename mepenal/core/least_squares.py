@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.core.arrays import Floats, Ints
 from mepenal.core.basis import Basis
+from mepenal.core.gram import Gram
 from mepenal.core.linalg import squared_norms
 from mepenal.core.loss import VarianceRatios
-from mepenal.core.quadratic import Gram, Quadratic
-from mepenal.core.rows import Tile
+from mepenal.core.products import Scaled
+from mepenal.core.quadratic import Quadratic
 from mepenal.core.sandwich import Meat
 
 # Cross-products resolve a residual sum of squares only to this share of the total.
 _PERFECT_FIT = 1e-13
+_LITTLE_WORK = 2e6
 
 
 class LeastSquares(Quadratic):
@@ -47,43 +49,40 @@ class LeastSquares(Quadratic):
     def score_covariance(self, coef: Floats) -> Floats:
         basis, sample, stage = self.basis, self.basis.sample, self.basis.stage
         params = basis.params(coef)[:, None]
-        residuals = [residual_combinations(basis, self.outcome, params)]
-        projections = () if stage is None else stage.projections
-        if stage is not None:
-            residuals += [
-                stage.residuals[:, p.targets] @ params[stage.columns[p.targets]]
-                for p in projections
-            ]
-        multipliers = np.concatenate(residuals, axis=1)
-
-        # Each column times each residual is squared first, and mapped to coordinates after.
-        def products(tile: Tile) -> Floats:
-            values = tile.values
-            errors = values @ multipliers
-            if tile.weights is not None:
-                errors *= tile.weights[:, None]
-            parts = [
-                values[:, p.predictors] * errors[:, [i + 1]] for i, p in enumerate(projections)
-            ]
-            values *= errors[:, :1]
-            values = np.concatenate([values, *parts], axis=1)
-            return values.T @ values
-
-        squares = sample.rows.reduce(products, None, sample.shift) / self.nobs
-        columns = basis.standardize(sample.root)
-        maps = [p.upper @ (p.basis.T @ columns) for p in projections]
+        if not sample.well_conditioned or sample.nobs * sample.width**2 < _LITTLE_WORK:
+            equations = linear_equations(basis, self.outcome, np.eye(basis.width), params)
+            return sample.meat(equations, sum_of_products, clustered=False).total() / self.nobs
+        # Here the columns' own scores are squared, and only the sum is mapped to coordinates.
+        # A design effect needs few digits, so single precision serves, on values near one.
+        residual = residual_combinations(basis, self.outcome, params)[:, 0]
+        scales = 1 / (sample.spread * sample.spread[self.outcome])
+        parts, projected = [Scaled(np.arange(sample.width), scales, residual)], []
+        for projection in () if stage is None else stage.projections:
+            used, passed_on = projection.predictors, stage.passed_on(projection, params)
+            parts.append(Scaled(used, scales[used], passed_on[:, 0]))
+            projected.append(projection.upper @ basis.standardize(projection.basis.T @ sample.root))
+        units = 1 / np.concatenate([part.scales for part in parts])
+        squares = sample.rows.products(sample.shift, parts, np.float32)
 
         def to_coordinates(values: Floats) -> Floats:
+            values = values * units
             result = basis.standardize(values[:, : sample.width])
-            return result - values[:, sample.width :] @ np.concatenate(maps) if maps else result
+            if projected:
+                result -= values[:, sample.width :] @ np.concatenate(projected)
+            return result
 
-        return to_coordinates(to_coordinates(squares).T)
+        return to_coordinates(to_coordinates(squares).T) / self.nobs
 
-    def variance_ratios(self, directions: Floats, coefs: Floats) -> VarianceRatios:
-        basis, sample = self.basis, self.basis.sample
-        equations = linear_equations(basis, self.outcome, directions, basis.params(coefs).T)
-        direction = equations[0]
-        residual = residual_combinations(basis, self.outcome, basis.params(coefs).T)
+    def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
+        basis, outcome = self.basis, self.outcome
+        if self.gram.matrix is None:
+            basis, columns = basis.narrowed(used, outcome)
+            outcome = int(columns.searchsorted(outcome))
+        else:
+            directions, coefs = directions @ basis.units(used), coefs @ basis.units(used)
+        sample, params = basis.sample, basis.params(coefs).T
+        equations = linear_equations(basis, outcome, directions, params)
+        direction, residual = equations[0], residual_combinations(basis, outcome, params)
 
         def scores(residuals: Floats, *values: Floats) -> Floats:
             own = [residuals, values[0] * residuals]
@@ -130,8 +129,7 @@ def linear_equations(
             return equations
         values = sample.values(multipliers)
         for projection in stage.projections:
-            slopes = params[stage.columns[projection.targets]]
-            passed_on = stage.residuals[:, projection.targets] @ slopes
+            passed_on = stage.passed_on(projection, params)
             equations += [projection.project(values, sample.width), -passed_on]
     return equations
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mepenal.core import kernel
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.linalg import cholesky, trace_of_ratio
@@ -20,6 +21,15 @@ class Shrinkage(NamedTuple):
     code: int
     shape: float
     weights: Floats
+
+    def entry(self, alpha: Any, steepness: Any) -> Floats:
+        """Return the score above which each block leaves zero."""
+        unit = kernel.entry_score(self.code, self.shape, 1.0, 1.0)
+        if self.code != kernel.BRIDGE:
+            return alpha * unit * self.weights
+        return unit * (alpha * self.weights * steepness ** (1 - self.shape)) ** (
+            1 / (2 - self.shape)
+        )
 
 
 class Fits(NamedTuple):
@@ -52,6 +62,11 @@ class Fits(NamedTuple):
         if all(part.diverging is None for part in parts):
             return cls(coefs, deviances, converged)
         return cls(coefs, deviances, converged, np.concatenate([p.runs_off for p in parts]))
+
+    def take(self, rows: Ints | slice) -> Fits:
+        """Keep some of the fits."""
+        diverging = None if self.diverging is None else self.diverging[rows]
+        return Fits(self.coefs[rows], self.deviances[rows], self.converged[rows], diverging)
 
     @property
     def runs_off(self) -> Flags:
@@ -86,8 +101,8 @@ class Loss:
         The coordinates.
     profiled : bool
         Whether the criterion takes ``n log(deviance / n)``, as the error variance is unknown.
-    costly : bool
-        Whether each evaluation reads the rows, so that precision is worth saving.
+    quadratic : bool
+        Whether the curvature is the same everywhere.
     least_effect : float
         A floor for the design effect.
     n_groups : int or None
@@ -96,7 +111,7 @@ class Loss:
 
     basis: Basis
     profiled = False
-    costly = False
+    quadratic = False
     least_effect = 0.0
     n_groups: int | None = None
 
@@ -171,8 +186,13 @@ class Loss:
         """Return the mean square of the rows' scores; None if the curvature is exactly that."""
         return None
 
-    def variance_ratios(self, directions: Floats, coefs: Floats) -> VarianceRatios | None:
-        """Compare the score's variance along each row of `directions`, at that row of `coefs`."""
+    def variance_ratios(
+        self, used: Ints, directions: Floats, coefs: Floats
+    ) -> VarianceRatios | None:
+        """Compare the score's variance along each row of `directions`, at that row of `coefs`.
+
+        The rows cover only the coordinates `used`.
+        """
         return None
 
 

@@ -62,7 +62,7 @@ class Walk:
         self._start = self.null.coefs[0]
         self.alphas, self._top_score = self._default_grid()
         self._top_alpha = self.alphas[0]
-        self.fits = Fits(self.null.coefs[:0], self.null.deviances[:0], self.null.converged[:0])
+        self.fits = self.null.take(slice(0))
         self.supports = self.fits.coefs != 0
         self.sizes = np.zeros(0, dtype=int)
         self.finished = False
@@ -106,7 +106,7 @@ class Walk:
         self.alphas, self.supports, self.sizes = (
             values[:count] for values in (self.alphas, self.supports, self.sizes)
         )
-        self.fits, self.finished = Fits(*(values[:count] for values in self.fits[:3])), True
+        self.fits, self.finished = self.fits.take(slice(count)), True
 
     def changes(self, first: int = 0) -> Flags:
         """Mark the fits, from `first` on, whose support differs from the one before."""
@@ -154,10 +154,13 @@ class Walk:
         penalised = weights > 0
         scores = self.blocks.norms(self.loss.score(self._start))[penalised]
         top_score = max(scores.max(initial=0.0), 1e-150)
+        if not penalised.any():  # The tolerances still need a scale.
+            size = np.abs(self._start).max() + (not self.loss.quadratic)
+            top_score = size * self.loss.steepness(self._start).mean()
         grid = _WIDE_GRID if self.loss.basis.width > self.loss.nobs else _GRID
         if code == kernel.BRIDGE:
-            steepness = self.loss.steepness(self._start)[penalised]
-            unit = np.array([kernel.entry_score(code, shape, 1.0, v) for v in steepness])
+            ones = self.shrinkage._replace(weights=np.ones(len(scores)))
+            unit = ones.entry(1.0, self.loss.steepness(self._start)[penalised])
             scores, grid = (scores / unit) ** (2 - shape), grid ** (2 - shape)
         elif code == kernel.ELASTIC and shape == 0:
             return self.loss.steepness(self._start).mean() * _RIDGE_GRID, top_score

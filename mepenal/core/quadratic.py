@@ -1,97 +1,31 @@
-"""A quadratic loss, whose Gram matrix is computed only as far as the path needs it."""
+"""A quadratic loss, and its path."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import numpy as np
 
 from mepenal.core import kernel
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.basis import Basis
+from mepenal.core.gram import Gram
 from mepenal.core.linalg import cholesky, cholesky_solve
-from mepenal.core.loss import Fits, Loss, Shrinkage, block_steepness
+from mepenal.core.loss import Fits, Loss, Shrinkage
 from mepenal.core.sweep import sweep_fits
 
-# Rows are fetched in batches, as one costs nearly as much as this many.
-_BATCH = 24
 # Beyond this many columns, one factorisation is quicker than sweeping them in.
 _MOST_SWEPT = 48
-
-
-class Gram:
-    """A symmetric matrix, held whole or as the rows that were asked for.
-
-    Row j is ``rows[slots[j]]``, and a negative slot marks one not yet computed.
-
-    Attributes
-    ----------
-    steepness : ndarray
-        The largest eigenvalue of each diagonal block.
-    """
-
-    def __init__(
-        self, steepness: Floats, rows: Floats, compute: Callable[[Ints], Floats] | None = None
-    ) -> None:
-        self.steepness, self.rows, self._compute = steepness, rows, compute
-        self._count = len(rows)
-        self.slots = np.arange(len(rows)) if compute is None else np.full(rows.shape[1], -1)
-
-    @classmethod
-    def whole(cls, matrix: Floats, basis: Basis) -> Gram:
-        """Hold a matrix over the coordinates of a basis."""
-        return cls(block_steepness(matrix, basis.blocks.terms), np.ascontiguousarray(matrix))
-
-    @classmethod
-    def of(cls, basis: Basis) -> Gram:
-        """Return the mean products of a basis's columns; by rows if they outnumber the data's."""
-        sample, ones = basis.sample, np.ones(len(basis.blocks.weights))
-        if basis.width <= len(sample.root):
-            values = basis.standardize(sample.root)
-            matrix = values.T @ values
-            return cls(ones if basis.covers is None else matrix.diagonal().copy(), matrix)
-
-        def compute(coordinates: Ints) -> Floats:
-            values = sample.values(basis.combinations(basis.units(coordinates)))
-            return basis.standardize(values.T @ sample.root)
-
-        return cls(ones, np.empty((0, basis.width)), compute)
-
-    def fetch(self, coordinates: Ints, promise: Floats | None = None) -> None:
-        """Compute some rows, and with them those of the coordinates with the most `promise`."""
-        if self._compute is None:
-            return
-        wanted = coordinates[self.slots[coordinates] < 0]
-        if not len(wanted):
-            return
-        if promise is not None:
-            promise = np.where(self.slots < 0, promise, -1.0)
-            count = min(max(_BATCH, self._count // 2), int((promise >= 0).sum()))
-            wanted = np.union1d(wanted, np.argpartition(promise, -count)[-count:])
-        total = self._count + len(wanted)
-        if total > len(self.rows):
-            rows = np.empty((min(max(2 * total, 256), len(self.slots)), len(self.slots)))
-            rows[: self._count] = self.rows[: self._count]
-            self.rows = rows
-        self.rows[self._count : total] = self._compute(wanted)
-        self.slots[wanted] = np.arange(self._count, total)
-        self._count = total
-
-    def take(self, coordinates: Ints) -> Floats:
-        """Return some rows."""
-        self.fetch(coordinates)
-        return self.rows.take(self.slots[coordinates], axis=0)
-
-    def block(self, coordinates: Ints) -> Floats:
-        """Return the square part for some coordinates."""
-        return self.take(coordinates).take(coordinates, axis=1)
+# Among many columns, the path runs on three for each that may enter, and looks this far ahead.
+_LOOK_AHEAD = 80
 
 
 class Quadratic(Loss):
     """The loss ``(b'Gb - 2 linear'b + total) / 2`` over the coordinates of a basis."""
 
+    quadratic = True
+
     def __init__(self, basis: Basis, gram: Gram, linear: Floats, total: float) -> None:
         self.basis, self.gram, self.linear, self.total = basis, gram, linear, total
+        self._last_score = (np.zeros(len(linear)), linear)
 
     def trace(
         self,
@@ -101,36 +35,88 @@ class Quadratic(Loss):
         start: Floats,
         most_columns: int,
     ) -> Fits:
-        blocks, gram = self.basis.blocks, self.gram
-        coefs, converged = np.zeros((len(alphas), len(start))), np.zeros(len(alphas), dtype=bool)
-        coef, score, gains = start.copy(), self.score(start), np.empty(len(alphas))
-        working = (blocks.norms(coef) > 0) | (shrinkage.weights == 0)
-        position, status = 0, kernel.PAUSED
-        while status in (kernel.PAUSED, kernel.NEEDS_ROWS):
-            if status == kernel.NEEDS_ROWS:
-                gram.fetch(blocks.spread_over(working).nonzero()[0], np.abs(score))
-            position, status = kernel.follow(
-                gram.rows,
-                gram.slots,
-                self.linear,
-                blocks.terms.bounds,
-                shrinkage.weights,
-                gram.steepness,
-                shrinkage.code,
-                shrinkage.shape,
-                alphas,
-                tolerances,
-                most_columns,
-                position,
-                working,
-                score,
-                coefs,
-                gains,
-                converged,
-                coef,
+        if self.gram.matrix is None:
+            return self._trace_screened(shrinkage, alphas, tolerances, start, most_columns)
+        bounds = self.basis.blocks.terms.bounds
+        problem = (self.gram.matrix, self.linear, bounds, shrinkage.weights, self.gram.steepness)
+        return self._follow(problem, shrinkage, alphas, tolerances, start, most_columns)
+
+    def _follow(
+        self,
+        problem: tuple[Floats, ...],
+        shrinkage: Shrinkage,
+        alphas: Floats,
+        tolerances: Floats,
+        start: Floats,
+        most_columns: int,
+    ) -> Fits:
+        count, done, stopped = len(alphas), 0, False
+        coefs, gains, converged = (
+            np.empty((count, len(start))),
+            np.empty(count),
+            np.empty(count, bool),
+        )
+        while done < count and not stopped:
+            levels = (alphas[done:], tolerances[done:], most_columns, start)
+            out = (coefs[done:], gains[done:], converged[done:])
+            solved, stopped = kernel.follow(*problem, *shrinkage[:2], *levels, *out)
+            done += solved
+            start, stopped = coefs[done - 1], stopped or not converged[done - 1]
+        return Fits(coefs[:done], self.deviances(self.total - gains[:done]), converged[:done])
+
+    def _trace_screened(
+        self,
+        shrinkage: Shrinkage,
+        alphas: Floats,
+        tolerances: Floats,
+        start: Floats,
+        most_columns: int,
+    ) -> Fits:
+        """Follow a stretch of the path on the likeliest blocks, then check it against them all."""
+        blocks, gram, weights = self.basis.blocks, self.gram, shrinkage.weights
+        scale = 1 / np.maximum(shrinkage.entry(1.0, gram.steepness), 1e-100)
+        scores, parts, done = blocks.norms(self.score(start)), [], 0
+        likely = np.zeros(len(weights), dtype=bool)
+        while done < len(alphas):
+            likely |= (blocks.norms(start) > 0) | (weights == 0)
+            count = min(3 * min(most_columns + 1, int(likely.sum()) + _LOOK_AHEAD), len(likely))
+            best = np.argpartition(scores * scale, -count)[-count:]
+            likely[best], least = True, best[0]
+            # Below the level at which the least likely would enter, a check would mostly fail.
+            entries = shrinkage._replace(weights=weights[least]).entry(alphas[done:], 1.0)
+            stretch = slice(done, done + max(np.count_nonzero(entries > 0.9 * scores[least]), 1))
+            used, bounds = (
+                blocks.spread_over(likely).nonzero()[0],
+                np.append(0, blocks.terms.sizes[likely].cumsum()),
             )
-        deviances = self.deviances(self.total - gains[:position])
-        return Fits(coefs[:position], deviances, converged[:position])
+            problem = (
+                gram.block(used),
+                self.linear[used],
+                bounds,
+                weights[likely],
+                gram.steepness[likely],
+            )
+            fits = self._follow(
+                problem, shrinkage, alphas[stretch], tolerances[stretch], start[used], most_columns
+            )
+            coefs = np.zeros((len(fits.coefs), len(start)))
+            coefs[:, used] = fits.coefs
+            stretch = slice(done, done + len(coefs))
+            all_scores = self.linear - gram.times(coefs)
+            norms = blocks.norms(all_scores)
+            missed = norms > shrinkage.entry((alphas + tolerances)[stretch, None], gram.steepness)
+            missed[:, likely] = missed[~fits.converged] = False
+            sound = int(np.append(missed.any(axis=1), True).argmax())
+            scores = norms[max(sound - 1, 0) :].max(axis=0)
+            if not sound:
+                likely |= missed[0]
+                continue
+            parts.append(Fits(coefs[:sound], fits.deviances[:sound], fits.converged[:sound]))
+            done, start, likely[:] = done + sound, coefs[sound - 1], False
+            self._last_score = (start, all_scores[sound - 1])
+            if np.count_nonzero(start) > most_columns or not fits.converged[sound - 1]:
+                break
+        return Fits.stack(parts, len(start))
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
         used = supports.any(axis=0).nonzero()[0]
@@ -153,8 +139,11 @@ class Quadratic(Loss):
         return self.nobs * squares
 
     def score(self, coef: Floats) -> Floats:
-        used = coef.nonzero()[0]
-        return self.linear - coef[used] @ self.gram.take(used)
+        if self.gram.matrix is not None:
+            return self.linear - coef @ self.gram.matrix
+        if not np.array_equal(coef, self._last_score[0]):
+            self._last_score = (coef.copy(), self.linear - self.gram.times(coef[None])[0])
+        return self._last_score[1]
 
     def curvature(self, coordinates: Ints, coef: Floats) -> Floats:
         return self.gram.block(coordinates)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mepenal.core.arrays import Floats, Ints
+from mepenal.core.products import Scaled, products
 from mepenal.core.table import Table
 
 # A tile of this many numbers stays in the second-level cache.
@@ -26,8 +29,8 @@ class Tile(NamedTuple):
 class Rows:
     """A table with its sampling weights and clusters.
 
-    Linear models read their rows through `reduce` alone, so any object with these members
-    can stand in for rows that are held elsewhere.
+    Linear models read their rows through `reduce` and `products` alone, so any object with
+    these members can stand in for rows that are held elsewhere.
     """
 
     table: Table
@@ -69,6 +72,16 @@ class Rows:
             part = function(Tile(self.table.take(columns, shift, rows), weights, groups))
             total = part if total is None else total + part
         return total
+
+    def products(
+        self, shift: Floats, parts: Sequence[Scaled] = (), dtype: Any = np.float64
+    ) -> Floats:
+        """Return the weighted cross-products of the shifted columns.
+
+        With `parts`, return the products of those scores, in which weights enter squared.
+        """
+        factors = self.weights if parts or self.weights is None else np.sqrt(self.weights)
+        return products(self.table, shift, factors, parts, dtype)
 
     def take(self, index: Ints) -> Rows:
         """Copy the rows at some positions."""

@@ -58,7 +58,7 @@ class Sample:
         """Summarise rows, in one pass if they are well conditioned; `nobs` have a weight."""
         shift, nobs = _rough_centre(rows, intercept), nobs or rows.nobs
         with np.errstate(over="ignore", invalid="ignore"):
-            root = None if rows.width >= nobs else _gram_root(_gram(rows, shift) / nobs)
+            root = None if rows.width >= nobs else _gram_root(rows.products(shift) / nobs)
             sample = _centred(rows, nobs, intercept, shift, root)
             if not np.isfinite(sample.spread).all():
                 raise DataError("Some values are too large to square; rescale them below 1e150.")
@@ -117,6 +117,7 @@ class Sample:
         combinations: Sequence[Floats],
         scores: Callable[..., Floats],
         diagonal: bool = False,
+        clustered: bool = True,
     ) -> Meat:
         """Sum the squares of scores in one pass, with the rows' weights and clusters.
 
@@ -132,7 +133,8 @@ class Sample:
 
         def tile_meat(tile: Tile) -> Meat:
             values = (transposed @ tile.values.T).T
-            return Meat(scores(*[values[:, p] for p in parts]), tile.weights, tile.groups, diagonal)
+            groups = tile.groups if clustered else None
+            return Meat(scores(*[values[:, p] for p in parts]), tile.weights, groups, diagonal)
 
         return self.rows.reduce(tile_meat, used, self.shift[used])
 
@@ -157,6 +159,11 @@ class Sample:
         cov[:, 0] -= cov @ shift
         return cov
 
+    def narrowed(self, columns: Ints) -> Sample:
+        """Copy some columns of rows that are in memory."""
+        rows = replace(self.rows, table=Table(self.rows.nobs, [self.rows.table.take(columns)]))
+        return Sample(rows, self.nobs, self.intercept, self.shift[columns], self.root[:, columns])
+
     def extended(self, columns: Floats) -> Sample:
         """Append columns to rows that are in memory."""
         table = Table(self.rows.nobs, [*self.rows.table.blocks, columns])
@@ -169,7 +176,7 @@ class Sample:
         weights[held_out] = 0.0
         total, root = weights.sum(), None
         if self.well_conditioned and nobs > self.width:
-            gram = (self._products - _gram(test, self.shift)) / total
+            gram = (self._products - test.products(self.shift)) / total
             root = _gram_root(gram, self.spread**2)
         train = replace(self.rows, weights=weights * (nobs / total))
         return _centred(train, nobs, self.intercept, self.shift, root), test
@@ -194,14 +201,6 @@ def _weighted(tile: Tile) -> Floats:
     if tile.weights is not None:
         values *= np.sqrt(tile.weights)[:, None]
     return values
-
-
-def _gram(rows: Rows, shift: Floats) -> Floats:
-    def products(tile: Tile) -> Floats:
-        values = _weighted(tile)
-        return values.T @ values
-
-    return rows.reduce(products, None, shift)
 
 
 def _gram_root(gram: Floats, scale: Floats | None = None) -> Floats | None:

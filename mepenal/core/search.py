@@ -106,27 +106,29 @@ class Search:
         return choice.converged and bool((choice.support == walk.supports[-1]).all())
 
     def _choose(self, options: Options) -> Choice:
-        loss, candidates = self.loss, self.candidates
+        loss, candidates, ladder = self.loss, self.candidates, None
         effect: float | None = 1.0
         if self.criterion.adjust and self.setting.candidates:
             effect = None if self.many or loss.n_groups else loss.design_effect
-        if effect is not None and options.patience is not None:
-            self._advance_patiently(effect, options.patience)
-        elif effect is None or self.many or options.full_path:
-            selects = self.walk.shrinkage.shape > 0
-            candidates.advance(candidates.most_columns if selects else loss.basis.width)
-        else:
-            self._advance_while_hopeful(effect)
-        ladder = None
         if effect is None:
-            ladder = self._ladder()
+            ladder = self._ladder(options)
             effect = float(ladder.effects.mean()) if ladder and len(ladder.effects) else 1.0
-        values = self._values(candidates.deviances, effect)
+        if options.patience is not None:
+            self._advance_patiently(effect, options.patience)
+        elif self.many or options.full_path:
+            self._advance_fully()
+        elif ladder is None or not candidates.refit:
+            self._advance_while_hopeful(effect)
         if ladder is not None and candidates.refit:
-            choice = self._best_rung(ladder, values)
+            choice = self._best_rung(ladder, effect)
         else:
+            values = self._values(candidates.deviances, effect)
             choice = Choice.at(candidates, candidates.best(values), values)
         return self._flag_separation(choice, effect)
+
+    def _advance_fully(self) -> None:
+        selects = self.walk.shrinkage.shape > 0
+        self.candidates.advance(self.candidates.most_columns if selects else self.loss.basis.width)
 
     def _values(self, deviances: Floats, effect: float) -> Floats:
         sizes = self.candidates.sizes - self.setting.intercept
@@ -162,9 +164,13 @@ class Search:
                 return
             most = min(max(hopeful, self.walk.sizes[-1]), 2 * self.walk.sizes[-1])
 
-    def _ladder(self) -> Ladder | None:
-        """Order the terms of the largest sound support."""
-        candidates, walk = self.candidates, self.walk
+    def _ladder(self, options: Options) -> Ladder | None:
+        """Order the terms of the largest sound support: all of them, where the rows allow."""
+        candidates, loss, walk = self.candidates, self.loss, self.walk
+        if not self.many and options.alphas is None and loss.full_fit.converged[0]:
+            support = np.ones(loss.basis.width, dtype=bool)
+            return climb(loss, loss.full_fit, support, self.criterion, self.setting)
+        self._advance_fully()
         sound = (~np.isnan(candidates.deviances)).nonzero()[0]
         if not len(sound):
             return None
@@ -172,23 +178,29 @@ class Search:
         support = walk.supports[level].copy()
         support[support.nonzero()[0][candidates.most_columns :]] = False  # Ridge keeps them all.
         if candidates.refit:
-            coef = candidates.fits.coefs[candidates.of_level[level]]
-        else:
-            coef = self.loss.refit(support[None]).coefs[0]
-        return climb(self.loss, support, coef, self.criterion, self.setting)
+            top = candidates.fits.take(candidates.of_level[level : level + 1])
+        elif not (top := loss.refit(support[None])).converged[0]:
+            return None
+        return climb(loss, top, support, self.criterion, self.setting)
 
-    def _best_rung(self, ladder: Ladder, values: Floats) -> Choice:
+    def _best_rung(self, ladder: Ladder, effect: float) -> Choice:
+        candidates, walk = self.candidates, self.walk
         sizes = ladder.supports.sum(axis=1) - self.setting.intercept
         totals = self.criterion.cost(sizes, self.setting) - np.append(0.0, ladder.gains).cumsum()
-        rung = int(np.where(ladder.fits.converged, totals, np.inf).argmin())
+        rung = int(totals.argmin())
         support = ladder.supports[rung]
-        level = int(self.walk.supports[:, support].all(axis=1).argmax())
+        # Its level is the first at which the path holds all its terms.
+        while not (holds := walk.supports[:, support].all(axis=1)).any() and not walk.finished:
+            candidates.advance(walk.sizes[-1] + _FIRST_STRETCH if len(walk) else support.sum())
+        level = int(holds.argmax()) if holds.any() else len(walk) - 1
         note = Note(
             "Terms were ordered by backward elimination from the largest candidate, and each "
             "was judged against its own robust variance."
         )
-        coef, converged = ladder.fits.coefs[rung], bool(ladder.fits.converged[rung])
-        return Choice(support, coef, level, converged, values, sizes[:0], notes=[note])
+        values = self._values(candidates.deviances, effect)
+        return Choice(
+            support, ladder.fits.coefs[rung], level, True, values, sizes[:0], notes=[note]
+        )
 
     def _flag_separation(self, choice: Choice, effect: float) -> Choice:
         """Name the columns of a model that lost only because it has no finite estimate."""

@@ -11,7 +11,7 @@ import numpy as np
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.candidates import Candidates
-from mepenal.core.crossvalidation import Fold, held_out_errors
+from mepenal.core.crossvalidation import Fold, held_out_errors, levels_to_validate
 from mepenal.core.estimate import Note, Path
 from mepenal.core.loss import Loss, Shrinkage
 from mepenal.core.options import Options
@@ -85,9 +85,7 @@ def select(
     many, width = has_many_columns(loss.basis), loss.basis.width
     criterion: Criterion = options.criterion or (EBIC() if many else BIC())
     # The chosen support must not depend on whether the whole path is asked for.
-    walk = _start(
-        loss, options, options.alphas, ROUGH if options.refit and loss.costly else PRECISE
-    )
+    walk = _start(loss, options, options.alphas, ROUGH if options.refit else PRECISE)
     n_free, notes = int(walk.blocks.free.sum()), []
     if n_free >= loss.nobs:
         raise EstimationError(f"{n_free} unpenalised columns need more than {loss.nobs} rows.")
@@ -169,13 +167,16 @@ def _cross_validate(
             "cross-validation. Use criterion='bic'."
         )
     walk = candidates.walk
-    width = walk.loss.basis.width
-    candidates.advance(candidates.most_columns if walk.shrinkage.shape else width)
-    mean, error = held_out_errors(
-        folds(), lambda loss: _start(loss, options, walk.alphas, ROUGH), options.refit, len(walk)
-    )
-    mean[np.isnan(candidates.deviances)] = np.nan
-    level = candidates.best(mean)
+
+    def start(loss: Loss) -> Walk:
+        return _start(loss, options, walk.alphas, ROUGH)
+
+    for margin in levels_to_validate(candidates, shortcut=not options.full_path):
+        mean, error = held_out_errors(folds(), start, options.refit, len(walk))
+        mean[np.isnan(candidates.deviances)] = np.nan
+        level = candidates.best(mean)
+        if level is not None and mean[-1] > mean[level] + margin:
+            break
     if level is not None and criterion.rule == "1se":
         level = int((mean <= mean[level] + error[level]).argmax())
     return replace(Choice.at(candidates, level, mean), errors=error)

@@ -66,8 +66,6 @@ class Minimum(NamedTuple):
 class SmoothLoss(Loss):
     """A loss given by `at`."""
 
-    costly = True
-
     def at(self, coordinates: Ints, coef: Floats) -> Point:
         """Evaluate the loss where some coordinates take these values and the others are zero."""
         raise NotImplementedError
@@ -197,13 +195,7 @@ class _Descent:
 
     def violators(self, scores: Floats, alpha: float, tolerance: float) -> Flags:
         """Mark the blocks outside the working set that should leave zero."""
-        code, shape, weights = self.shrinkage
-        entry = alpha * weights
-        if code == kernel.BRIDGE:
-            typical = self.steepness.mean() if len(self.steepness) else 1.0
-            entry = kernel.entry_score(code, shape, 1.0, typical) * entry ** (1 / (2 - shape))
-        elif code == kernel.ELASTIC:
-            entry = entry * shape
+        entry = self.shrinkage.entry(alpha, self.steepness.mean() if len(self.steepness) else 1.0)
         return ~self.working & (scores > entry + tolerance)
 
     def widened(self, scores: Floats, alpha: float, tolerance: float) -> _Descent:
@@ -211,7 +203,7 @@ class _Descent:
         violators = self.violators(scores, alpha, tolerance)
         if not violators.any():
             return self
-        promise = np.where(self.working, 0.0, scores / np.maximum(self.shrinkage.weights, 1e-300))
+        promise = np.where(self.working, 0.0, scores / np.maximum(self.shrinkage.weights, 1e-100))
         working = self.working | violators
         working[np.argsort(promise)[-(3 + len(self.terms) // 3) :]] = True
         return _Descent(self.loss, self.shrinkage, working, self.coef)
@@ -220,10 +212,10 @@ class _Descent:
         """Step to the minimum of the quadratic model until the optimality conditions hold."""
         code, shape, weights = self.shrinkage
         bounds, levels = self.terms.bounds, alpha * weights[self.working]
-        last_miss = np.inf
+        every, last_miss, stiffness = np.arange(len(levels)), np.inf, 1.0
         for _ in range(_MOST_STEPS):
             point = self.point
-            model = (bounds, levels, self.steepness, code, shape)
+            model = (bounds, levels, stiffness * self.steepness, code, shape, every)
             miss = kernel.violation(point.score, point.coef, *model)
             if miss <= tolerance:
                 return True
@@ -234,7 +226,7 @@ class _Descent:
             for damping in 2.0 ** np.arange(_MOST_HALVINGS):
                 coef, model = (
                     point.coef.copy(),
-                    (bounds, levels, damping * self.steepness, code, shape),
+                    (bounds, levels, damping * self.steepness, code, shape, every),
                 )
                 precision = max(tolerance / 4, miss / 1000)
                 kernel.solve(damping * self.curvature, point.score.copy(), coef, *model, precision)
@@ -244,6 +236,7 @@ class _Descent:
                     break
             else:
                 return False
+            stiffness = max(stiffness, damping)  # A bridge's block enters only where that pays.
             self.curvature, self.point = _secant(self.curvature, point, reached), reached
             self.steepness = block_steepness(self.curvature, self.terms)
         return False

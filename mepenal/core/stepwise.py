@@ -8,6 +8,7 @@ import numpy as np
 from scipy.linalg import blas
 
 from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.blocks import Blocks
 from mepenal.core.linalg import cholesky, invert_upper
 from mepenal.core.loss import Fits, Loss
 from mepenal.criteria import InformationCriterion, Setting
@@ -16,6 +17,9 @@ from mepenal.exceptions import EstimationError
 # A term nested in one cluster has a cluster-robust variance of nil; it gets this share of the
 # usual one.
 _LEAST_CLUSTER_RATIO = 0.25
+# A quadratic expansion is renewed once the standardised coefficients have moved this far.
+_TRUSTED_MOVE = 0.05
+_NO_MINIMUM = "The loss has no minimum on the terms of the largest candidate."
 
 
 class Ladder(NamedTuple):
@@ -40,17 +44,25 @@ class Ladder(NamedTuple):
 
 
 def climb(
-    loss: Loss, support: Flags, coef: Floats, criterion: InformationCriterion, setting: Setting
+    loss: Loss, top: Fits, support: Flags, criterion: InformationCriterion, setting: Setting
 ) -> Ladder:
-    """Order the blocks of a support, whose unpenalised fit is `coef`, and weigh each one."""
-    supports, directions, steps = _eliminate(loss, support, coef)
-    fits = loss.refit(supports)
+    """Order the blocks of a support, whose unpenalised fit is `top`, and weigh each one."""
+    used = support.nonzero()[0]
+    leaves, coefs, deviances, directions = _eliminate(loss, used, top)
+    steps = np.sort(leaves[leaves >= 0])
+    supports, full = (
+        np.zeros((len(coefs), len(support)), dtype=bool),
+        np.zeros((len(coefs), len(support))),
+    )
+    supports[:, used], full[:, used] = leaves < np.arange(len(coefs))[:, None], coefs
+    fits = Fits(full, deviances, np.ones(len(coefs), dtype=bool))
     gains = np.maximum(-np.diff(criterion.misfit(fits.deviances, setting)), 0.0)
     # A score test uses the smaller model's residuals. Under clusters it could never exceed
     # their number, so there it is the Wald test, with the larger model's.
     clusters = loss.n_groups
     at = steps + (clusters is not None)
-    ratios = loss.variance_ratios(directions, fits.coefs[at]) if len(steps) else None
+    directions = directions[np.argsort(leaves, kind="stable")[len(used) - len(steps) :]]
+    ratios = loss.variance_ratios(used, directions, coefs[at]) if len(steps) else None
     if ratios is None:
         return Ladder(supports, fits, gains, np.ones(len(gains)))
     sizes = np.bincount(steps)
@@ -67,51 +79,72 @@ def climb(
     return Ladder(supports, fits, gains, total / variances[1:])
 
 
-def _eliminate(loss: Loss, support: Flags, coef: Floats) -> tuple[Flags, Floats, Ints]:
-    """Drop, one by one, the block that the quadratic expansion at `coef` misses least.
+def _eliminate(loss: Loss, used: Ints, top: Fits) -> tuple[Ints, Floats, Floats, Floats]:
+    """Drop, one by one, the block that the fit misses least.
 
-    Returns the nested supports, smallest first; directions of unit curvature that span what
-    each step adds to the model before it; and the step of each direction.
+    Returns, over the coordinates `used`: the step at which each enters (-1 if free); the nested
+    fits, smallest first, and their deviances; and for each coordinate a direction of unit
+    curvature in what its step adds to the model before.
     """
-    blocks, used = loss.basis.blocks, support.nonzero()[0]
-    curvature = loss.curvature(used, coef)
-    # The small ridge lets a duplicated column leave first, at no cost.
-    factor = cholesky(curvature + np.diag(1e-10 * curvature.diagonal()))
-    if factor is None:
-        raise EstimationError("The loss has no minimum on the terms of the largest candidate.")
-    inverse, coef = invert_upper(factor), coef[used]
-    inverse = np.asfortranarray(inverse @ inverse.T)
+    runs, parents, held = _structure(loss.basis.blocks, used)
+    starts = np.array([run.start for run in runs], dtype=int)
+    several = [i for i, run in enumerate(runs) if run.stop > run.start + 1]
+    n_steps = int(np.isfinite(held).sum())
+    leaves, directions = np.full(len(used), -1), np.zeros((len(used), len(used)))
+    coefs, deviances = np.empty((n_steps + 1, len(used))), np.empty(n_steps + 1)
+    coefs[-1], deviances[-1] = top.coefs[0, used], top.deviances[0]
+    anchor, inverse = coefs[-1], _inverse_curvature(loss, used, leaves < 0, top.coefs[0])
+    for step in range(n_steps - 1, -1, -1):
+        coef = coefs[step + 1]
+        missed = (coef * coef / np.maximum(inverse.diagonal(), 1e-150))[starts]
+        for i in several:
+            if held[i] < np.inf:
+                own = coef[runs[i]]
+                missed[i] = own @ np.linalg.solve(inverse[runs[i], runs[i]], own) / len(own)
+        # Groups that need each other are never unheld, and then leave in turn.
+        i = (missed + 1e280 * (held - held.min())).argmin()
+        run, held[i] = runs[i], np.inf
+        if parents[i]:
+            held[parents[i]] -= 1
+        factor = cholesky(inverse[run, run])
+        if factor is None:
+            raise EstimationError(_NO_MINIMUM)
+        whitener = invert_upper(factor)
+        direction, size = inverse[:, run] @ whitener, coef[run] @ whitener
+        directions[run], leaves[run] = direction.T, step
+        coefs[step] = (coef - direction @ size) * (leaves < 0)
+        deviances[step] = deviances[step + 1] + loss.nobs * (size @ size)
+        inverse = blas.dgemm(-1.0, direction, direction, 1.0, inverse, 0, 1, overwrite_c=True)
+        if not loss.quadratic and np.linalg.norm(coefs[step] - anchor) > _TRUSTED_MOVE:
+            support, start = np.zeros((1, loss.basis.width), dtype=bool), np.zeros(top.coefs.shape)
+            support[0, used], start[0, used] = leaves < 0, coefs[step]
+            fit = loss.refit(support, start)
+            coefs[step], deviances[step] = fit.coefs[0, used], fit.deviances[0]
+            anchor, inverse = coefs[step], _inverse_curvature(loss, used, leaves < 0, fit.coefs[0])
+    return leaves, coefs, deviances, directions
+
+
+def _structure(blocks: Blocks, used: Ints) -> tuple[list[slice], list[list[int]], Floats]:
+    """Return the blocks among some coordinates, their parents, and how many children hold each."""
     members, starts, sizes = np.unique(
         blocks.terms.of_column[used], return_index=True, return_counts=True
     )
     position = {block: i for i, block in enumerate(members.tolist())}
-    parents = [[position[p] for p in blocks.terms.parents.get(block, ())] for block in position]
-    runs = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
-    # Zero for a block that may leave now; each child that remains adds one.
+    lower = (blocks.terms.parents.get(block, ()) for block in position)
+    parents = [[position[p] for p in needed if p in position] for needed in lower]
     held = np.where(blocks.weights[members] == 0, np.inf, 0.0)
-    for lower in parents:
-        held[lower] += 1
-    several, n_steps = (sizes > 1).nonzero()[0], np.count_nonzero(blocks.weights[members])
-    leaves, directions = np.full(len(used), -1), np.zeros((len(used), len(used)))
-    for step in range(n_steps - 1, -1, -1):
-        missed = coef[starts] ** 2 / np.maximum(inverse[starts, starts], 1e-300)
-        for i in several[held[several] == 0]:
-            own = coef[runs[i]]
-            missed[i] = own @ np.linalg.solve(inverse[runs[i], runs[i]], own) / sizes[i]
-        # Groups that need each other are never at zero, and then leave in turn.
-        i = int(np.where(held == held.min(), missed, np.inf).argmin())
-        run = runs[i]
-        whitener = invert_upper(np.linalg.cholesky(inverse[run, run]).T)
-        direction = inverse[:, run] @ whitener
-        coef = coef - direction @ (coef[run] @ whitener)
-        inverse = blas.dgemm(
-            -1.0, direction, direction, 1.0, inverse, trans_b=True, overwrite_c=True
-        )
-        directions[run], leaves[run] = direction.T, step
-        held[i] = np.inf
-        held[parents[i]] -= 1
-    supports = np.zeros((n_steps + 1, len(support)), dtype=bool)
-    supports[:, used] = leaves < np.arange(n_steps + 1)[:, None]
-    full = np.zeros((np.count_nonzero(leaves >= 0), len(support)))
-    full[:, used] = directions[leaves >= 0]
-    return supports, full, leaves[leaves >= 0]
+    for positions in filter(None, parents):
+        held[positions] += 1
+    return list(map(slice, starts.tolist(), (starts + sizes).tolist())), parents, held
+
+
+def _inverse_curvature(loss: Loss, used: Ints, present: Flags, coef: Floats) -> Floats:
+    """Invert the curvature among the `present` of some coordinates; the rest get zeros."""
+    curvature = loss.curvature(used[present], coef)
+    # The small ridge lets a duplicated column leave first, at no cost.
+    factor = cholesky(curvature + np.diag(1e-10 * curvature.diagonal()))
+    if factor is None:
+        raise EstimationError(_NO_MINIMUM)
+    root = np.zeros((len(used), len(factor)))
+    root[present] = invert_upper(factor)
+    return (root @ root.T).T

@@ -7,44 +7,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import carray, types
-from numba.extending import intrinsic
 
 from mepenal.core.arrays import Flags, Floats, Ints
-from mepenal.core.compiled import compiled
-
-# Rows of a row-major array are transposed in strips that stay in the first-level cache.
-_STRIP = 64
-
-
-@intrinsic
-def _pointer(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(types.float64)(address), generate
-
-
-@compiled
-def _gather(layout: Ints, first: int, shift: Floats, out: Floats) -> None:
-    width, height = out.shape
-    strip = height
-    for j in range(width):
-        if abs(layout[j, 1]) > 8:
-            strip = _STRIP
-    for start in range(0, height, max(strip, 1)):
-        count = min(strip, height - start)
-        for j in range(width):
-            step, centre = layout[j, 1], shift[j]
-            address = layout[j, 0] + (first + start) * step
-            target = out[j, start : start + count]
-            if step == 8:
-                source = carray(_pointer(address), count)
-                for i in range(count):
-                    target[i] = source[i] - centre
-            else:
-                for i in range(count):
-                    target[i] = _pointer(address + i * step)[0] - centre
+from mepenal.core.strided import gather
 
 
 class Table:
@@ -68,7 +33,7 @@ class Table:
         return Table, (self.nobs, self.blocks)
 
     @cached_property
-    def _layout(self) -> Ints:
+    def layout(self) -> Ints:
         """Each column's first address and its step between rows, in bytes."""
         layout = np.empty((self.width, 2), dtype=np.int64)
         start = 0
@@ -84,10 +49,10 @@ class Table:
         self, columns: Ints | None = None, shift: Floats | None = None, rows: slice = slice(None)
     ) -> Floats:
         """Copy some columns (all by default), less `shift`, into a column-major array."""
-        layout = self._layout if columns is None else self._layout[columns]
+        layout = self.layout if columns is None else self.layout[columns]
         first, last, _ = rows.indices(self.nobs)
         out = np.empty((len(layout), last - first))
-        _gather(layout, first, np.zeros(len(layout)) if shift is None else shift, out)
+        gather(layout, first, last - first, np.zeros(len(layout)) if shift is None else shift, out)
         return out.T
 
     def rows(self, index: Ints | Flags) -> Table:

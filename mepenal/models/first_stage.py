@@ -171,8 +171,8 @@ def checked_stage(
     noise = np.sqrt(squared_norms(sample.values(stage.residuals)))
     if (copied := noise <= _NEGLIGIBLE**1.5 * sample.spread[columns]).any():
         raise IdentificationError(
-            f"The instruments and exact columns reproduce {listing([names[c] for c in columns[copied]])}, "
-            "so they share its error and would give the naive fit. Use an independent instrument."
+            f"The instruments and exact columns reproduce {names[columns[copied][0]]}, so they "
+            "share its error and would give the naive fit. Use an independent instrument."
         )
     for projection in stage.projections:
         loadings = projection.loadings / noise[projection.targets]
@@ -182,7 +182,7 @@ def checked_stage(
             targets = listing([names[c] for c in columns[projection.targets]])
             raise IdentificationError(
                 f"The instruments do not identify {targets}: once constant and collinear ones are "
-                f"set aside, {count} are left, and each mismeasured term needs one that predicts it."
+                f"set aside, {count} are left, and each term needs one that predicts it."
             )
     return stage
 

@@ -9,10 +9,10 @@ import numpy as np
 from mepenal.core.arrays import Ints
 from mepenal.core.basis import Basis
 from mepenal.core.blocks import Blocks
+from mepenal.core.gram import Gram
 from mepenal.core.least_squares import LeastSquares
 from mepenal.core.linalg import orthonormalize, squared_norms
 from mepenal.core.options import Options
-from mepenal.core.quadratic import Gram
 from mepenal.core.selection import has_many_columns, select
 from mepenal.core.terms import Terms
 from mepenal.criteria import BIC, EBIC

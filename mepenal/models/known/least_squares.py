@@ -12,10 +12,10 @@ from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate, Note
+from mepenal.core.gram import Gram
 from mepenal.core.least_squares import LeastSquares, residual_combinations
 from mepenal.core.linalg import cholesky, cholesky_solve, squared_norms
 from mepenal.core.loss import Fits, Shrinkage, VarianceRatios
-from mepenal.core.quadratic import Gram
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, has_many_columns, select
 from mepenal.design.design import Design
@@ -29,19 +29,22 @@ from mepenal.models.regression import TOO_DENSE, Regression, covariance
 _LEAST_RELIABILITY = 0.05
 
 
-class _Unbounded(Exception):
-    """Descent has found a direction in which the loss falls for ever."""
+class _CorrectedGram(Gram):
+    """The products of many columns, less the error's part, computed as they are needed."""
 
+    def __init__(self, plain: Gram, basis: Basis, sums: ErrorSums) -> None:
+        super().__init__(None, plain.steepness)
+        self.plain, self.basis, self.sums = plain, basis, sums
 
-class _GuardedGram(Gram):
-    """Rows on demand, but not for a descent that has run off and wants them all."""
+    def block(self, coordinates: Ints) -> Floats:
+        noise = self._noise(self.basis.units(coordinates))
+        return self.plain.block(coordinates) - noise[:, coordinates]
 
-    most_rows: int
+    def times(self, coefs: Floats) -> Floats:
+        return self.plain.times(coefs) - self._noise(coefs)
 
-    def fetch(self, coordinates: Ints, promise: Floats | None = None) -> None:
-        if promise is not None and len(coordinates) > self.most_rows:
-            raise _Unbounded
-        super().fetch(coordinates, promise)
+    def _noise(self, coefs: Floats) -> Floats:
+        return self.basis.standardize(self.sums.products(self.basis.params(coefs)))
 
 
 class CorrectedSquares(LeastSquares):
@@ -57,19 +60,18 @@ class CorrectedSquares(LeastSquares):
         super().__init__(basis, regression.outcome)
         self.sums, self._plain = ErrorSums(regression, size), self.gram
         self._by_term, factor = regression.options.refit, None
-        if has_many_columns(basis):
-            steepness = np.ones(len(basis.blocks.weights))
-            self.gram = _GuardedGram(steepness, np.empty((0, basis.width)), self._rows)
-            self.gram.most_rows = self.nobs
-        else:
-            matrix = self._rows(np.arange(basis.width))
+        self._searching = self._by_term and regression.options.alphas is None
+        self._exhausted_at = np.inf
+        self.gram = _CorrectedGram(self._plain, basis, self.sums)
+        if not has_many_columns(basis):
+            matrix = self.gram.block(np.arange(basis.width))
             self.gram, factor = Gram.whole((matrix + matrix.T) / 2, basis), cholesky(matrix)
         self.bounded = factor is not None
         if factor is None:
             self.total *= 2
         else:
             coef = cholesky_solve(factor, self.linear)
-            self.total += coef @ (self._plain.rows - self.gram.rows) @ coef
+            self.total += coef @ (self._plain.times(coef) - self.gram.times(coef))
 
     @cached_property
     def design_effect(self) -> float | None:
@@ -84,23 +86,18 @@ class CorrectedSquares(LeastSquares):
         start: Floats,
         most_columns: int,
     ) -> Fits:
+        fits = super().trace(shrinkage, alphas, tolerances, start, most_columns)
         if self.bounded:
-            return super().trace(shrinkage, alphas, tolerances, start, most_columns)
-        steps, checked = [], np.zeros(len(start), dtype=bool)
-        for level in range(len(alphas)):
-            own = slice(level, level + 1)
-            try:
-                fit = super().trace(shrinkage, alphas[own], tolerances[own], start, most_columns)
-            except _Unbounded:
-                break
-            start, support = fit.coefs[0], self.basis.blocks.supports(fit.coefs[0])
-            if not fit.converged[0] or ((support > checked).any() and not self._convex(support)):
-                break
-            steps.append(fit)
+            return fits
+        checked = np.zeros(len(start), dtype=bool)
+        for level, support in enumerate(self.basis.blocks.supports(fits.coefs)):
+            grown = (support > checked).any()
+            if not fits.converged[level] or (grown and not self._convex(support)):
+                return fits.take(slice(level))
+            if grown and self._overfitted(support):
+                return fits.take(slice(level + 1))
             checked = support
-            if support.sum() > most_columns:
-                break
-        return Fits.stack(steps, len(start))
+        return fits
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
         fits = super().refit(supports, starts)
@@ -112,18 +109,25 @@ class CorrectedSquares(LeastSquares):
         directions = self.basis.params(np.eye(self.basis.width))
         return self.sums.meat(directions, self.basis.params(coef[None])).total() / self.nobs
 
-    def variance_ratios(self, directions: Floats, coefs: Floats) -> VarianceRatios:
-        sample, used = self.basis.sample, directions.any(axis=0).nonzero()[0]
-        along, params = self.basis.params(directions), self.basis.params(coefs)
-        curvatures = (directions[:, used] @ self.gram.block(used) * directions[:, used]).sum(axis=1)
+    def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
+        sample, to_params = self.basis.sample, self.basis.params(self.basis.units(used))
+        along, params = directions @ to_params, coefs @ to_params
+        curvatures = (directions @ self.gram.block(used) * directions).sum(axis=1)
         total = self.sums.meat(along, params, diagonal=True).total() / self.nobs / curvatures
         residuals = sample.values(residual_combinations(self.basis, self.outcome, params.T))
         usual = squared_norms(residuals) * squared_norms(sample.values(along.T)) / curvatures
         return VarianceRatios(usual, usual, total if self.n_groups else np.maximum(total, usual))
 
-    def _rows(self, coordinates: Ints) -> Floats:
-        noise = self.sums.products(self.basis.params(self.basis.units(coordinates)))
-        return self._plain.take(coordinates) - self.basis.standardize(noise)
+    def _overfitted(self, support: Flags) -> bool:
+        """Whether the search is well past the first refit whose corrected loss is negative.
+
+        The slopes then swell with each term, which would blur the ranking of the real ones.
+        """
+        if self._searching and self._exhausted_at == np.inf:
+            deviance = super().refit(support[None]).deviances[0]
+            if deviance < self.nobs * self.total / 2:
+                self._exhausted_at = support.sum()
+        return bool(support.sum() > 1.5 * self._exhausted_at + 2)
 
     def _convex(self, support: Flags) -> bool:
         used = support.nonzero()[0]

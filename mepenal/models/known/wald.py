@@ -8,8 +8,9 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.basis import Basis
+from mepenal.core.gram import Gram
 from mepenal.core.linalg import cholesky, invert_upper
-from mepenal.core.quadratic import Gram, Quadratic
+from mepenal.core.quadratic import Quadratic
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.problem import Problem, Solution
 

@@ -15,17 +15,13 @@ from mepenal.design.expression import Categories
 from mepenal.design.factors import Factor
 from mepenal.design.formula import parse_formula
 from mepenal.design.frame import Frame
+from mepenal.design.instrumented import instrumented_roles
 from mepenal.design.layout import lay_out
 from mepenal.design.levels import find_levels, match_levels
 from mepenal.design.outcome import read_outcome
-from mepenal.design.roles import Roles, check_identified
-from mepenal.design.rows import (
-    complete_rows,
-    extra_fields,
-    per_row_fields,
-    read_extra,
-    read_per_row,
-)
+from mepenal.design.rows import read_extra, read_per_row, select_rows
+from mepenal.design.splitter import Splitter
+from mepenal.design.stated import stated_roles
 from mepenal.exceptions import FormulaError
 
 __all__ = ["from_arrays", "from_formula"]
@@ -83,10 +79,9 @@ def from_formula(
     for name in means.keys() & used:
         frame.define_mean(name, means[name])
     frame.load(used)
-    rows, fields = complete_rows(frame.missing, per_row, missing, frame.index)
+    rows, fields = select_rows(frame.missing, per_row, carried, missing, family, frame.index)
     frame.keep(rows)
     index = frame.index
-    fields |= per_row_fields(per_row, rows, family, index) | extra_fields(carried, rows, index)
     outcome = _outcome_values(parsed.factor(parsed.outcome), frame)
     endog, event = read_outcome(outcome, parsed.outcome, family, index)
 
@@ -96,11 +91,9 @@ def from_formula(
         raise FormulaError(f"The model has no columns. {' '.join(notes)}")
     roles = Mismeasured.none(len(index))
     if instruments:
-        roles = Roles(parsed, frame, regressors, learnt).instrumented(excluded)
-        remedy = "Exact covariates go on both sides of the bar, as in 'y ~ x + age | w + age'."
-        check_identified(roles, regressors.names, len(excluded.names), remedy)
+        roles = instrumented_roles(Splitter(parsed, frame, regressors, learnt), excluded)
     elif mismeasured:
-        roles = Roles(parsed, frame, regressors, learnt).stated(list(mismeasured))
+        roles = stated_roles(Splitter(parsed, frame, regressors, learnt), list(mismeasured))
     values = {name: each.values for name, each in learnt.items()}
     offsets = {role: named[role] for role in ("offset", "exposure") if role in named}
     return Design(
@@ -114,7 +107,6 @@ def from_formula(
         excluded.encoder.table(frame, values),
         excluded.names,
         excluded.terms,
-        index=index,
         formula=formula,
         event=event,
         encoder=replace(regressors.encoder, means=means, per_row=offsets),

@@ -10,6 +10,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from mepenal.core.arrays import Flags, Floats
+from mepenal.design.messages import row_label
 from mepenal.exceptions import DataError
 
 # Data this small are copied, so that editing them later does not change the model.
@@ -124,11 +125,6 @@ def not_finite(name: str, index: pd.Index, position: int) -> DataError:
         f"{name} is not finite (inf or NaN), first in row {row_label(index, position)}. "
         "Correct or remove such rows, or change the transform."
     )
-
-
-def row_label(index: pd.Index, position: int) -> str:
-    """Name a row for a message."""
-    return repr(index[position : position + 1].tolist()[0])
 
 
 def _as_array(values: Any, name: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,11 +48,9 @@ class Mismeasured:
         Why the regressors are not linear in continuous variables with errors of their own:
         a categorical variable, two transforms of one variable, or a product of two. For a
         known error, also any transform of a variable whose error is stated.
-    stated : mapping
-        For a known error, the measured values of the variables whose error is stated. Unless
-        `nonlinear`, these are `names` and `values`, in the same order.
     recipe : Recipe or None
-        How nonlinear regressors follow from the stated variables.
+        How nonlinear regressors follow from the variables whose error is stated. Without it,
+        those variables are `names`, in the order stated.
     """
 
     names: Sequence[str]
@@ -62,7 +61,6 @@ class Mismeasured:
     instrumented: frozenset[int] = frozenset()
     brackets: Flags | None = None
     nonlinear: str | None = None
-    stated: Mapping[str, Floats] = field(default_factory=dict)
     recipe: Recipe | None = None
 
     @classmethod
@@ -70,13 +68,20 @@ class Mismeasured:
         """Describe exact data."""
         return cls((), Table(nobs), _NO_COLUMNS, _NO_COLUMNS)
 
+    @cached_property
+    def stated(self) -> dict[str, Floats]:
+        """The columns of `Design.measured`, by name."""
+        names, values = (
+            (self.recipe.keys, self.recipe.values) if self.recipe else (self.names, self.values)
+        )
+        return dict(zip(names, (c for block in values.blocks for c in block.T), strict=True))
+
     def take(self, rows: Ints) -> Mismeasured:
         """Keep the rows at some positions."""
         modifiers = {column: values[rows] for column, values in self.modifiers.items()}
-        stated = {name: values[rows] for name, values in self.stated.items()}
         recipe = None if self.recipe is None else self.recipe.take(rows)
         values = self.values.rows(rows)
-        return replace(self, values=values, modifiers=modifiers, stated=stated, recipe=recipe)
+        return replace(self, values=values, modifiers=modifiers, recipe=recipe)
 
 
 @dataclass(frozen=True)
@@ -155,6 +160,11 @@ class Design:
         """The number of rows used."""
         return len(self.endog)
 
+    @property
+    def measured(self) -> Table:
+        """The measured values of the variables whose error is stated, in the order stated."""
+        return (self.mismeasured.recipe or self.mismeasured).values
+
     def as_exact(self) -> Design:
         """Return the same rows and regressors, with no instruments and nothing mismeasured."""
         return replace(
@@ -171,8 +181,8 @@ class Design:
         Parameters
         ----------
         values : mapping
-            New values for some or all of ``mismeasured.stated`` (with instruments,
-            ``mismeasured.names``). They broadcast to the shape ``(..., nobs)``.
+            New values for some or all of ``mismeasured.stated``. They broadcast to the shape
+            ``(..., nobs)``.
 
         Returns
         -------
@@ -181,7 +191,7 @@ class Design:
             defined, such as the log of a negative value, it holds NaN.
         """
         roles = self.mismeasured
-        measured = roles.stated or dict(zip(roles.names, roles.values.take().T, strict=True))
+        measured = roles.stated
         if unknown := values.keys() - measured.keys():
             raise KeyError(f"{min(unknown)} is not among the mismeasured variables.")
         values = {**measured, **values}

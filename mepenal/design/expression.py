@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import ast
-import builtins
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from functools import cached_property, lru_cache
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mepenal.design import limits
+from mepenal.design.messages import unknown_column
 from mepenal.design.transforms import TRANSFORMS, State
 from mepenal.exceptions import FormulaError
 
@@ -27,9 +25,9 @@ class Categories(NamedTuple):
 
 
 _CONTRASTS = ("Treatment", "Sum", "Poly", "Helmert", "Diff", "ContrastMatrix")
-_BUILTINS = "abs bool float int len list max min pow range round str sum tuple".split()
+_BUILTINS = (abs, bool, float, int, len, list, max, min, pow, range, round, str, sum, tuple)
 _FUNCTIONS: dict[str, Any] = {
-    **{name: getattr(builtins, name) for name in _BUILTINS},
+    **{function.__name__: function for function in _BUILTINS},
     **TRANSFORMS,
     "C": Categories,
     "I": lambda x: x,
@@ -37,6 +35,7 @@ _FUNCTIONS: dict[str, Any] = {
 }
 _KNOWN = frozenset([*_FUNCTIONS, *_CONTRASTS])
 _OVERFLOWING = (np.square, np.power, np.multiply, np.reciprocal, np.add, np.subtract, pow)
+_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult)
 _UNSUPPORTED = (ast.Lambda, ast.comprehension, ast.NamedExpr, ast.JoinedStr, ast.Await, ast.Yield)
 
 
@@ -71,6 +70,11 @@ class Expression:
         self._has_methods = resolver.has_methods
         if not self.columns:
             raise FormulaError(f"The term {code} uses no column of the data.")
+
+    @cached_property
+    def may_mix_rows(self) -> bool:
+        """Whether the code calls anything that is not known to work row by row."""
+        return not all(map(_works_by_row, ast.walk(self.tree)))
 
     @cached_property
     def _bytecode(self) -> Any:
@@ -108,19 +112,6 @@ class Expression:
 def compiled_expression(code: str, columns: tuple[str, ...], given: tuple[str, ...]) -> Expression:
     """Return an expression that is compiled once, however often it is run."""
     return Expression(code, columns, given)
-
-
-def unknown_column(name: str, available: Collection[str]) -> str:
-    """Say that a column is absent, and which names are nearest."""
-    folded = {column.strip().casefold(): column for column in islice(available, 20_000)}
-    near = [folded[key] for key in get_close_matches(name[:100].casefold(), folded, cutoff=0.5)]
-    near += [column for column in islice(available, 20_000) if column.startswith(name)][:3]
-    if not near:
-        listed = ", ".join(repr(column[:80]) for column in islice(available, 8))
-        more = ", ..." if len(available) > 8 else ""
-        return f"The data have no column {name!r}. Their columns are {listed}{more}."
-    spelt = [c if c.isidentifier() else f"Q({c!r})" for c in dict.fromkeys(near)]
-    return f"The data have no column {name!r}. Did you mean {' or '.join(spelt)}?"
 
 
 def fingerprint(node: ast.AST) -> str:
@@ -241,14 +232,23 @@ def _instrument(node: Any, code: str) -> Any:
         routed = _call("_call", ast.Constant(_source(node, code)), copy.func, *copy.args)
         routed.keywords = copy.keywords
         return routed
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub | ast.Mult | ast.Pow):
-        if isinstance(node.op, ast.Pow) or _reads_data(node):
-            copy.left, copy.right = _call("_widen", copy.left), _call("_widen", copy.right)
+    operator = getattr(node, "op", None)
+    if isinstance(operator, ast.Pow) or (isinstance(operator, _ARITHMETIC) and _reads_data(node)):
+        copy.left, copy.right = _call("_widen", copy.left), _call("_widen", copy.right)
     return copy
 
 
 def _call(function: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(function, ast.Load()), list(arguments), [])
+
+
+def _works_by_row(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(func=ast.Name(id=name)):
+            return name not in ("list", "range", "tuple")
+        case ast.Call(func=ast.Attribute(ast.Name(id="np"), name)):
+            return isinstance(getattr(np, name, None), np.ufunc)
+    return not isinstance(node, ast.Call | ast.Subscript)
 
 
 def _reads_data(node: ast.AST) -> bool:
@@ -259,11 +259,8 @@ def _widen(value: Any) -> Any:
     """Turn integers, which overflow, and booleans, whose sum is their union, into floats."""
     if isinstance(value, int):
         return float(value)
-    return (
-        value.astype(float)
-        if getattr(getattr(value, "dtype", 0), "kind", "") in ("i", "u", "b")
-        else value
-    )
+    whole = isinstance(value, np.ndarray | pd.Series) and value.dtype.kind in "iub"
+    return value.astype(float) if whole else value
 
 
 def _is_summary(value: Any, nobs: int) -> bool:

@@ -151,6 +151,7 @@ class Learnt:
 def learn_factor(factor: Factor, data: Any, index: pd.Index) -> Learnt:
     """Evaluate a new factor, and fill in its state, levels and coding."""
     value = factor.run(data, index, learn=True)
+    _check_by_row(factor, value, data, index)
     declared = isinstance(value, Categories)
     value, contrast, listed = value if declared else (value, None, None)
     if declared or not _is_matrix(value):
@@ -177,6 +178,30 @@ def learn_factor(factor: Factor, data: Any, index: pd.Index) -> Learnt:
         raise
     except Exception as error:
         raise FormulaError(f"Cannot code {factor.name}: {error}.") from error
+
+
+def _check_by_row(factor: Factor, value: Any, data: Any, index: pd.Index) -> None:
+    """Refuse ranks, lags and the like, which would be wrong for new or resampled rows."""
+    if factor.code is None or len(index) < 2:
+        return
+    if not compiled_expression(factor.code, tuple(factor.columns), ()).may_mix_rows:
+        return
+    rows = np.arange(len(index) - 1, 0, -2)[:64]
+    again = factor.run({name: data[name][rows] for name in factor.columns}, index[rows])
+    before, after = (np.asarray(v.data if isinstance(v, Categories) else v) for v in (value, again))
+    if before.shape[:1] != (len(index),):
+        return
+    if before[rows].shape == after.shape:
+        if before.dtype.kind == after.dtype.kind == "f":
+            same = np.allclose(before[rows], after, rtol=1e-9, atol=0, equal_nan=True)
+        else:
+            same = before[rows].astype(str).tolist() == after.astype(str).tolist()
+        if same:
+            return
+    raise FormulaError(
+        f"In each row, {factor.name} depends on the other rows, so it cannot be applied to new "
+        "data. Compute it as a column."
+    )
 
 
 def _learn_coding(factor: Factor, levels: list[Any], contrast: Any) -> dict[bool, Sequence[str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from mepenal.design.expression import Expression, column_of, fingerprint
 from mepenal.design.factors import Factor
@@ -110,13 +111,6 @@ def parse_formula(
     return formula
 
 
-def listing(names: Iterable[str], most: int = 12) -> str:
-    """Join names for a message."""
-    names = list(names)
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
 def _split_outcome(tokens: list[Token]) -> tuple[Token, list[Token]]:
     if Token("~") not in tokens:
         raise FormulaError("A formula has an outcome, a '~' and terms, as in 'y ~ x + z'.")
@@ -161,7 +155,7 @@ def _updates_regressors(tokens: list[Token]) -> bool:
     left, right = tokens[:bar], tokens[bar + 1 :]
     if Token("|") in right or Token(".", True) in left:
         return False
-    removed = {after for before, after in zip(right, right[1:], strict=False) if before.text == "-"}
+    removed = {after for before, after in pairwise(right) if before.text == "-"}
     return any(token.operand and token.text != "1" for token in removed.intersection(left))
 
 
@@ -233,7 +227,7 @@ def _check_instruments(formula: Formula, mismeasured: set[str], remedy: str) -> 
 
 
 def _check_outcome(formula: Formula) -> None:
-    """Refuse the outcome on the right. A baseline may be there, as in ``I(after - base) ~ base``."""
+    """Refuse the outcome on the right. A part may be there, as in ``I(after - base) ~ base``."""
     outcome = set(formula.columns([(formula.outcome,)]))
     terms = formula.regressors + formula.instruments
     if not terms and not formula.intercept:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,14 @@ from mepenal.design.columns import (
     own,
     read_column,
 )
-from mepenal.design.expression import unknown_column
+from mepenal.design.messages import unknown_column
 from mepenal.exceptions import DataError
 
 # pandas takes as long to hand over one column as a block of adjacent ones.
 _SHORTEST_RUN = 16
+# Up to this size, adjacent columns are read as one block even if pandas must copy them.
 _GATHERED_CELLS = 4_000_000
+_FLOAT = np.dtype(np.float64)
 
 
 class Frame:
@@ -162,7 +165,7 @@ class Frame:
         floats = np.array([dtype is _FLOAT or dtype == _FLOAT for dtype in floats])
         joined = (np.diff(positions) == 1) & floats[1:] & floats[:-1]
         cuts = [0, *(np.flatnonzero(~joined) + 1).tolist(), len(names)]
-        return [names[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+        return [names[start:stop] for start, stop in pairwise(cuts)]
 
     def _read_run(self, run: list[str]) -> Floats | None:
         """Return adjacent columns as one block, unless that would copy large data."""
@@ -173,9 +176,6 @@ class Frame:
             if not np.may_share_memory(top, part.iloc[:, 0].to_numpy()):
                 return None
         return own(part.to_numpy())
-
-
-_FLOAT = np.dtype(np.float64)
 
 
 def _labels(data: Any) -> list[Any]:

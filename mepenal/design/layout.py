@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,15 +43,17 @@ class Layout:
     terms: Terms
     encoder: Encoder
 
-    def products(self, position: int) -> Iterator[tuple[int, Product]]:
-        """Yield the products of one term, each with its first column."""
-        term, start = self.written[position], int(self.terms.bounds[position])
-        if term not in self.coded:
-            yield start, ((term[0], False),)
-            return
-        for product in self.coded[term]:
-            yield start, product
-            start += width(product, self.encoder.factors)
+    def products(self, factors: Collection[str]) -> Iterator[tuple[int, Product]]:
+        """Yield the products that hold any of some factors, each with its first column."""
+        for term, start in zip(self.written, self.terms.bounds.tolist(), strict=False):
+            if term not in self.coded:
+                if term and term[0] in factors:
+                    yield start, ((term[0], False),)
+                continue
+            for product in self.coded[term]:
+                if any(name in factors for name, _ in product):
+                    yield start, product
+                start += width(product, self.encoder.factors)
 
 
 def lay_out(
@@ -82,7 +84,7 @@ def lay_out(
     check_size(list(coded.items()), factors, len(frame.index))
 
     notes = tuple(
-        f"{':'.join(term)} is left out: a factor in it is constant, with one level in the rows used."
+        f"{':'.join(term)} is left out: a factor in it is constant in the rows used."
         for term, products in coded.items()
         if not products
     )

@@ -9,9 +9,9 @@ import pandas as pd
 
 from mepenal.core.arrays import Floats
 from mepenal.core.families import Family
-from mepenal.design.columns import check_finite, is_numeric, row_label
-from mepenal.design.formula import listing
+from mepenal.design.columns import check_finite, is_numeric
 from mepenal.design.levels import check_categorical, find_levels
+from mepenal.design.messages import listing, row_label
 from mepenal.exceptions import DataError
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.core.arrays import Floats, Ints
+from mepenal.core.table import Table
 from mepenal.design.coding import Product, multiply
 from mepenal.design.factors import Factor
 
@@ -21,6 +22,12 @@ class Recipe:
 
     Attributes
     ----------
+    keys : mapping
+        From each stated variable's name to what the factors' code calls it.
+    values : Table
+        The variables' measured values.
+    given : tuple of str
+        The variables that are code, such as ``np.log(x)``, and not columns.
     products : sequence of Product
         The regressors, in order.
     factors : mapping
@@ -29,32 +36,28 @@ class Recipe:
         The evaluated factors that do not depend on a mismeasured variable.
     data : mapping
         The exact columns that the other factors read.
-    given : tuple of str
-        The mismeasured variables that are code, such as ``np.log(x)``, and not columns.
-    variables : mapping
-        From each mismeasured column, or such code, to the name that the user gave it.
     """
 
+    keys: Mapping[str, str]
+    values: Table
+    given: tuple[str, ...]
     products: Sequence[Product]
     factors: Mapping[str, Factor]
     exact: Mapping[str, Floats]
     data: Mapping[str, Any]
-    given: tuple[str, ...]
-    variables: Mapping[str, str]
 
     def take(self, rows: Ints) -> Recipe:
         """Keep the rows at some positions."""
         exact = {name: values[rows] for name, values in self.exact.items()}
         data = {name: values[rows] for name, values in self.data.items()}
-        return replace(self, exact=exact, data=data)
+        return replace(self, values=self.values.rows(rows), exact=exact, data=data)
 
     def evaluate(self, variables: Mapping[str, Floats], shape: tuple[int, ...]) -> Floats:
         """Return the regressors, for variables that broadcast to a shape that ends in the rows."""
         repeats = math.prod(shape[:-1])
         stacked = self if repeats == 1 else self.take(np.tile(np.arange(shape[-1]), repeats))
         data = {
-            key: np.broadcast_to(variables[name], shape).ravel()
-            for key, name in self.variables.items()
+            key: np.broadcast_to(variables[name], shape).ravel() for name, key in self.keys.items()
         }
         data.update(stacked.data)
         index = pd.RangeIndex(repeats * shape[-1])

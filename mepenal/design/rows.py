@@ -10,10 +10,10 @@ import pandas as pd
 
 from mepenal.core.arrays import Flags, Floats
 from mepenal.core.families import Family
-from mepenal.design.columns import Column, align, as_floats, check_finite, read_column, row_label
-from mepenal.design.formula import listing
+from mepenal.design.columns import Column, align, as_floats, check_finite, read_column
 from mepenal.design.frame import Frame
 from mepenal.design.levels import find_levels
+from mepenal.design.messages import listing, row_label
 from mepenal.exceptions import DataError
 
 
@@ -41,10 +41,35 @@ def read_per_row(
     return columns
 
 
-def complete_rows(
+def select_rows(
+    gaps: Mapping[str, Flags],
+    per_row: Mapping[str, Column],
+    extra: Mapping[str, Floats],
+    missing: str,
+    family: Family,
+    index: pd.Index,
+) -> tuple[Flags | None, dict[str, Any]]:
+    """Return the mask of the rows to use, None for all, and the `Design` fields that follow."""
+    rows, fields = _complete_rows(gaps, per_row, missing, index)
+    fields["index"] = index = subset(index, rows)
+    if "exposure" in per_row and family.link != "log":
+        raise ValueError("exposure needs a log link, as in family='poisson'. Use offset instead.")
+    fields["offset"] = total_offset(per_row, rows, index)
+    if "weights" in per_row:
+        weights = _positive(per_row["weights"], rows, "weights", index)
+        weights = weights / weights.max()
+        fields["weights"] = weights / weights.mean()
+    if "groups" in per_row:
+        fields["groups"] = _cluster_codes(per_row["groups"], rows, index)
+    fields["extra"] = {name: subset(values, rows) for name, values in extra.items()}
+    for name, values in fields["extra"].items():
+        check_finite(np.where(np.isnan(values), 0, values), name, index)
+    return rows, fields
+
+
+def _complete_rows(
     gaps: Mapping[str, Flags], per_row: Mapping[str, Column], missing: str, index: pd.Index
 ) -> tuple[Flags | None, dict[str, Any]]:
-    """Return the mask of the rows to use, None for all, and the `Design` fields on the rest."""
     if missing not in ("drop", "raise"):
         raise ValueError(f"missing must be 'drop' or 'raise', not {missing!r}.")
     gaps = dict(gaps)
@@ -79,24 +104,6 @@ def any_of(masks: Mapping[str, Flags]) -> Flags | None:
     for mask in masks.values():
         union = mask if union is None else union | mask
     return union
-
-
-def per_row_fields(
-    per_row: Mapping[str, Column], rows: Flags | None, family: Family, index: pd.Index
-) -> dict[str, Any]:
-    """Return the weights, groups and offset of a `Design`. `index` labels the rows used."""
-    if not per_row:
-        return {}
-    if "exposure" in per_row and family.link != "log":
-        raise ValueError("exposure needs a log link, as in family='poisson'. Use offset instead.")
-    fields = {"offset": total_offset(per_row, rows, index)}
-    if "weights" in per_row:
-        weights = _positive(per_row["weights"], rows, "weights", index)
-        weights = weights / weights.max()
-        fields["weights"] = weights / weights.mean()
-    if "groups" in per_row:
-        fields["groups"] = _cluster_codes(per_row["groups"], rows, index)
-    return fields
 
 
 def total_offset(
@@ -156,13 +163,3 @@ def read_extra(
     """Read the columns that a known-error model carries beside its regressors."""
     names = dict.fromkeys([*extra, *(name for readings in means.values() for name in readings)])
     return {name: as_floats(frame.read(name), name) for name in names}
-
-
-def extra_fields(
-    carried: Mapping[str, Floats], rows: Flags | None, index: pd.Index
-) -> dict[str, Any]:
-    """Return `Design.extra`, in which values may be missing but not infinite."""
-    extra = {name: subset(values, rows) for name, values in carried.items()}
-    for name, values in extra.items():
-        check_finite(np.where(np.isnan(values), 0, values), name, index)
-    return {"extra": extra}

@@ -104,8 +104,9 @@ class CorrectedGLM(KnownErrorModel):
             )
         if method == "conditional_score" and size.dist != "normal":
             raise ValueError("The conditional score needs normal errors. Leave out method=.")
-        alike = size.multipliers is None and not design.mismeasured.modifiers
-        if options.cov_type == "nonrobust" and not (method == "least_squares" and alike):
+        if options.cov_type == "nonrobust" and not (
+            method == "least_squares" and _alike(design, size)
+        ):
             raise ValueError(
                 "Only corrected least squares, with the same error in every row and no interaction "
                 "with it, has a model-based covariance. Use cov_type='HC0'."
@@ -141,9 +142,16 @@ class CorrectedGLM(KnownErrorModel):
         method = options.settings["method"]
         if self._kind == "gaussian" and method in (None, "corrected_score"):
             return "least_squares"
+        if self._kind == "gaussian" and method == "conditional_score" and _alike(design, size):
+            return "least_squares" if size.dist == "normal" else method  # The two then coincide.
         if method is not None:
             return method
         if self.family.name != "binomial":
             return "corrected_score"
         plain = self._kind == "logit" and size.dist == "normal" and not curved_terms(design, size)
         return "conditional_score" if plain else "semiparametric"
+
+
+def _alike(design: Design, size: ErrorSize) -> bool:
+    """Whether the error adds the same variance to every row's linear predictor."""
+    return size.multipliers is None and not design.mismeasured.modifiers

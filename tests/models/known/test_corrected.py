@@ -1,0 +1,234 @@
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy import optimize, special
+
+from mepenal import CorrectedGLM, PenalizedGLM, simulate
+from mepenal.errors import Known, Reliability, Replicates, Validation
+from mepenal.exceptions import EstimationError, IdentificationError
+
+KNOWN = Known({"x": 0.5})
+TWICE = Replicates({"m": ["first", "again"]})
+
+
+def fit(formula, data, errors=KNOWN, **keywords):
+    return CorrectedGLM.from_formula(formula, data, errors, **keywords).fit(penalty=None)
+
+
+def test_one_slope_is_divided_by_the_reliability(noisy):
+    corrected = fit("y ~ x", noisy(), Reliability({"x": 0.6}))
+    assert corrected.params["x"] == pytest.approx(corrected.naive().params["x"] / 0.6)
+
+
+def textbook_rows(family, dist, data, params):
+    """The equations for ``y ~ m * z`` and for one reading's variance, as they are printed."""
+    coef, single = params[:4], params[4]
+    counts = 1 + data.again.notna().to_numpy()
+    x, z, y = data[["first", "again"]].mean(axis=1).to_numpy(), data.z.to_numpy(), data.y.to_numpy()
+    var, slope = single / counts, coef[1] + coef[3] * z
+    columns, moves = np.array([z**0, x, z, x * z]), np.array([0 * z, z**0, 0 * z, z])
+    eta, room = coef @ columns, 1 - var * slope**2 / (2 * counts)
+    factor, tilt = np.exp(var * slope**2 / 2), var * slope
+    if dist == "laplace":
+        factor, tilt = room**-counts, tilt / room
+    if family == "gaussian":
+        rows = (y - eta) * columns + tilt * moves
+    elif family == "poisson":
+        rows = y * columns - np.exp(eta) / factor * (columns - tilt * moves)
+    elif family == "gamma":
+        rows = y * np.exp(-eta) / factor * (columns + tilt * moves) - columns
+    else:
+        given = columns + y * tilt * moves
+        rows = (y - special.expit(coef @ given - var * slope**2 / 2)) * given
+    return np.vstack([rows, np.nan_to_num((data["first"] - data.again) ** 2 / 2 - single)])
+
+
+@pytest.mark.parametrize(
+    ("family", "dist"),
+    [(family, "normal") for family in ("gaussian", "poisson", "gamma", "binomial")]
+    + [("poisson", "laplace"), ("gamma", "laplace")],
+)
+def test_estimate_and_sandwich_match_the_stacked_equations(family, dist, noisy):
+    data = noisy(family, slope=0.5, var=0.3, product=0.1)
+    ours = fit("y ~ m * z", data, Replicates(TWICE.readings, dist), family=family)
+
+    def total(params):
+        return textbook_rows(family, dist, data, params).sum(axis=1)
+
+    root = optimize.root(total, [0.3, 0.5, 0.5, 0.1, 0.3], tol=1e-12).x
+    influence = np.linalg.solve(
+        optimize.approx_fprime(root, total), textbook_rows(family, dist, data, root)
+    )
+    assert_allclose(ours.params, root[:4], rtol=1e-7)
+    assert_allclose(ours.cov_params(), (influence @ influence.T)[:4, :4], rtol=1e-4, atol=1e-8)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial"])
+@pytest.mark.parametrize("source", ["validation", "multivariate"])
+def test_the_sandwich_of_two_correlated_errors_matches_the_jackknife(family, source, noisy):
+    data = noisy(family, n=240, slope=0.5, var=0.1)
+    error = data.x - data.true
+    data = data.assign(v=data.u + 0.6 * error + 0.2 * error[::-1].to_numpy())
+    errors = Validation({"x": "true", "v": "u"})
+    if source == "multivariate":
+        cov = pd.DataFrame([[0.1, 0.06], [0.06, 0.2]], ["x", "v"], ["x", "v"])
+        errors = Known(cov=cov, dist="normal" if family == "binomial" else "laplace")
+    whole = fit("y ~ x * z + v", data, errors, family=family)
+    # The derivative in each row's weight is its influence, with no small-sample terms.
+    rows = np.arange(0, 240, 8)
+    groups = np.arange(240) // 8
+    clustered = fit("y ~ x * z + v", data, errors, family=family, groups=groups)
+    moved = [
+        fit("y ~ x * z + v", data, errors, family=family, weights=1 + 1e-4 * (groups == g // 8))
+        for g in rows
+    ]
+    influence = np.array([other.params - whole.params for other in moved]) / 1e-4
+    expected = np.sqrt((influence**2).sum(axis=0) * 30 / 29 * 239 / 235)
+    assert_allclose(clustered.bse, expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "terms", "keywords"),
+    [
+        ("gaussian", {"product": 0.3}, {}),
+        ("gaussian", {"product": 0.3}, {"method": "conditional_score"}),
+        ("poisson", {"product": 0.1}, {}),
+        ("gamma", {"product": 0.1, "laplace": True}, {}),
+        ("binomial", {"product": 0.3}, {}),
+    ],
+)
+def test_recovers_the_truth_where_the_naive_fit_does_not(family, terms, keywords, noisy):
+    data = noisy(family, n=100_000, slope=0.5, **terms)
+    errors = Replicates(TWICE.readings, "laplace" if "laplace" in terms else "normal")
+    corrected = fit("y ~ m * z", data, errors, family=family, **keywords)
+    truth, naive = [0.3, 0.5, 0.5, terms["product"]], corrected.naive()
+    assert (abs(corrected.params - truth) < 4 * corrected.bse).all()
+    assert abs(naive.params["m"] - 0.5) > 10 * naive.bse["m"]
+
+
+@pytest.mark.parametrize(("posited", "laplace"), [("normal", False), ("uniform", True)])
+def test_the_semiparametric_score_survives_a_wrong_guess(posited, laplace, noisy):
+    # The true values are uniform given z under one guess, and the other is far too wide.
+    data = noisy("binomial", n=6000, slope=1.5, square=-0.8, var=0.25, laplace=laplace)
+    errors = Known({"x": 0.25}, dist="laplace" if laplace else "normal")
+    corrected = fit("y ~ x + I(x**2) + z", data, errors, family="binomial", posited=posited)
+    truth, naive = [0.3, 1.5, -0.8, 0.5], corrected.naive()
+    assert (abs(corrected.params - truth) < 3 * corrected.bse).all()
+    assert (abs(naive.params - truth) > 7 * naive.bse).iloc[1:3].all()
+
+
+def test_the_semiparametric_score_is_close_to_the_conditional_one(noisy):
+    data = noisy("binomial", n=1500, slope=1)
+    conditional = fit("y ~ m + z", data, TWICE, family="binomial")
+    other = fit("y ~ m + z", data, TWICE, family="binomial", method="semiparametric")
+    assert_allclose(other.params, conditional.params, atol=0.02)
+    assert_allclose(other.bse, conditional.bse, rtol=0.03)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial"])
+def test_intervals_cover_with_few_replicates(family, noisy):
+    covered = []
+    for seed in range(120):
+        data = noisy(family, n=600, slope=0.5, var=0.4, seed=seed)
+        data.loc[150:, "again"] = np.nan
+        result = CorrectedGLM(data.y, data[["first", "again", "z"]], TWICE, family=family).fit(None)
+        covered.append(abs(result.params["m"] - 0.5) < 1.96 * result.bse["m"])
+    assert 0.9 <= np.mean(covered) <= 0.995
+
+
+def test_a_missing_root_is_an_error():
+    # The corrected Poisson likelihood has a local maximum only if its score changes sign.
+    found = []
+    for seed in range(20):
+        draw = simulate.design("song", n=500, error_var=0.5)(seed)
+        x, y, grid = draw.mismeasured[:, 0], draw.endog, np.linspace(0, 1.99, 400)[:, None]
+        score = y @ x - (np.exp(grid * x) * (x * (1 - grid**2 / 4) - grid / 2)).sum(axis=1)
+        model = CorrectedGLM(
+            y, x, Known({"x1": 0.5}, dist="laplace"), family="poisson", intercept=False
+        )
+        found.append((score < 0).any())
+        if found[-1]:
+            assert model.fit(None).params["x1"] == pytest.approx(
+                grid[(score < 0).argmax(), 0], abs=0.01
+            )
+        else:
+            with pytest.raises(EstimationError, match="corrected score has no solution"):
+                model.fit(None)
+    assert 0 < sum(found) < 20
+
+
+def test_a_far_root_of_the_conditional_score_is_never_reported():
+    slopes = []
+    for seed in range(12):
+        draw = simulate.design("L1", n=1000)(seed)
+        try:
+            model = CorrectedGLM(draw.endog, draw.observed, Known({"x1": 5}), family="binomial")
+            slopes.append(model.fit(None).params["x1"])
+        except EstimationError:
+            continue
+    assert 0 < len(slopes) < 12
+    assert max(slopes) < 2.5
+
+
+def test_fullers_standard_errors(noisy):
+    data = noisy(n=20_000)
+    model = CorrectedGLM.from_formula("y ~ x + z", data, Reliability({"x": 0.65}))
+    assert_allclose(model.fit(None, cov_type="nonrobust").bse, model.fit(None).bse, rtol=0.03)
+    exact = CorrectedGLM.from_formula("y ~ x + z", data[:30], Known({"x": 0}))
+    assert_allclose(
+        exact.fit(None, cov_type="nonrobust").bse,
+        sm.OLS.from_formula("y ~ x + z", data[:30]).fit().bse,
+    )
+
+
+@pytest.mark.parametrize("width", [8, 600])
+def test_the_lasso_meets_the_corrected_optimality_conditions(width):
+    rng = np.random.default_rng(0)
+    true = rng.normal(size=(150, width))
+    x, y = true + 0.4 * rng.normal(size=true.shape), true[:, :3] @ [2, -2, 1] + rng.normal(size=150)
+    model = CorrectedGLM(y, x, Known({f"x{j + 1}": 0.16 for j in range(width)}))
+    params = model.fit("lasso", alpha=0.3, refit=False).params.to_numpy()
+    slopes, residual = params[1:], y - params[0] - x @ params[1:]
+    score = (residual @ x / 150 + 0.16 * slopes) / x.std(axis=0)
+    assert_allclose(score[slopes != 0], 0.3 * np.sign(slopes[slopes != 0]), rtol=1e-5)
+    assert abs(score).max() < 0.3 + 1e-5
+    chosen = model.fit()
+    assert chosen.selected == ["x1", "x2", "x3"]
+    assert (abs(chosen.params[1:4] - [2, -2, 1]) < 3 * chosen.bse[1:4]).all()
+    if width > 150:
+        with pytest.raises(EstimationError, match="larger alpha"):
+            model.fit("lasso", alpha=0.001, refit=False)
+        with pytest.raises(EstimationError, match="no penalty needs more"):
+            model.fit(None)
+
+
+def test_with_no_error_the_path_is_the_naive_one(noisy):
+    data = noisy()
+    ours = CorrectedGLM.from_formula("y ~ x * z + u", data, Known({"x": 0})).fit(refit=False)
+    naive = PenalizedGLM.from_formula("y ~ x * z + u", data).fit(refit=False)
+    assert_allclose(ours.path.params, naive.path.params, atol=1e-7)
+    assert ours.alpha == pytest.approx(naive.alpha)
+
+
+def test_a_combination_with_no_variance_is_refused(noisy):
+    data = noisy().assign(v=lambda d: d.x + 0.3 * d.u)
+    with pytest.raises(IdentificationError, match="combination of x"):
+        fit("y ~ x + v", data, Known({"x": 0.3, "v": 0.3}))
+
+
+@pytest.mark.parametrize(
+    ("formula", "errors", "keywords", "message"),
+    [
+        ("y ~ x + I(x**2)", KNOWN, {}, r"cannot correct I\(x ?\*\* ?2\)"),
+        ("y ~ x * u", Known({"x": 0.1, "u": 0.1}), {"family": "poisson"}, "cannot correct x:u"),
+        ("y ~ x * u", Known({"x": 0.1, "u": 0.1}), {"family": "binomial"}, "one mismeasured"),
+        ("y ~ x", KNOWN, {"family": "binomial", "method": "corrected_score"}, "this one is logit"),
+        ("y ~ x", KNOWN, {"method": "magic"}, "method must be one of"),
+        ("y ~ x", Known({"x": 0.1}, dist="laplace"), {"method": "conditional_score"}, "normal"),
+    ],
+)
+def test_what_cannot_be_corrected_is_refused(formula, errors, keywords, message, noisy):
+    with pytest.raises(ValueError, match=message):
+        fit(formula, noisy("binomial"), errors, **keywords)

@@ -1,0 +1,95 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from mepenal import CorrectedGLM
+from mepenal.errors import Known, Reliability, Replicates, Validation
+from mepenal.exceptions import DataError, IdentificationError
+
+COV = np.array([[0.5, 0.3], [0.3, 0.8]])
+READINGS = {"a": ["a0", "a1", "a2"], "b": ["b0", "b1", "b2"]}
+
+
+@pytest.fixture(scope="module")
+def readings():
+    rng, n = np.random.default_rng(0), 40_000
+    true = rng.normal(size=(n, 2))
+    data = {"y": true @ [1, -1] + rng.normal(size=n)}
+    for occasion in range(3):
+        values = true + rng.multivariate_normal([0, 0], COV, n)
+        values[rng.random((n, 2)) < 0.4 * bool(occasion)] = np.nan
+        data |= {f"a{occasion}": values[:, 0], f"b{occasion}": values[:, 1]}
+    return pd.DataFrame(data)
+
+
+def size_of(formula, data, errors):
+    model = CorrectedGLM.from_formula(formula, data, errors)
+    return model.measure(model.design)
+
+
+def test_unbalanced_replicates_give_each_row_its_covariance(readings):
+    size = size_of("y ~ a + b", readings, Replicates(READINGS))
+    present = readings.notna()
+    single = (present.sum(axis=1) == 3).idxmax()
+    mixed = (present.a1 & present.a2 & present.b1 & ~present.b2).idxmax()
+    assert_allclose(size.by_row[single], COV, atol=0.015)
+    assert_allclose(size.by_row[mixed], COV * [[1 / 3, 1 / 3], [1 / 3, 1 / 2]], atol=0.01)
+
+
+def test_correlated_errors_in_replicates_are_corrected(readings):
+    fit = CorrectedGLM.from_formula("y ~ a + b", readings, Replicates(READINGS)).fit(penalty=None)
+    assert (abs(fit.params - [0, 1, -1]) < 3 * fit.bse).all()
+
+
+def test_a_variables_own_reliability_gives_the_same_fit(readings):
+    model = CorrectedGLM.from_formula("y ~ a + b", readings[:500], Replicates(READINGS))
+    implied = 1 - model.measure(model.design).params[0] / readings[READINGS["a"]][:500].mean(
+        axis=1
+    ).var(ddof=0)
+    same = model.with_reliability({"a": implied})
+    assert_allclose(same.fit(penalty=None).params, model.fit(penalty=None).params)
+
+
+def test_each_source_matches_its_textbook_estimate(noisy):
+    data = noisy().assign(sd=lambda d: 0.5 + 0.1 * (d.u > 0))
+    for errors, expected in [
+        (Known(sd={"x": 0.5}), 0.25),
+        (Known(sd={"x": "sd"}), (data.sd**2).mean()),
+        (Reliability({"x": 0.7}), 0.3 * data.x.var(ddof=0)),
+        (Validation({"x": "checked"}), (data.x - data.checked).var()),
+    ]:
+        assert size_of("y ~ x", data, errors).params == pytest.approx([expected])
+    twice = size_of("y ~ m", data, Replicates({"m": ["first", "again"]}))
+    assert_allclose(twice.variances[:2, 0], ((data.x - data.again) ** 2).mean() / np.array([4, 2]))
+
+
+@pytest.mark.parametrize(
+    ("errors", "error", "message"),
+    [
+        (Replicates({"m": ["first", "nothing"]}), IdentificationError, "two or more readings"),
+        (Validation({"m": "nothing"}), IdentificationError, "a true value"),
+        (Known({"m": "u"}), DataError, "not negative"),
+    ],
+)
+def test_data_that_cannot_size_the_error_are_refused(errors, error, message, noisy):
+    data = noisy().assign(nothing=np.nan)
+    data = data if isinstance(errors, Replicates) else data.assign(m=data.x)
+    with pytest.raises(error, match=message):
+        CorrectedGLM.from_formula("y ~ m", data, errors).fit()
+
+
+@pytest.mark.parametrize("dist", ["normal", "laplace", "multivariate_laplace"])
+def test_the_cumulant_is_that_of_a_mean_of_readings(dist):
+    rng, n = np.random.default_rng(1), 100_000
+    mixing = rng.exponential(size=(2, n, 1 + (dist == "laplace"))) if dist != "normal" else 1
+    first, second = np.sqrt(mixing) * rng.normal(size=(2, n, 2))
+    data = pd.DataFrame(np.hstack([first, second]), columns=["a0", "b0", "a1", "b1"]).assign(
+        y=rng.random(n)
+    )
+    size = size_of("y ~ a + b", data, Replicates({"a": ["a0", "a1"], "b": ["b0", "b1"]}, dist))
+    slopes = np.array([[0.8, 0.8]])
+    terms = np.exp((first + second) / 2 @ slopes[0])
+    factor = np.exp(size.at(0.5 * (size.first == size.second)).cumulant(slopes)[0][0])
+    assert factor == pytest.approx(terms.mean(), abs=4 * terms.std() / np.sqrt(n))
+    assert_allclose(size.mean, 0.5 * np.eye(2), atol=0.015)

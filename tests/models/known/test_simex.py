@@ -1,0 +1,158 @@
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+
+from mepenal import SIMEX, CorrectedGLM, simulate
+from mepenal.errors import Known, Reliability, Replicates
+from mepenal.exceptions import EstimationError, UnstableEstimateWarning
+from mepenal.models.known.extrapolation import Curve, Rational
+
+KNOWN = Known({"x": 0.5})
+
+
+def fit(formula, data, errors=KNOWN, family="gaussian", **keywords):
+    return SIMEX.from_formula(formula, data, errors, family=family).fit(penalty=None, **keywords)
+
+
+def test_framingham_matches_r(framingham, reference):
+    expected = reference["framingham_simex"]
+    errors = Known({"log_sbp3": expected["error_variance"]})
+    formula = "chd ~ log_sbp3 + chol3 + age + smoke"
+    keywords = {"extrapolant": "quadratic", "draws": 1000, "cov_type": "nonrobust"}
+    ours = fit(formula, framingham, errors, "binomial", **keywords)
+    # R's own Monte Carlo error is about 0.04 of a standard error.
+    assert (abs(ours.params - expected["params"]) < 0.12 * ours.bse).all()
+    assert_allclose(ours.bse, expected["jackknife_se"], rtol=0.04)
+
+
+@pytest.mark.parametrize(
+    "errors", [Reliability({"x": 0.6, "u": 0.9}), Replicates({"m": ["first", "again"]})]
+)
+def test_the_linear_model_gives_corrected_least_squares(errors, noisy):
+    data, formula = noisy(n=2000, product=0.3), f"y ~ {errors.variables[0]} * z + u"
+    exact = CorrectedGLM.from_formula(formula, data, errors).fit(penalty=None)
+    ours = fit(formula, data, errors)
+    assert (abs(ours.params - exact.params) < 0.2 * exact.bse).all()
+    assert_allclose(ours.bse, exact.bse, rtol=0.03)
+    assert_allclose(fit(formula, data, errors, cov_method="jackknife").bse, exact.bse, rtol=0.15)
+
+
+@pytest.mark.parametrize("laplace", [False, True])
+def test_a_square_is_evaluated_again_at_each_draw(laplace, noisy):
+    data = noisy(n=20_000, square=0.5, var=0.3, laplace=laplace)
+    errors = Known({"x": 0.3}, dist="laplace" if laplace else "normal")
+    ours = fit("y ~ x + I(x**2) + z", data, errors, draws=20)
+    assert (abs(ours.params - [0.3, 0.7, 0.5, 0.5]) < 3 * ours.bse).all()
+    assert ours.naive().params.iloc[2] < 0.3
+
+
+@pytest.mark.parametrize(("family", "slope"), [("binomial", 3), ("poisson", 1), ("gamma", 1)])
+def test_under_a_quarter_of_the_bias_remains_at_reliability_one_half(family, slope):
+    design = simulate.MeasurementError(
+        50_000,
+        family=family,
+        intercept=1,
+        x_params=[slope],
+        z_params=[1],
+        loadings=0,
+        leak=[0.5],
+        u_var=0.75,
+    )
+    draw = design(0)
+    ours = SIMEX(draw.endog, draw.observed, Known({"x1": 1}), family=family, draws=10).fit(None)
+    assert (abs(ours.params - draw.params) < abs(ours.naive().params - draw.params) / 4).all()
+
+
+@pytest.mark.parametrize(("extrapolant", "degree"), [("linear", 1), ("quadratic", 2)])
+def test_polynomials_follow_the_known_attenuation(extrapolant, degree, noisy):
+    data = noisy(n=5000)
+    zeta = np.array([0, 0.5, 1, 1.5, 2])
+    curve = data.x.cov(data.y) / (data.x.var() + 0.5 * zeta)
+    expected = np.polyval(np.polyfit(zeta, curve, degree), -1)
+    assert fit("y ~ x", data, extrapolant=extrapolant).params["x"] == pytest.approx(
+        expected, rel=3e-3
+    )
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+@pytest.mark.parametrize("extrapolant", ["rational", "quadratic"])
+def test_the_sandwich_matches_each_clusters_effect(family, extrapolant, noisy):
+    data, groups = noisy(family, n=600, slope=1), np.arange(600) // 50
+    errors, keywords = (
+        Reliability({"x": 0.7}),
+        {"family": family, "extrapolant": extrapolant, "draws": 20},
+    )
+
+    def run(**more):
+        return SIMEX.from_formula("y ~ x + z", data, errors, **keywords, **more).fit(None)
+
+    moves = [
+        run(weights=1 + 0.1 * (groups == g)).params - run(weights=1 - 0.1 * (groups == g)).params
+        for g in range(12)
+    ]
+    expected = np.sqrt((np.array(moves) ** 2).sum(axis=0) * 12 / 11) / 0.2
+    assert_allclose(run(groups=groups).bse, expected, rtol=0.1)
+
+
+def test_probit_is_corrected(noisy):
+    data = noisy(n=10_000).assign(y=lambda d: d.y > 0)
+    ours = fit("y ~ x + z", data, family=sm.families.Binomial(sm.families.links.Probit()), draws=10)
+    assert (abs(ours.params - [0.3, 0.7, 0.5]) < 3 * ours.bse).all()
+
+
+def test_the_seed_sets_the_draws(noisy):
+    data = noisy(n=200)
+    same, again, other = (fit("y ~ x", data, rng=seed).params for seed in (1, 1, 2))
+    pd.testing.assert_series_equal(same, again)
+    assert (same != other).all()
+
+
+def test_the_plotted_curve_runs_from_the_estimate_through_the_refits(noisy):
+    ours = fit("y ~ x + z", noisy("binomial"), family="binomial")
+    extras = ours.model.estimate(ours.model.design, ours.options).extras
+    assert_allclose(extras["simex_curve"][0], ours.params)
+    assert_allclose(extras["simex_params"][0], ours.naive().params, rtol=1e-6)
+    assert_allclose(extras["simex_curve"][20::10], extras["simex_params"], atol=2e-3)
+    pytest.importorskip("matplotlib")
+    assert ours.plot_simex() is not None
+
+
+def test_a_near_pole_is_held():
+    zeta = np.linspace(0, 2, 5)
+    grams = (1 + 0.5 * zeta)[:, None, None]
+    for bend, held in (0.7, False), (0.99, True):
+        products = 1 - 0.2 * (zeta / (1 + bend * zeta))[:, None]
+        rational = Rational(Curve(zeta, products / grams[:, 0], grams, products, np.zeros(1)))
+        assert rational.held == held
+        assert held or rational.coef[0] == pytest.approx(2 * (1 + 0.2 / 0.3), rel=1e-4)
+
+
+def test_a_failed_rational_fit_falls_back_with_a_warning(noisy):
+    data, formula = noisy(n=300, var=0.9), "y ~ x + I(x**2) + I(x**3) + I(x**4)"
+    with pytest.warns(UnstableEstimateWarning, match="quadratic one is used"):
+        ours = fit(formula, data, Known({"x": 0.9}))
+    assert_allclose(
+        ours.params, fit(formula, data, Known({"x": 0.9}), extrapolant="quadratic").params
+    )
+
+
+def test_a_transform_that_the_noise_breaks_is_an_error(noisy):
+    data = noisy().assign(x=lambda d: np.exp(d.x))
+    with pytest.raises(EstimationError, match=r"np.log\(x\) is not defined"):
+        fit("y ~ np.log(x)", data)
+    assert fit("y ~ np.log(x) + z", data, Known({"np.log(x)": 0.5})).params.iloc[
+        1
+    ] == pytest.approx(0.7, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"draws": 3}, {"draws": 10**9}, {"zeta": [1]}, {"zeta": [-1, 1, 2]}, {"zeta": [1, 2, np.nan]}]
+    + [{"extrapolant": "cubic"}, {"cov_method": "delta"}],
+    ids=str,
+)
+def test_bad_settings_are_refused(keywords, noisy):
+    with pytest.raises(ValueError, match=next(iter(keywords))):
+        fit("y ~ x", noisy(n=50), **keywords)

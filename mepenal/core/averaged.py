@@ -170,11 +170,15 @@ class AveragedLogLink(Averaged):
 
 
 class AveragedPoisson(AveragedLogLink):
-    """Counts, with the negative binomial loss that has their mean and variance."""
+    """Counts, with the negative binomial loss that has their mean and variance.
+
+    Where s2 differs by row, the variance takes its mean and is held fixed in `sensitivity`. Any
+    weights are consistent, and a row's own would put nearly all the weight on a few rows.
+    """
 
     @cached_property
     def _dispersion(self) -> Any:
-        return np.maximum(np.expm1(self.s2), 1e-14)
+        return np.maximum(np.expm1(np.mean(self.s2)), 1e-14)
 
     def variance(self, mean: Floats) -> Floats:
         return mean * (1 + self._dispersion * mean)
@@ -196,7 +200,8 @@ class AveragedPoisson(AveragedLogLink):
     def sensitivity(self, y: Floats, eta: Floats) -> Sensitivity:
         _, score, curvature = self.loss(y, eta)
         information = self.information(eta)
-        slope, damping = self.gain(eta) * information, information * np.exp(self.s2)
+        slope = self.gain(eta) * information
+        damping = 0.0 if np.ndim(self.s2) else information * np.exp(self.s2)
         return Sensitivity(
             -curvature / 2 - score * damping, slope, slope / 2 - information * damping, information
         )

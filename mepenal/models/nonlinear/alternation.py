@@ -111,6 +111,7 @@ class Method:
                 turn = last - change
                 relaxation *= np.vdot(last, turn) / max(np.vdot(turn, turn), 1e-300)
                 relaxation = min(max(relaxation, 0.02), 2.0) if relaxation > 0 else 1.0
+            relaxation = min(relaxation, 1 / np.abs(change).max())
             moved = np.sinh(np.arcsinh(state) + relaxation * change)
             coef = self._carry(coef, np.mean(self.s2(state)), np.mean(self.s2(moved)))
             state, last = moved, change

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,23 +20,18 @@ from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, select
 from mepenal.core.smooth import ENOUGH
 from mepenal.design.design import Design
-from mepenal.exceptions import ConvergenceWarning, UnstableEstimateWarning
+from mepenal.exceptions import UnstableEstimateWarning
 from mepenal.models.first_stage import fit_stage, plan, variables_of
 from mepenal.models.generalized import flag_separation, glm_estimate
 from mepenal.models.nonlinear.alternation import Method, Solution
-from mepenal.models.nonlinear.pilot import FIRST_GUESS, Pilot, choose
-from mepenal.models.nonlinear.problem import Linearized
+from mepenal.models.nonlinear.pilot import FIRST_GUESS, UNSOLVED, Pilot, choose
+from mepenal.models.nonlinear.problem import Linearized, Problem
 from mepenal.models.nonlinear.recipe import Recipe
 from mepenal.models.nonlinear.stages import Stage
 from mepenal.models.regression import TOO_DENSE, Regression, covariance
 
 # The thesis's weightings stray when they are this many standard errors from the default.
 _STRAY = 3.0
-_UNSOLVED = Note(
-    "The estimating equations were not solved, so these estimates mean nothing. The usual causes "
-    "are weak instruments, too few events for the terms, and a few extreme outcomes.",
-    ConvergenceWarning,
-)
 
 
 def estimate(design: Design, options: Options, family: Family, mode: str, latent: Any) -> Estimate:
@@ -43,14 +40,14 @@ def estimate(design: Design, options: Options, family: Family, mode: str, latent
     opening = plan(Regression.of(design, options), mode)
     regression, fit = opening.regression, opening.stage
     stage, selection, pilot = Stage(regression, fit, mode), None, None
-    if options.penalty is not None and len(fit.columns):
+    if options.penalty is not None:
         selection, pilot = choose(regression, stage, recipe)
     columns = regression.support(selection)
     exact = regression.exact(columns)
     if len(exact) == len(columns):
         result = _uncorrected(regression, family, selection, columns)
-    elif selection is not None and pilot is not None and not options.refit:
-        result = _penalised(regression, recipe, stage, selection, pilot)
+    elif selection is not None and not options.refit:
+        result = _Finish(stage, recipe, selection, pilot).penalised()
     else:
         variables, narrow = variables_of(regression, columns), None
         wanted = np.union1d(fit.exact, exact) if opening.refits else fit.exact
@@ -62,7 +59,7 @@ def estimate(design: Design, options: Options, family: Family, mode: str, latent
             narrow = Stage(
                 regression, fit_stage(regression, variables, exact, fit.instruments), mode
             )
-        result = _refitted(regression, recipe, stage, narrow, selection, columns, pilot)
+        result = _Finish(stage, recipe, selection, pilot).refitted(narrow)
     result.first_stage = fit
     result.facts |= recipe.facts
     result.notes += opening.closing_notes(fit, columns)
@@ -86,99 +83,114 @@ def _uncorrected(
     return glm_estimate(regression, family, selection, columns)
 
 
-def _penalised(
-    regression: Regression, recipe: Recipe, stage: Stage, selection: Selection, pilot: Pilot
-) -> Estimate:
-    """Keep the minimiser on the path, at the pilot's s2."""
-    columns, cov, notes = selection.columns, None, []
-    if not pilot.solution.converged:
-        notes = [_UNSOLVED]
-    elif not regression.can_cover(selection):
-        notes = [TOO_DENSE]
-    elif regression.options.covariance and selection.converged:
-        basis = stage.orthonormal(columns)
-        method = recipe.method(
-            stage.problem(recipe.family, basis, basis.matrix(), regression.regressors)
+class _Finish:
+    """The estimate on the chosen columns, with its covariance."""
+
+    def __init__(
+        self, stage: Stage, recipe: Recipe, selection: Selection | None, pilot: Pilot | None
+    ) -> None:
+        self.stage, self.regression, self.recipe = stage, stage.regression, recipe
+        self.selection, self.pilot = selection, pilot
+        self.columns = self.regression.support(selection)
+        self.separating = self.columns[:0] if selection is None else selection.separating
+
+    @cached_property
+    def basis(self) -> Basis:
+        """Orthonormal coordinates for the chosen columns."""
+        return self.stage.orthonormal(self.columns)
+
+    def penalised(self) -> Estimate:
+        """Keep the minimiser on the path, at the pilot's s2."""
+        regression, recipe, selection, pilot = (
+            self.regression,
+            self.recipe,
+            self.selection,
+            self.pilot,
         )
+        assert selection is not None
+        assert pilot is not None
+        s2, converged = pilot.method.mean_s2(pilot.solution), pilot.solution.converged
+        if not regression.can_cover(selection):
+            return self._report(selection.params, s2, converged, None, [TOO_DENSE])
+        if not (converged and selection.converged and regression.options.covariance):
+            return self._report(selection.params, s2, converged)
+        method = recipe.method(self._problem(regression.regressors))
         controls = pilot.solution.coef[pilot.method.width :]
-        solution = pilot.solution._replace(
-            coef=np.append(basis.coordinates(selection.params), controls)
-        )
+        coef = np.append(self.basis.coordinates(selection.params), controls)
+        solution = pilot.solution._replace(coef=coef)
         if recipe.weighting == "iterated":
             equations = method.linearize(solution)
         else:
-            objective = recipe.objective(method, solution, stage)
-            equations = objective.linearize(objective.start._replace(coef=solution.coef))
-        cov, notes = _covariance(stage, basis, equations, selection.curvature)
-    result = regression.report(selection, columns, selection.params, cov, notes, False)
-    result.converged &= pilot.solution.converged
-    result.extras["latent_variance"] = pilot.method.mean_s2(pilot.solution)
-    if recipe.weighting != "iterated":
-        default = replace(recipe, weighting="iterated")
-        result.notes += _strays(
-            result, _refitted(regression, default, stage, None, None, columns, pilot)
-        )
-    return flag_separation(regression, result, selection.separating)
-
-
-def _refitted(
-    regression: Regression,
-    recipe: Recipe,
-    stage: Stage,
-    narrow: Stage | None,
-    selection: Selection | None,
-    columns: Ints,
-    pilot: Pilot | None,
-) -> Estimate:
-    """Solve the equations on some columns; `narrow` gives the multipliers, if not `stage`."""
-    design, basis = regression.design, stage.orthonormal(columns)
-    problem = stage.problem(recipe.family, basis, basis.matrix(), columns)
-    if narrow is not None:
-        problem = replace(problem, multipliers=narrow.rows_in(basis))
-    s2 = FIRST_GUESS if pilot is None else pilot.method.mean_s2(pilot.solution)
-    loss = GLMLoss(basis, average(recipe.family, s2), design.endog, design.offset, problem.exog)
-    sound = selection is not None and selection.converged and recipe.weighting == "iterated"
-    start = basis.coordinates(selection.params) if selection and sound else loss.origin()
-    first = loss.minimize(np.arange(basis.width), start, ENOUGH)
-    separating = columns[:0] if selection is None else selection.separating
-    method = recipe.method(problem)
-    solution = Solution(first.point.coef, np.zeros((1, 1)), False)
-    if first.runaway is not None:
-        separating = loss.columns_along(first.runaway)
-    else:
-        solution = method.solve(method.start(first.point.coef, s2))
-
-    def report(coef: Floats, converged: bool, cov: Floats | None, notes: list[Note]) -> Estimate:
-        notes = notes if converged or len(separating) else [_UNSOLVED]
-        params = basis.params(coef[: basis.width])
-        result = regression.report(selection, columns, params, cov, notes, False)
-        result.converged &= converged
+            objective = recipe.objective(method, solution, self.stage)
+            equations = objective.linearize(objective.start._replace(coef=coef))
+        cov, notes = _covariance(self.stage, self.basis, equations, selection.curvature)
+        result = self._report(selection.params, s2, True, cov, notes)
+        if recipe.weighting != "iterated":
+            default = _Finish(self.stage, replace(recipe, weighting="iterated"), selection, pilot)
+            result.notes += _strays(result, default.refitted(None))
         return result
 
-    if not solution.converged:
-        return flag_separation(regression, report(solution.coef, False, None, []), separating)
-    wanted = regression.options.covariance
-    cov, notes = _covariance(stage, basis, method.linearize(solution)) if wanted else (None, [])
-    shrunk = _shrunk(method, solution)
-    result = report(shrunk.coef, shrunk.converged, cov, notes)
-    result.extras["latent_variance"] = method.mean_s2(shrunk)
-    if recipe.weighting != "iterated":
-        objective = recipe.objective(method, shrunk, stage)
-        found, default = objective.solve(objective.start), result
-        wanted &= found.converged
-        cov, notes = _covariance(stage, basis, objective.linearize(found)) if wanted else (None, [])
-        result = report(found.coef, found.converged, cov, notes)
+    def refitted(self, narrow: Stage | None) -> Estimate:
+        """Solve the unpenalised equations; `narrow` gives the multipliers, if it is not None."""
+        problem = self._problem(self.columns)
+        if narrow is not None:
+            problem = replace(problem, multipliers=narrow.rows_in(self.basis))
+        method = self.recipe.method(problem)
+        plain = self._start(method, problem.exog)
+        if not len(self.separating):
+            plain = method.solve(plain)
+        # The covariance stays that of the plain solution. The prior narrows the estimate's spread
+        # only by trading it for bias, which the intervals must cover too.
+        shrunk = method.solve(plain, prior=True) if plain.converged and method.flattening else plain
+        s2 = method.mean_s2(shrunk)
+        default = self._solved(shrunk, s2, lambda: method.linearize(plain))
+        if self.recipe.weighting == "iterated" or not shrunk.converged:
+            return default
+        objective = self.recipe.objective(method, shrunk, self.stage)
+        found = objective.solve(objective.start)
+        result = self._solved(found, objective.mean_s2(found), lambda: objective.linearize(found))
         result.notes += _strays(result, default)
-    return flag_separation(regression, result, separating)
+        return result
 
+    def _problem(self, sloped: Ints) -> Problem:
+        return self.stage.problem(self.recipe.family, self.basis, self.basis.matrix(), sloped)
 
-def _shrunk(method: Method, solution: Solution) -> Solution:
-    """Solve again with the prior on binary slopes.
+    def _start(self, method: Method, matrix: Floats) -> Solution:
+        """Fit at the pilot's s2, which also shows any separation."""
+        design, selection, pilot = self.stage.design, self.selection, self.pilot
+        s2 = FIRST_GUESS if pilot is None else pilot.method.mean_s2(pilot.solution)
+        family = average(self.recipe.family, s2)
+        loss = GLMLoss(self.basis, family, design.endog, design.offset, matrix)
+        start = loss.origin()
+        if selection is not None and selection.converged and self.recipe.weighting == "iterated":
+            start = self.basis.coordinates(selection.params)
+        minimum = loss.minimize(np.arange(len(start)), start, ENOUGH)
+        if minimum.runaway is not None:
+            self.separating = loss.columns_along(minimum.runaway)
+        return method.start(minimum.point.coef, s2)
 
-    The covariance stays that of the plain solution: the prior narrows the estimate's spread only
-    by trading it for bias, which the intervals must cover too.
-    """
-    return method.solve(solution, prior=True) if method.flattening else solution
+    def _solved(
+        self, solution: Solution, s2: float, equations: Callable[[], Linearized]
+    ) -> Estimate:
+        params = self.basis.params(solution.coef[: self.basis.width])
+        if not (solution.converged and self.regression.options.covariance):
+            return self._report(params, s2, solution.converged)
+        return self._report(params, s2, True, *_covariance(self.stage, self.basis, equations()))
+
+    def _report(
+        self,
+        params: Floats,
+        s2: float,
+        converged: bool,
+        cov: Floats | None = None,
+        notes: Sequence[Note] = (),
+    ) -> Estimate:
+        result = self.regression.report(self.selection, self.columns, params, cov, notes, False)
+        result.converged &= converged
+        result.extras["latent_variance"] = s2
+        if not converged and not len(self.separating):
+            result.notes.append(UNSOLVED)
+        return flag_separation(self.regression, result, self.separating)
 
 
 def _covariance(

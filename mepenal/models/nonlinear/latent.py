@@ -32,7 +32,8 @@ class Shape:
     @classmethod
     def of(cls, distribution: Any, family: Family) -> Shape | None:
         """Standardise a SciPy distribution. The normal needs no nodes, and gives None."""
-        if not all(hasattr(distribution, method) for method in ("ppf", "isf", "pdf", "stats")):
+        usable = all(hasattr(distribution, method) for method in ("ppf", "isf", "pdf", "stats"))
+        if not usable or getattr(distribution, "shapes", None):
             raise TypeError(
                 "latent must be a continuous, univariate SciPy distribution, such as "
                 "scipy.stats.laplace or scipy.stats.t(5). Its location and scale are ignored."
@@ -40,7 +41,7 @@ class Shape:
         name = getattr(distribution, "dist", distribution).name
         if name == "norm":
             return None
-        mean, variance = distribution.stats("mv")
+        mean, variance = distribution.stats(moments="mv")
         if not 0 < variance < np.inf:
             raise ValueError(f"The latent {name} distribution needs a finite variance.")
         # The tanh-sinh rule on the probability scale copes with bounds and with long tails.

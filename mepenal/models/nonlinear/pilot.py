@@ -12,11 +12,14 @@ from mepenal.core.arrays import Floats
 from mepenal.core.averaged import Averaged, average
 from mepenal.core.basis import Basis
 from mepenal.core.crossvalidation import Fold
+from mepenal.core.estimate import Note
 from mepenal.core.families import RowLoss
 from mepenal.core.glm import GLMLoss
+from mepenal.core.lognormal import GammaLognormal, PoissonLognormal
 from mepenal.core.options import Options
 from mepenal.core.selection import Selection, has_many_columns, select
 from mepenal.core.smooth import ENOUGH
+from mepenal.exceptions import ConvergenceWarning
 from mepenal.models.first_stage import opening_stage
 from mepenal.models.generalized import glm_folds
 from mepenal.models.nonlinear.alternation import Held, Method, Solution
@@ -26,10 +29,16 @@ from mepenal.models.nonlinear.stages import Stage
 from mepenal.models.regression import Regression
 from mepenal.penalties import SCAD
 
+UNSOLVED = Note(
+    "The estimating equations were not solved, so these estimates mean nothing. The usual causes "
+    "are weak instruments, too few events for the terms, and a few extreme outcomes.",
+    ConvergenceWarning,
+)
 #: The s2 to start from. Zero would let a few large counts decide everything.
 FIRST_GUESS = 1.0
 # Selection hardly depends on s2, so a pilot that serves nothing else is found roughly.
 _ROUGH = 0.1
+_ROWS_PER_DISPERSION = 100
 
 
 class StagedLoss(GLMLoss):
@@ -66,7 +75,12 @@ class Pilot(NamedTuple):
 def choose(regression: Regression, stage: Stage, recipe: Recipe) -> tuple[Selection, Pilot]:
     """Follow the path at a pilot's s2, and choose a model."""
     pilot = fit_pilot(regression, stage, recipe)
-    return select(pilot.loss, regression.options, lambda: _folds(regression, recipe)), pilot
+    selection = select(pilot.loss, regression.options, lambda: _folds(regression, recipe))
+    if recipe.weighting != "iterated" and len(selection.separating):
+        # That objective flattens out wherever the means vanish, which is no separation.
+        selection.separating = selection.separating[:0]
+        selection.notes.append(UNSOLVED)
+    return selection, pilot
 
 
 def fit_pilot(regression: Regression, stage: Stage, recipe: Recipe) -> Pilot:
@@ -87,6 +101,8 @@ def fit_pilot(regression: Regression, stage: Stage, recipe: Recipe) -> Pilot:
     guess = loss_of(average(recipe.family, FIRST_GUESS))
     method: Method = Iterated(problem)
     solution = method.start(guess.origin(), FIRST_GUESS)
+    if not len(stage.scale):  # Every mismeasured column was left out.
+        return Pilot(loss_of(average(recipe.family, 0.0)), method, solution)
     if not has_many_columns(basis):
         solution = method.alternate(solution, minimize, tolerance)
     complete = solution.converged
@@ -99,12 +115,30 @@ def fit_pilot(regression: Regression, stage: Stage, recipe: Recipe) -> Pilot:
         solution = method.solve(method.start(solution.coef, s2), not complete, tolerance / 100)
     if recipe.weighting == "iterated":
         held = method.hold(solution)
+        if regression.options.refit and type(method) is Iterated:
+            held = held._replace(family=_for_ranking(method.family(solution.state), regression))
     else:
         held = recipe.objective(method, solution, stage).hold()
     loss = StagedLoss(basis, matrix, stage, held)
     if complete:
         loss.full_fit = loss.refit(np.ones((1, basis.width), dtype=bool), solution.coef[None])
     return Pilot(loss, method, solution)
+
+
+def _for_ranking(family: Averaged, regression: Regression) -> Averaged:
+    """Return the family that ranks the candidates: the exact likelihood, if the rows are few.
+
+    Under the log link a fit to the means rests on the largest outcomes until the rows far
+    outnumber ``exp(s2) - 1``, and until then it keeps false terms and misses true ones. The
+    likelihood given the instruments assumes nothing more of the measurement error.
+    """
+    few = regression.sample.nobs < _ROWS_PER_DISPERSION * np.expm1(min(np.mean(family.s2), 3.0))
+    if family.link != "log" or not few or not regression.design.intercept:
+        return family
+    if family.name == "gamma":
+        # On the log scale any shape gives the same slopes, and the design effect sets the scale.
+        return GammaLognormal(family.family, family.s2, shape=2.0)
+    return PoissonLognormal(family.family, family.s2)
 
 
 def _first_selection(regression: Regression, stage: Stage, loss: StagedLoss) -> Basis:

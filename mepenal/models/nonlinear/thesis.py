@@ -77,6 +77,11 @@ class Objective:
         sides = [self.residuals(at, side) for side in self.sides]
         return row_dots(sides[0] @ self.weight, sides[-1])[:, None] / 2
 
+    def mean_s2(self, solution: Solution) -> float:
+        """Return the mean variance that the latent error adds to the linear predictor."""
+        latent = np.tensordot(solution.state, self.basis, 1)
+        return float(bounded_s2(self.problem, self.problem.slopes(solution.coef), latent).mean())
+
     def reweight(self, solution: Solution) -> None:
         """Take the weights of the second step from the solution of the first."""
         rho = self.residuals(self.problem.point(solution.coef, solution.state), self.sides[0])

@@ -6,6 +6,9 @@ from mepenal.models.known.quantile import OrthogonalQuantile
 from mepenal.models.known.simex import SIMEX
 from mepenal.models.penalized_glm import PenalizedGLM
 from mepenal.models.riv import RIV
+from mepenal.report.compare import compare
+from mepenal.report.results import Results
+from mepenal.report.storage import load
 
 __version__ = "0.1.0"
 
@@ -15,9 +18,12 @@ __all__ = [
     "CorrectedGLM",
     "OrthogonalQuantile",
     "PenalizedGLM",
+    "Results",
+    "compare",
     "criteria",
     "datasets",
     "errors",
     "exceptions",
+    "load",
     "penalties",
 ]

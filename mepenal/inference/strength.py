@@ -55,19 +55,21 @@ def _f_statistics(
     walds = np.empty(n_targets)
     # Few variables share one pass; many would make the joint meat needlessly large.
     for first in range(0, n_targets, together := max(32 // count, 1)):
-        meat = sample.meat([directions, errors[:, first : first + together]], _row_products)
+        meat = sample.meat([directions, errors[:, first : first + together]], row_products)
         squares = meat.total() * (meat.factor(cov_type, n_predictors) / sample.nobs**2)
         for i in range(len(squares) // count):
             run = slice(i * count, (i + 1) * count)
-            walds[first + i] = _wald(loadings[:, first + i], squares[run, run])
+            walds[first + i] = wald(loadings[:, first + i], squares[run, run])
     return walds / df
 
 
-def _row_products(directions: Floats, errors: Floats) -> Floats:
+def row_products(directions: Floats, errors: Floats) -> Floats:
+    """Multiply every direction by the first error, then by the second, and so on."""
     return (errors.T[:, None] * directions.T).reshape(-1, len(errors)).T
 
 
-def _wald(coef: Floats, cov: Floats) -> float:
+def wald(coef: Floats, cov: Floats) -> float:
+    """Return ``coef' inv(cov) coef``, within the span of `cov` if that is singular."""
     factor = cholesky(cov)
     if factor is not None and factor.diagonal().min() > 1e-6 * factor.diagonal().max():
         return coef @ cholesky_solve(factor, coef)

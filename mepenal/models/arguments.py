@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from mepenal.core.arrays import Floats, Ints
 from mepenal.core.options import Options
 from mepenal.core.sandwich import COV_TYPES
 from mepenal.design.design import Design
+from mepenal.design.lookup import find_terms
 
 _DEFAULT_SEED = 0
 
@@ -64,29 +64,6 @@ def check_options(
         term_groups=_term_groups(design, penalty.groups),
         **common,
     )
-
-
-def find_terms(design: Design, names: str | Iterable[str], argument: str) -> tuple[int, ...]:
-    """Return the terms with these names, or with columns of these names."""
-    names = [names] if isinstance(names, str) else list(names)
-    if not names:
-        return ()
-    terms = design.terms
-    known = {
-        _plain(name): int(term) for name, term in zip(design.names, terms.of_column, strict=True)
-    }
-    known |= {_plain(name): term for term, name in enumerate(terms.names)}
-    for name in names:
-        if _plain(name) not in known:
-            near = difflib.get_close_matches(str(name), terms.names, cutoff=0.4)
-            hint = f" The nearest are {', '.join(map(repr, near))}." if near else ""
-            raise ValueError(f"{argument} names {name!r}, which is no term of the model.{hint}")
-    return tuple(known[_plain(name)] for name in names)
-
-
-def _plain(name: Any) -> tuple[str, ...]:
-    """Ignore spaces, and the order of an interaction's factors."""
-    return tuple(sorted(str(name).replace(" ", "").split(":")))
 
 
 def _named(argument: str, value: Any, by_name: Mapping[str, Any], kind: type) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from mepenal.core.arrays import Floats, Ints
 from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
 from mepenal.inference.reference import critical_value, wald_pvalue
@@ -35,7 +36,7 @@ class Coefficients:
         estimate = self.estimate
         bse = np.full(len(estimate.params), np.nan)
         if estimate.cov is not None and estimate.converged:
-            variance = np.diag(estimate.cov)
+            variance = estimate.cov if estimate.cov.ndim == 1 else np.diag(estimate.cov)
             bse[estimate.support] = np.sqrt(np.where(variance >= 0, variance, np.nan))
         return pd.Series(bse, self.params.index)
 
@@ -52,7 +53,7 @@ class Coefficients:
     @property
     def selected(self) -> list[str]:
         """The names of the columns in the fitted model, without the intercept."""
-        names, first = self.model.exog_names, int(self._has_intercept)
+        names, first = self.model.exog_names, int(self.has_intercept)
         return [names[j] for j in self.estimate.support if j >= first]
 
     @cached_property
@@ -111,10 +112,21 @@ class Coefficients:
 
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance of the coefficients in the fitted model; dropped ones have none."""
-        estimate = self.estimate
-        names = self.params.index[estimate.support]
-        cov = estimate.cov if estimate.cov is not None and estimate.converged else np.nan
-        return pd.DataFrame(cov, names, names, copy=True)
+        support = self.estimate.support
+        names = self.params.index[support]
+        return pd.DataFrame(self.covariance(np.arange(len(support))), names, names)
+
+    def covariance(self, places: Ints) -> Floats:
+        """Return the covariance at some positions among the fitted columns; NaN if unknown."""
+        cov = self.estimate.cov
+        block = np.full((len(places), len(places)), np.nan)
+        if cov is None or not self.converged:
+            return block
+        if cov.ndim == 2:
+            return cov[np.ix_(places, places)]
+        # Terms that were debiased one at a time have variances alone.
+        np.fill_diagonal(block, cov[places])
+        return block
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return ``1 - alpha`` intervals, with lower limits in column 0 and upper in column 1.
@@ -193,7 +205,8 @@ class Coefficients:
         return self.wald_test(hypotheses, use_f=True)
 
     @property
-    def _has_intercept(self) -> bool:
+    def has_intercept(self) -> bool:
+        """Whether the first coefficient is an intercept."""
         # A model with parameters of its own need not have the design's intercept among them.
         design = self.model.design
         return design.intercept and self.model.exog_names[:1] == [design.names[0]]

@@ -64,9 +64,15 @@ def _contrast(results: Coefficients, hypotheses: Any) -> tuple[Floats, Floats, F
             f"{params.index[dropped][0]!r} is not in the fitted model, so it has no standard "
             "error. Test it on debiased(), or fit again with it in keep=."
         )
-    cov = results.cov_params().to_numpy()
+    places = np.flatnonzero(constraint.coefs[:, support].any(axis=0))
+    cov = results.covariance(places)
     if np.isnan(cov).all():
         raise EstimationError("This fit has no standard errors; its summary says why.")
-    rows = constraint.coefs[:, support]
-    effect = rows @ results.estimate.params[support]
+    if np.isnan(cov).any():
+        raise ValueError(
+            "These coefficients come from separate fits, so their covariance is unknown. "
+            "Estimate them together with debiased(terms=[...])."
+        )
+    rows = constraint.coefs[:, support[places]]
+    effect = rows @ results.estimate.params[support[places]]
     return effect, effect - constraint.constants.ravel(), rows @ cov @ rows.T

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import pandas as pd
 
 from mepenal.core.arrays import Floats
 from mepenal.core.families import Family, Gaussian
+from mepenal.core.table import Table
 from mepenal.exceptions import ConvergenceWarning
 from mepenal.inference.reference import critical_value
 
@@ -59,8 +62,15 @@ class Prediction:
 def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: bool) -> Prediction:
     """Predict at new data, or at the rows of the fit if `data` is None."""
     model, estimate = results.model, results.estimate
+    results.require_one_fit("Prediction")
     if data is not None:
-        regressors, offset, index = model.design.encoder.encode(data, offset, exposure)
+        encoded, offset, index = model.design.encoder.encode(data, offset, exposure)
+        regressors = Table(len(encoded), [encoded])
+        if offset is None and model.design.offset is not None:
+            raise ValueError(
+                "The model has an offset or exposure, so the new rows need one: pass offset= or "
+                "exposure= (exposure=1 gives rates)."
+            )
     elif offset is not None or exposure is not None:
         raise ValueError("An offset or exposure goes with new data; pass the data as well.")
     else:
@@ -70,16 +80,47 @@ def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: 
         message = "The fit did not converge, so its predictions cannot be trusted."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
-    family, se = model.family, None
-    if hasattr(model, "predict_mean"):
-        family = Gaussian()
-        predictor, se = model.predict_mean(estimate, regressors.take())
+    family: Family
+    gradient = None
+    if "curve" in estimate.extras:
+        family, curve = Gaussian(), estimate.extras["curve"]
+        gradient = spline_basis(curve["knots"], regressors.take(np.array([curve["column"]]))[:, 0])
+        predictor = gradient @ estimate.params
+    elif hasattr(model, "mean_at"):
+        family, mean = (
+            Gaussian(),
+            partial(model.mean_at, regressors=regressors.take(), offset=offset),
+        )
+        predictor = mean(estimate.params)
+        if intervals:
+            gradient = _differences(mean, results)
     else:
+        family = model.family
         predictor = regressors.dot(estimate.params) + (0.0 if offset is None else offset)
         if intervals:
-            used = regressors.take(estimate.support)
-            variance = np.einsum("ij,ij->i", used @ results.cov_params().to_numpy(), used)
-            se = np.sqrt(np.maximum(variance, 0))
-    if se is None:
-        se = np.full(len(predictor), np.nan)
+            gradient = regressors.take(estimate.support)
+    se = np.full(len(predictor), np.nan)
+    if gradient is not None:
+        variance = np.einsum("ij,ij->i", gradient @ results.cov_params().to_numpy(), gradient)
+        se = np.sqrt(np.maximum(variance, 0))
     return Prediction(predictor, se, family, index, results.df_inference)
+
+
+def spline_basis(knots: Floats, points: Floats) -> Floats:
+    """Return the matrix that takes a curve's values at its knots to those at other points.
+
+    Rows for points outside the knots are NaN.
+    """
+    from scipy.interpolate import CubicSpline
+
+    return CubicSpline(knots, np.eye(len(knots)), extrapolate=False)(points)
+
+
+def _differences(mean: Callable[[Floats], Floats], results: Results) -> Floats:
+    """Differentiate a mean in the fitted coefficients, with steps set by their standard errors."""
+    params, columns = results.estimate.params, []
+    for j in results.estimate.support:
+        step = np.zeros(len(params))
+        step[j] = 1e-4 * (results.bse.iloc[j] if results.bse.iloc[j] > 0 else 1.0)
+        columns.append((mean(params + step) - mean(params - step)) / (2 * step[j]))
+    return np.column_stack(columns)

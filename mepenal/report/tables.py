@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import html
 import io
-import math
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -34,34 +33,6 @@ _NUMBER = re.compile(r"-?[\d.]+(e[-+]\d+)?\**|-inf")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-def number(value: float, origin: float = 0.0) -> str:
-    """Print at least three digits of a value's distance from `origin`; nothing for NaN."""
-    if not math.isfinite(value):
-        return "" if math.isnan(value) else str(value)
-    if value and not 1e-5 <= abs(value) < 1e9:
-        return f"{value:.3e}"
-    if abs(value) >= 1e4:
-        return f"{value:.1f}"
-    distance = min(abs(value), abs(value - origin))
-    decimals = 2 - math.floor(math.log10(distance)) if distance else 0
-    return f"{value:.{min(max(decimals, 4), 12)}f}"
-
-
-def statistic(value: float) -> str:
-    """Print a test statistic."""
-    return "" if math.isnan(value) else f"{value:.2f}" if abs(value) < 1e7 else f"{value:.2e}"
-
-
-def pvalue(value: float) -> str:
-    """Print a p-value as journals do."""
-    return "" if math.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
-
-
-def limits(alpha: float) -> list[str]:
-    """Head the two columns of an interval."""
-    return [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
-
-
 class TextTable(SimpleTable):
     """A statsmodels table whose cells stay text in every format.
 
@@ -71,9 +42,17 @@ class TextTable(SimpleTable):
         The cells. The first of each row is its label.
     header : sequence of str, optional
         Heads columns of numbers. Without it, each row is a label and a phrase.
+    rule_after : int, optional
+        The number of rows above a rule that sets the rest apart.
     """
 
-    def __init__(self, rows: Iterable[Sequence[str]], header: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        rows: Iterable[Sequence[str]],
+        header: Sequence[str] | None = None,
+        rule_after: int = 0,
+    ) -> None:
+        self.rules = [rule_after + 1, 1] if rule_after else [1]
         self.header = header and [_one_line(cell) for cell in header]
         self.body = [[_one_line(cell) for cell in row] for row in rows]
         self.cells = [self.header, *self.body] if self.header else self.body
@@ -94,13 +73,14 @@ class TextTable(SimpleTable):
                 for label, phrase in self.body
             )
         gap = 2 + min(max(width - self.width, 0) // len(others), 6)
-        first = max(first, width - sum(others) - gap * len(others))
+        first += min(max(width - first - sum(others) - gap * len(others), 0), 12)
         lines = [
             label.ljust(first)
             + "".join(cell.rjust(size + gap) for cell, size in zip(cells, others, strict=True))
             for label, *cells in self.cells
         ]
-        lines.insert(1, "-" * len(lines[0]))
+        for place in self.rules:
+            lines.insert(place, "-" * max(width, self.width))
         return "\n".join(line.rstrip() for line in lines)
 
     def as_html(self) -> str:
@@ -122,7 +102,8 @@ class TextTable(SimpleTable):
         columns = r"lp{0.65\linewidth}"
         if self.header:
             columns = "l" + "r" * (len(self.header) - 1)
-            lines.insert(1, r"\midrule")
+            for place in self.rules:
+                lines.insert(place, r"\midrule")
         lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", *lines]
         text = "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
         return f"\\begin{{center}}\n{text}\n\\end{{center}}" if center else text
@@ -132,7 +113,7 @@ class TextTable(SimpleTable):
         return _csv(self.cells)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TextTable, (self.body, self.header)
+        return TextTable, (self.body, self.header, self.rules[0] - 1)
 
     def _widths(self) -> list[int]:
         return [max(map(len, column)) for column in zip(*self.cells, strict=True)]
@@ -192,6 +173,20 @@ class Report(Summary):
     def _footnotes(self) -> list[str]:
         numbered = [f"[{i}] {note}" for i, note in enumerate(self.notes, 1)]
         return numbered + (self.extra_txt or "").splitlines()
+
+
+class Printable:
+    """Shows its summary when printed, or displayed in a notebook."""
+
+    def summary(self) -> Report:
+        """Describe this object in tables and notes."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
 
 
 def _one_line(text: str) -> str:

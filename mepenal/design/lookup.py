@@ -1,0 +1,32 @@
+"""From the names that users give to a design's terms."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+from mepenal.design.design import Design
+
+
+def find_terms(design: Design, names: str | Iterable[str], argument: str) -> tuple[int, ...]:
+    """Return the terms with these names, or with columns of these names."""
+    names = [names] if isinstance(names, str) else list(names)
+    if not names:
+        return ()
+    terms = design.terms
+    known = {
+        _plain(name): int(term) for name, term in zip(design.names, terms.of_column, strict=True)
+    }
+    known |= {_plain(name): term for term, name in enumerate(terms.names)}
+    for name in names:
+        if _plain(name) not in known:
+            near = difflib.get_close_matches(str(name), terms.names, cutoff=0.4)
+            hint = f" The nearest are {', '.join(map(repr, near))}." if near else ""
+            raise ValueError(f"{argument} names {name!r}, which is no term of the model.{hint}")
+    return tuple(known[_plain(name)] for name in names)
+
+
+def _plain(name: Any) -> tuple[str, ...]:
+    """Ignore spaces, and the order of an interaction's factors."""
+    return tuple(sorted(str(name).replace(" ", "").split(":")))

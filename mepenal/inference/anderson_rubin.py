@@ -1,0 +1,188 @@
+"""Tests and confidence sets that hold however weak the instruments are."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import linalg, optimize
+
+from mepenal.core.arrays import Floats, Ints
+from mepenal.core.estimate import Estimate
+from mepenal.core.first_stage import FirstStage
+from mepenal.core.linalg import squared_norms
+from mepenal.core.options import Options
+from mepenal.exceptions import EstimationError
+from mepenal.inference.debias import DoubleSelection
+from mepenal.inference.diagnostics import (
+    Statistic,
+    instrument_directions,
+    pooled_stage,
+    row_values,
+    wald_of_last,
+)
+from mepenal.inference.reference import wald_pvalue
+from mepenal.inference.refit import capacity, regress
+from mepenal.inference.strength import row_products
+
+# Evenly spaced angles, as multiples of a scale: close together near 0, and reaching any size.
+_STEPS = np.tan(np.linspace(-1, 1, 61)[1:-1] * np.pi / 2)
+_FAR = 1e9
+# The covariance of the moments has the square of this many entries.
+_MOST_MOMENTS = 3000
+
+
+def reduced_form(model: Any, options: Options, estimate: Estimate) -> FirstStage:
+    """Regress the outcome, then each mismeasured column, on all instruments and exact columns.
+
+    Nothing here depends on the selection, unless the exact columns are too many for the rows.
+    """
+    design, roles, stage = model.design, model.design.mismeasured, estimate.first_stage
+    exact = np.setdiff1d(np.arange(design.exog.width), roles.columns)
+    if options.penalty is not None and len(exact) > capacity(model):
+        controls = DoubleSelection(model, options, estimate).controls
+        exact = exact[controls[design.terms.of_column[exact]]]
+    elif estimate.extras.get("double_selection"):
+        exact = stage.exact
+    outcome = design.exog.width + design.instruments.width
+    instruments = np.arange(design.exog.width, outcome)
+    bare = [
+        values for column, values in roles.modifiers.items() if column not in roles.instrumented
+    ]
+    if bare:
+        # The fit's own instruments for an interaction are estimated, and so share the errors.
+        given = design.instruments.take()
+        products = np.hstack([given * values[:, None] for values in bare])
+        instruments = np.append(instruments, stage.sample.width + np.arange(products.shape[1]))
+        stage = replace(stage, sample=stage.sample.extended(products))
+    units = stage.sample.rows.n_groups if options.cov_type == "cluster" else design.nobs
+    if len(exact) + len(instruments) >= design.nobs or len(instruments) >= units:
+        raise EstimationError(
+            f"{len(instruments)} instruments and {len(exact)} exact columns are too many for the "
+            "Anderson-Rubin test, which needs more rows than both and more clusters than "
+            "instruments. Fit with fewer instruments."
+        )
+    varying = roles.columns[stage.sample.spread[roles.columns] > 0]
+    return pooled_stage(stage, np.append(outcome, varying), exact, instruments)
+
+
+def no_effect_test(model: Any, reduced: FirstStage, cov_type: str) -> Statistic:
+    """Test that the instruments do not enter a generalised linear model of the outcome."""
+    instruments = row_values(reduced.sample, instrument_directions(reduced))
+    fit = regress(model, [model.design.exog.take(reduced.exact), instruments], cov_type)
+    return wald_of_last(fit, instruments.shape[1], reduced.sample, cov_type)
+
+
+class LinearTest:
+    """The test of Anderson and Rubin (1949), and the sets that come of inverting it.
+
+    The statistic measures how well the instruments predict ``y - x b``. Under classical errors it
+    has an F distribution. Otherwise its variance is estimated from the residuals under the null
+    hypothesis, and it is chi-squared (Stock and Wright 2000). The set for one of several
+    coefficients minimises over the others, each of which costs a degree of freedom (Guggenberger,
+    Kleibergen, Mavroeidis and Chen 2012).
+
+    A *contrast* weights the outcome and the mismeasured columns, each scaled to unit spread.
+    """
+
+    def __init__(self, reduced: FirstStage, cov_type: str) -> None:
+        sample, (projection,) = reduced.sample, reduced.projections
+        directions = instrument_directions(reduced)
+        restricted = reduced.residuals + directions @ projection.loadings
+        self.scale = np.sqrt(squared_norms(sample.values(restricted)))
+        restricted, self.moments = restricted / self.scale, projection.loadings / self.scale
+        self.count, width = self.moments.shape
+        values = sample.values(restricted)
+        self.products = values.T @ values
+        self.robust = cov_type != "nonrobust"
+        self.df = np.inf if self.robust else sample.nobs - len(projection.predictors)
+        if not self.robust:
+            errors = sample.values(reduced.residuals / self.scale)
+            self.noise = errors.T @ errors / self.df
+            return
+        if self.moments.size > _MOST_MOMENTS:
+            raise EstimationError(
+                f"{self.count} instruments for {width - 1} mismeasured columns are too many for a "
+                "robust Anderson-Rubin test. Fit with fewer, or with cov_type='nonrobust'."
+            )
+        # Taking out the exact columns shrinks the residuals.
+        squares = sample.meat([directions, restricted], row_products).total()
+        squares /= sample.nobs * (sample.nobs - len(reduced.exact))
+        self.noise = squares.reshape(width, self.count, width, self.count).transpose(1, 3, 0, 2)
+
+    def test(self, value: Floats) -> Statistic:
+        """Test that the mismeasured coefficients equal `value`."""
+        contrast = np.append(1.0, -value) * self.scale
+        return Statistic.f(self._statistic(contrast)[0], self.count, self.df)
+
+    def confidence_set(self, index: int, alpha: float) -> list[tuple[float, float]]:
+        """Return, as intervals in order, the values of one coefficient that are not rejected."""
+        place, width = index + 1, len(self.scale)
+        others = np.delete(np.arange(width), [0, place])
+
+        def excess(value: float) -> float:
+            pvalue = wald_pvalue(
+                self._profile(place, value, others), self.count - len(others), self.df
+            )
+            return pvalue - alpha
+
+        grid = self._grid(index)
+        inside = np.array([excess(value) >= 0 for value in grid])
+        ends = [
+            optimize.brentq(excess, grid[i], grid[i + 1], xtol=1e-12, maxiter=500)
+            for i in np.flatnonzero(inside[:-1] != inside[1:])
+        ]
+        ends = [-np.inf] * int(inside[0]) + ends + [np.inf] * int(inside[-1])
+        unit = self.scale[0] / self.scale[place]
+        return [(float(a * unit), float(b * unit)) for a, b in np.reshape(ends, (-1, 2))]
+
+    def _grid(self, index: int) -> Floats:
+        """Spread values round the naive estimate, and round the one that is least rejected."""
+        naive = np.linalg.lstsq(self.products[1:, 1:], self.products[1:, 0], rcond=None)[0]
+        inverse = np.linalg.pinv(self.moments[:, 1:].T @ self.moments[:, 1:])
+        two_stage = inverse @ self.moments[:, 1:].T @ self.moments[:, 0]
+        contrast = np.append(1.0, -two_stage)
+        noise = np.mean(np.atleast_2d(self.noise @ contrast @ contrast).diagonal())
+        se = np.sqrt(noise * inverse[index, index])
+        best = self._minimise(np.eye(len(self.scale)))[1]
+        centres = [-best[index + 1] / best[0]] if abs(best[0]) > 1 / _FAR else []
+        around = [naive[index] + _STEPS, two_stage[index] + se * _STEPS, centres, [-_FAR, _FAR]]
+        return np.unique(np.concatenate(around))
+
+    def _profile(self, place: int, value: float, others: Ints) -> float:
+        span = np.eye(len(self.scale))[:, np.append(0, others)]
+        span[[0, place], 0] = np.array([1.0, -value]) / np.hypot(1.0, value)
+        return self._minimise(span)[0] if len(others) else self._statistic(span[:, 0])[0]
+
+    def _minimise(self, span: Floats) -> tuple[float, Floats]:
+        """Return the smallest statistic among the contrasts in a span, and its contrast."""
+        span = span @ _whitening(span.T @ self.products @ span)
+        explained = self.moments @ span
+        # This minimises the classical statistic, and is the start for the robust one.
+        coordinates = linalg.eigh(explained.T @ explained)[1][:, 0]
+
+        def objective(coordinates: Floats) -> tuple[float, Floats]:
+            value, gradient = self._statistic(span @ coordinates)
+            return value, gradient @ span
+
+        if self.robust:
+            coordinates = optimize.minimize(objective, coordinates, jac=True, method="L-BFGS-B").x
+        return objective(coordinates)[0], span @ coordinates
+
+    def _statistic(self, contrast: Floats) -> tuple[float, Floats]:
+        """Return the Wald form of the statistic, and its gradient."""
+        moment, half = self.moments @ contrast, self.noise @ contrast
+        if self.robust:
+            weighted = np.linalg.solve(half @ contrast, moment)
+            spread = weighted @ np.tensordot(weighted, half, 1)
+        else:
+            weighted = moment / (half @ contrast)
+            spread = (weighted @ weighted) * half
+        return moment @ weighted, 2 * (weighted @ self.moments - spread)
+
+
+def _whitening(products: Floats) -> Floats:
+    values, vectors = np.linalg.eigh(products)
+    kept = values > 1e-14 * values[-1]
+    return vectors[:, kept] / np.sqrt(values[kept])

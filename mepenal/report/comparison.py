@@ -1,0 +1,84 @@
+"""Several fits side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from mepenal.report.results import Results
+from mepenal.report.tables import Report, TextTable
+from mepenal.report.text import number
+
+
+class Comparison(Report):
+    """A table with a column for each fit.
+
+    Print it, or use ``as_text``, ``as_html``, ``as_latex``, ``as_csv`` or `summary_frame`.
+    """
+
+    def __init__(
+        self, fits: Mapping[Any, Results], intervals: bool, alpha: float, exponentiate: bool
+    ) -> None:
+        frames = {label: fit.summary_frame(alpha, exponentiate) for label, fit in fits.items()}
+        self._frame = pd.concat(frames, axis=1, sort=False)
+        fitted = [set(fit.params.index[fit.estimate.support]) for fit in fits.values()]
+        anywhere = set().union(*fitted)
+        rows = []
+        for name in filter(anywhere.__contains__, self._frame.index):
+            cells = [
+                _cells(frame, name, name in names, intervals, float(exponentiate))
+                for frame, names in zip(frames.values(), fitted, strict=True)
+            ]
+            above, below = zip(*cells, strict=True)
+            rows += [[name, *above], ["", *below]]
+        footers = [_footer(fit) for fit in fits.values()]
+        footer = [[label, *(each[label] for each in footers)] for label in footers[0]]
+        header = [
+            "",
+            *(str(k) + ("" if v.converged else " (NOT CONVERGED)") for k, v in fits.items()),
+        ]
+
+        notes = [
+            f"{100 * (1 - alpha):g}% intervals are in brackets."
+            if intervals
+            else "Standard errors are in parentheses."
+        ]
+        if exponentiate:
+            notes[0] = "Coefficients are exponentiated. " + notes[0]
+        if any(footer["Penalty"] != "none" for footer in footers):
+            notes[0] += " They take the selection as given. Terms that no fit kept are not shown."
+        for label, fit in fits.items():
+            notes += [f"{label}: {doubt}" for doubt in fit.description.doubts]
+        table = TextTable(rows + footer, header, rule_after=len(rows))
+        super().__init__("Comparison of fits", [table], notes)
+
+    def summary_frame(self) -> pd.DataFrame:
+        """Return each fit's `Results.summary_frame` under its label, as numbers."""
+        return self._frame.copy()
+
+
+def _cells(
+    frame: pd.DataFrame, name: str, fitted: bool, intervals: bool, origin: float
+) -> tuple[str, str]:
+    if not fitted:
+        return "dropped" if name in frame.index and pd.notna(frame.at[name, "coef"]) else "", ""
+    row = frame.loc[name]
+    if pd.isna(row["std_err"]):
+        below = ""
+    elif intervals:
+        below = f"[{number(row['lower'], origin)}, {number(row['upper'], origin)}]"
+    else:
+        below = f"({number(row['std_err'])})"
+    return number(row["coef"], origin), below
+
+
+def _footer(fit: Results) -> dict[str, str]:
+    return {
+        "Model": fit.description.model,
+        "Outcome": fit.model.endog_names,
+        "Rows": f"{fit.nobs:,}",
+        "Penalty": fit.description.penalty,
+        "Standard errors": fit.cov_type,
+    }

@@ -1,7 +1,10 @@
 """Penalised regression when covariates are measured with error."""
 
-from mepenal import criteria, datasets, errors, exceptions, penalties
+from mepenal import criteria, datasets, errors, exceptions, penalties, tweedie
+from mepenal.models.known.calibration import Calibration
 from mepenal.models.known.corrected import CorrectedGLM
+from mepenal.models.known.laplace.local_polynomial import LocalPolynomial
+from mepenal.models.known.laplace.moments import ModifiedMoments
 from mepenal.models.known.quantile import OrthogonalQuantile
 from mepenal.models.known.simex import SIMEX
 from mepenal.models.penalized_glm import PenalizedGLM
@@ -15,7 +18,10 @@ __version__ = "0.1.0"
 __all__ = [
     "RIV",
     "SIMEX",
+    "Calibration",
     "CorrectedGLM",
+    "LocalPolynomial",
+    "ModifiedMoments",
     "OrthogonalQuantile",
     "PenalizedGLM",
     "Results",
@@ -26,4 +32,5 @@ __all__ = [
     "exceptions",
     "load",
     "penalties",
+    "tweedie",
 ]

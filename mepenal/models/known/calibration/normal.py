@@ -1,0 +1,134 @@
+"""First stages that are built from normal distributions, for any number of variables."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.exceptions import IdentificationError
+from mepenal.models.known.calibration.stage import (
+    Part,
+    Readings,
+    Stage,
+    orthonormal,
+    symmetric,
+    times,
+)
+from mepenal.models.known.size import ErrorSize
+
+#: Independent Laplace errors take a product of rules, which holds at most 64 normals.
+MOST_LAPLACE_ERRORS = 6
+
+
+class NormalStage(Stage):
+    """True values that are normal given the exact columns.
+
+    If the error is normal too, their conditional mean is the best linear predictor.
+
+    Parameters
+    ----------
+    readings : Readings
+    laplace : bool
+        False takes the error as normal, whatever its law.
+    """
+
+    constant = True
+
+    def __init__(self, readings: Readings, laplace: bool = False) -> None:
+        super().__init__(readings)
+        self.label = "normal true values" if laplace else "best linear predictor"
+        self.scales = _scale_mixture(readings.size) if laplace else [(1.0, 1.0)]
+        self.estimate_cov(readings.residual, readings.inflation)
+
+    def parts(self, params: Floats, size: ErrorSize, nudge: Floats) -> list[Part]:
+        scale, residual = self.readings.scale, self.residual - nudge
+        true_cov = symmetric(params, len(scale)) - size.mean / np.outer(scale, scale)
+        parts, logs = [], []
+        for share, factor in self.scales:
+            error = self.readings.error_cov(size) * factor
+            precision = np.linalg.inv(true_cov + error)
+            gain = error @ precision
+            parts.append(Part(1.0, times(-gain, residual), error - gain @ error))
+            if len(self.scales) > 1:
+                distance = np.einsum("ij,ij->i", times(precision, residual), residual)
+                logs.append(np.log(share) + (np.linalg.slogdet(precision)[1] - distance) / 2)
+        if not logs:
+            return parts
+        shares = np.exp(logs - np.max(logs, axis=0))
+        shares /= shares.sum(axis=0)
+        return [part._replace(share=share) for part, share in zip(parts, shares, strict=True)]
+
+
+class BerksonStage(Stage):
+    """True values that scatter round the assigned ones. Nothing is estimated."""
+
+    label = "Berkson error"
+
+    def __init__(self, readings: Readings, laplace: bool = False) -> None:
+        super().__init__(readings)
+        self.basis = readings.exact[:, :0]
+        self.scales = _scale_mixture(readings.size) if laplace else [(1.0, 1.0)]
+
+    def parts(self, params: Floats, size: ErrorSize, nudge: Floats) -> list[Part]:
+        still, error = np.zeros_like(self.residual), self.readings.error_cov(size)
+        return [Part(share, still, error * factor) for share, factor in self.scales]
+
+
+class ValidationStage(Stage):
+    """The true values where they are known, and elsewhere their regression in those rows.
+
+    The readings may be biased, and their error may depend on the true values.
+    """
+
+    def __init__(self, readings: Readings, truth: Floats) -> None:
+        super().__init__(readings)
+        self.known = ~np.isnan(truth).any(axis=1)
+        count, weights = int(self.known.sum()), readings.weights * self.known
+        self.label = f"regression in {count:,} validation rows"
+        gaps = (truth - readings.centre) / readings.scale - readings.values
+        self.gaps = np.where(self.known[:, None], gaps, 0)
+        columns = np.column_stack([np.ones(readings.nobs), readings.exact, readings.residual])
+        self.basis = orthonormal(columns, weights)
+        spare = count - columns.shape[1]
+        if self.basis.shape[1] < columns.shape[1] or spare <= truth.shape[1]:
+            raise IdentificationError(
+                f"The {count} rows with true values cannot fit their regression on "
+                f"{columns.shape[1]} columns: they are too few, or a column or level does not "
+                "vary among them. method='linear' needs only the error's variance from them."
+            )
+        self.fitted = self.basis @ ((self.basis.T * weights) @ self.gaps / readings.nobs)
+        self.residual = (self.gaps - self.fitted) * self.known[:, None]
+        self.estimate_cov(self.residual, count / spare, self.known)
+        self.residual *= np.sqrt(count / spare)
+
+    def parts(self, params: Floats, size: ErrorSize, nudge: Floats) -> list[Part]:
+        cov = symmetric(params, len(nudge))[None]
+        return [Part(self.known, self.gaps), Part(~self.known, self.fitted + nudge, cov)]
+
+
+def _scale_mixture(size: ErrorSize) -> list[tuple[Any, Any]]:
+    """Write a Laplace error as a mixture of normal ones: their shares, and factors for D.
+
+    The factor is exponential, or gamma for a mean of readings. One serves all the variables of
+    a multivariate error, and each independent error has its own.
+    """
+    from scipy.special import roots_genlaguerre
+
+    rules = []
+    count = 1 if size.dist == "multivariate_laplace" else len(size.names)
+    for readings in (np.ones((1, count)) * size.readings).T:
+        shapes, row = np.unique(readings, return_inverse=True)
+        row = row[:1] if len(shapes) == 1 else row
+        order = {1: 8, 2: 5, 3: 4}.get(count, 2)
+        nodes, weights = np.stack([roots_genlaguerre(order, m - 1) for m in shapes], axis=2)
+        rules.append(
+            zip((weights / weights.sum(axis=0))[:, row], (nodes / shapes)[:, row], strict=True)
+        )
+    mixture = []
+    for choice in product(*rules):
+        shares, factors = (np.broadcast_arrays(*values) for values in zip(*choice, strict=True))
+        mixture.append((np.prod(shares, axis=0), np.column_stack(factors)[:, :, None]))
+    return mixture

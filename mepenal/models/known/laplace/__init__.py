@@ -1,0 +1,1 @@
+"""Estimators that undo a Laplace error exactly, by a differential operator."""

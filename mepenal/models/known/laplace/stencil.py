@@ -1,0 +1,86 @@
+"""The operator that undoes a Laplace error, as weights on a function's nearby values.
+
+For a smooth m, ``E[m(Z) - sum S_jl d2m/dz_j dz_l / 2] = E m(X)`` under a multivariate Laplace
+error of covariance S. Independent errors take the product of one such operator a variable, and
+the mean of r readings takes the operator for ``S / r``, r times over.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.design.design import Design
+from mepenal.exceptions import DataError
+from mepenal.models.known.base import refuse_berkson
+from mepenal.models.known.size import ErrorSize
+
+#: From an offset, in steps of each variable, to its weight in all rows or in each.
+Stencil = dict[tuple[int, ...], Any]
+
+_MOST_POINTS = 1000
+
+
+def require_laplace(size: ErrorSize, model: str) -> None:
+    """Refuse an error that the operator would not undo."""
+    refuse_berkson(size)
+    if size.dist == "normal":
+        raise ValueError(
+            f"{model} is exact for Laplace error alone. State that law with dist='laplace' in "
+            "errors=; for normal error use Calibration or SIMEX."
+        )
+
+
+def step_sizes(design: Design, size: ErrorSize) -> Floats:
+    """Return each variable's step, which widens with the order of the highest derivative.
+
+    Rounding error then grows no more than a million times.
+    """
+    order = np.max(np.atleast_2d(size.readings), axis=0).sum()
+    order *= len(size.names) if size.dist == "laplace" and size.counts is None else 1
+    spread = design.measured.take().std(axis=0)
+    return np.where(spread > 0, spread, 1) * max(0.01, 1e-3 ** (1 / order))
+
+
+def stencil(size: ErrorSize, steps: Floats) -> Stencil:
+    """Return the operator by central differences. Its offsets do not depend on S."""
+    k = len(size.names)
+    entries = size.entries / (steps[size.first] * steps[size.second])
+    blocks = np.arange(k)[:, None] if size.dist == "laplace" else np.arange(len(size.params))[None]
+    result: Stencil = {(0,) * k: 1.0}
+    for block, readings in zip(blocks, (np.ones((1, len(blocks))) * size.readings).T, strict=True):
+        for reading in range(int(readings.max())):
+            factor: Stencil = defaultdict(float, {(0,) * k: 1.0})
+            for entry in block:
+                weight = entries[:, entry] * (reading < readings) / readings
+                for offset, multiple in _curvature(k, size.first[entry], size.second[entry]):
+                    factor[offset] = factor[offset] - multiple * weight
+            result = _compose(result, factor)
+    return result
+
+
+def _curvature(k: int, first: int, second: int) -> list[tuple[tuple[int, ...], float]]:
+    """Return the differences that one entry of S multiplies; a covariance counts twice."""
+    a, b = np.eye(k, dtype=int)[[first, second]]
+    if first == second:
+        pairs = [(a, 0.5), (-a, 0.5), (0 * a, -1.0)]
+    else:
+        pairs = [(a + b, 0.25), (-a - b, 0.25), (a - b, -0.25), (b - a, -0.25)]
+    return [(tuple(offset.tolist()), multiple) for offset, multiple in pairs]
+
+
+def _compose(left: Stencil, right: Stencil) -> Stencil:
+    result: Stencil = defaultdict(float)
+    for a, first in left.items():
+        for b, second in right.items():
+            offset = tuple(i + j for i, j in zip(a, b, strict=True))
+            result[offset] = result[offset] + first * second
+        if len(result) > _MOST_POINTS:
+            raise DataError(
+                f"So many mismeasured variables or readings need the moments at more than "
+                f"{_MOST_POINTS:,} points a row. Use CorrectedGLM or SIMEX."
+            )
+    return result

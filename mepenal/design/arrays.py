@@ -22,7 +22,8 @@ from mepenal.design.layout import INTERCEPT
 from mepenal.design.matrix import Matrix, name_of, numbered, read_matrix
 from mepenal.design.messages import listing, unknown_column
 from mepenal.design.outcome import read_outcome
-from mepenal.design.rows import read_extra, read_per_row, select_rows, subset
+from mepenal.design.partitioned import is_partitioned
+from mepenal.design.rows import design_fields, read_extra, read_per_row, select_rows, subset
 from mepenal.exceptions import DataError
 
 _PANDAS = (pd.Series, pd.DataFrame)
@@ -58,11 +59,14 @@ def from_arrays(
     if isinstance(endog, pd.DataFrame) and endog.shape[1] == 1:
         endog = endog.iloc[:, 0]
     given = (endog, mismeasured, exog, instruments, weights, groups, offset, exposure)
+    if is_partitioned(endog) or is_partitioned(exog):
+        raise TypeError("For a Dask DataFrame, use from_formula; or call .compute() first.")
     labels = next((each.index for each in given if isinstance(each, _PANDAS)), None)
     outcome, outcome_name = read_column(endog, "endog"), name_of(endog) or "y"
     nobs = len(outcome.values)
 
-    exog, carried = align(exog, labels, "exog"), {}
+    exog = align(exog, labels, "exog")
+    carried: dict[str, Floats] = {}
     if means or extra:
         exog, carried = _set_aside(exog, means or {}, extra)
     exact = read_matrix(exog, "exog", "x" if mismeasured is None else "z", nobs)
@@ -79,7 +83,8 @@ def from_arrays(
     for matrix in matrices.values():
         for name, mask in matrix.gaps().items():
             gaps[name] = gaps.get(name, False) | mask
-    rows, fields = select_rows(gaps, per_row, carried, missing, family, index)
+    rows, found = select_rows(gaps, per_row, carried, missing, family, index)
+    fields = design_fields(found)
     index = fields["index"]
     nobs = len(index)
     endog, event = read_outcome(subset(outcome.values, rows), outcome_name, family, index)

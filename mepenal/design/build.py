@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
-
-import pandas as pd
 
 from mepenal.core.families import Family
 from mepenal.design.arrays import from_arrays
-from mepenal.design.design import Design, Mismeasured
-from mepenal.design.expression import Categories
-from mepenal.design.factors import Factor
-from mepenal.design.formula import parse_formula
+from mepenal.design.builder import Builder, outcome_values
+from mepenal.design.design import Design
+from mepenal.design.factors import learn_factor
 from mepenal.design.frame import Frame
-from mepenal.design.instrumented import instrumented_roles
-from mepenal.design.layout import lay_out
-from mepenal.design.levels import find_levels, match_levels
+from mepenal.design.layout import factor_names
 from mepenal.design.outcome import read_outcome
-from mepenal.design.rows import read_extra, read_per_row, select_rows
-from mepenal.design.splitter import Splitter
-from mepenal.design.stated import stated_roles
-from mepenal.exceptions import FormulaError
+from mepenal.design.partitioned import is_partitioned, refuse
+from mepenal.design.rows import design_fields
+from mepenal.design.survey import from_partitions
 
 __all__ = ["from_arrays", "from_formula"]
 
@@ -41,6 +34,7 @@ def from_formula(
     mismeasured: Sequence[str] = (),
     means: Mapping[str, Sequence[str]] | None = None,
     extra: Sequence[str] = (),
+    partitioned: bool = False,
 ) -> Design:
     """Build a design from a formula.
 
@@ -64,60 +58,22 @@ def from_formula(
         Defines each key as a column: the mean of those of its readings that are present.
     extra : sequence of str
         Columns for `Design.extra`, which holds the readings too. They may have gaps.
+    partitioned : bool
+        Whether the model can be fitted to a Dask DataFrame.
     """
-    frame = Frame(data)
-    means = dict(means or {})
-    arguments = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
-    named = {role: name for role, name in arguments.items() if isinstance(name, str)}
-    carried = read_extra(frame, means, extra)
-    available = dict.fromkeys([*frame.names, *means]) if means else frame.names
-    reserved = [*named.values(), *(carried.keys() - means.keys())]
-    parsed = parse_formula(formula, available, instruments, reserved)
-
-    per_row = read_per_row(arguments, frame.index, frame, frame.labelled)
-    used = parsed.columns([(parsed.outcome,), *parsed.regressors, *parsed.instruments])
-    for name in means.keys() & used:
-        frame.define_mean(name, means[name])
-    frame.load(used)
-    rows, fields = select_rows(frame.missing, per_row, carried, missing, family, frame.index)
-    frame.keep(rows)
-    index = frame.index
-    outcome = _outcome_values(parsed.factor(parsed.outcome), frame)
-    endog, event = read_outcome(outcome, parsed.outcome, family, index)
-
-    regressors, excluded, learnt, notes = lay_out(parsed, frame)
-    fields["notes"] += notes
-    if not regressors.names:
-        raise FormulaError(f"The model has no columns. {' '.join(notes)}")
-    roles = Mismeasured.none(len(index))
-    if instruments:
-        roles = instrumented_roles(Splitter(parsed, frame, regressors, learnt), excluded)
-    elif mismeasured:
-        roles = stated_roles(Splitter(parsed, frame, regressors, learnt), list(mismeasured))
-    values = {name: each.values for name, each in learnt.items()}
-    offsets = {role: named[role] for role in ("offset", "exposure") if role in named}
-    return Design(
-        endog,
-        parsed.outcome,
-        regressors.encoder.table(frame, values),
-        regressors.names,
-        regressors.terms,
-        parsed.intercept,
-        roles,
-        excluded.encoder.table(frame, values),
-        excluded.names,
-        excluded.terms,
-        formula=formula,
-        event=event,
-        encoder=replace(regressors.encoder, means=means, per_row=offsets),
-        **fields,
+    per_row = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
+    builder = Builder(
+        formula, family, instruments, per_row, missing, mismeasured, dict(means or {}), extra
     )
-
-
-def _outcome_values(factor: Factor, frame: Frame) -> Any:
-    value = factor.run(frame, frame.index, learn=True)
-    if not isinstance(value, Categories):
-        return factor.as_column(value, frame.index)
-    values = factor.as_column(value.data, frame.index)
-    levels = find_levels(values)[1] if value.levels is None else list(value.levels)
-    return pd.Categorical.from_codes(match_levels(values, levels, factor.name), pd.Index(levels))
+    if is_partitioned(data) and hasattr(data, "columns"):
+        if not partitioned:
+            refuse("This model")
+        return from_partitions(builder, data)
+    frame = Frame(data)
+    parsed = builder.parse(frame.names)
+    fields = design_fields(builder.keep_usable(parsed, frame))
+    outcome, index = outcome_values(parsed, frame)[0], frame.index
+    endog, fields["event"] = read_outcome(outcome, parsed.outcome, family, index)
+    names = factor_names(parsed, frame)
+    learnt = {name: learn_factor(parsed.factor(name), frame, index) for name in names}
+    return builder.assemble(parsed, frame, learnt, endog, fields)

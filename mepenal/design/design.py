@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -122,6 +122,8 @@ class Design:
         Further columns by name, which may hold NaN: replicates, true values, error variances.
     index : pandas.Index or None
         The labels of the rows used.
+    positions : ndarray or None
+        Where those rows are in the user's data; None if none was dropped.
     n_dropped : int
         The number of rows dropped.
     formula : str or None
@@ -149,6 +151,7 @@ class Design:
     offset: Floats | None = None
     extra: Mapping[str, Floats] = field(default_factory=dict)
     index: Any = None
+    positions: Ints | None = None
     n_dropped: int = 0
     formula: str | None = None
     event: str | None = None
@@ -159,6 +162,23 @@ class Design:
     def nobs(self) -> int:
         """The number of rows used."""
         return len(self.endog)
+
+    @property
+    def n_groups(self) -> int | None:
+        """The number of clusters, if there are any."""
+        return None if self.groups is None else int(self.groups.max()) + 1
+
+    @property
+    def head(self) -> Design:
+        """Some rows that are in memory: all of them, unless they are in a Dask DataFrame."""
+        return self
+
+    def reduce(self, function: Callable[[Design], Any]) -> Any:
+        """Add up a function of the partitions of the rows. In memory there is one."""
+        return function(self)
+
+    def require_rows(self, purpose: str) -> None:
+        """Refuse a purpose if the rows are not in memory."""
 
     @property
     def measured(self) -> Table:
@@ -219,4 +239,5 @@ class Design:
             offset=None if self.offset is None else self.offset[rows],
             extra={name: values[rows] for name, values in self.extra.items()},
             index=None,
+            positions=None,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -269,7 +269,7 @@ def _is_summary(value: Any, nobs: int) -> bool:
     return np.shape(value)[:1] != (nobs,) and np.asarray(value).dtype.kind in "fiub"
 
 
-def _functions(code: str) -> Mapping[str, Any]:
+def _functions(code: str) -> dict[str, Any]:
     if not any(name in code for name in _CONTRASTS):
         return _FUNCTIONS
     import patsy

@@ -147,30 +147,48 @@ class Learnt:
     values: Floats
     suffixes: dict[bool, Sequence[str]]
 
+    @classmethod
+    def numeric(cls, factor: Factor, matrix: Floats) -> Learnt:
+        """Describe a factor whose values are numbers."""
+        factor.width = width = matrix.shape[1]
+        suffixes = [""] if width == 1 else [f"[{j}]" for j in range(width)]
+        return cls(factor, matrix, {True: suffixes, False: suffixes})
+
 
 def learn_factor(factor: Factor, data: Any, index: pd.Index) -> Learnt:
     """Evaluate a new factor, and fill in its state, levels and coding."""
+    values, declared, is_categorical = first_values(factor, data, index)
+    if is_categorical:
+        return learn_levels(factor, values, declared, len(index))
+    return Learnt.numeric(factor, values)
+
+
+def first_values(factor: Factor, data: Any, index: pd.Index) -> tuple[Any, Categories | None, bool]:
+    """Return a new factor's values, what any ``C()`` says of them, and if they are categorical."""
     value = factor.run(data, index, learn=True)
     _check_by_row(factor, value, data, index)
-    declared = isinstance(value, Categories)
-    value, contrast, listed = value if declared else (value, None, None)
-    if declared or not _is_matrix(value):
+    if isinstance(value, Categories):
+        values = factor.as_column(value.data, index)
+        if is_numeric(values) and values.dtype.kind == "f":
+            check_finite(values, factor.name, index)
+        return values, value, True
+    if not _is_matrix(value):
         value = factor.as_column(value, index)
-    if not declared and (_is_matrix(value) or (is_numeric(value) and value.dtype != bool)):
-        matrix = factor.as_matrix(value, index)
-        factor.width = width = matrix.shape[1]
-        suffixes = [""] if width == 1 else [f"[{j}]" for j in range(width)]
-        return Learnt(factor, matrix, {True: suffixes, False: suffixes})
+        if not is_numeric(value) or value.dtype == bool:
+            return value, None, True
+    return factor.as_matrix(value, index), None, False
 
-    codes, levels = find_levels(value)
-    if is_numeric(value) and value.dtype.kind == "f":
-        check_finite(value, factor.name, index)
-    if not declared and not isinstance(value.dtype, pd.CategoricalDtype):
-        check_categorical(levels, len(index), factor.name)
+
+def learn_levels(factor: Factor, values: Any, declared: Categories | None, nobs: int) -> Learnt:
+    """Fill in the levels and coding of a categorical factor in a model of `nobs` rows."""
+    codes, levels = find_levels(values)
+    if declared is None and not isinstance(values.dtype, pd.CategoricalDtype):
+        check_categorical(levels, nobs, factor.name)
+    _, contrast, listed = declared or Categories(values)
     try:
         if listed is not None:
             listed = list(listed)
-            used, codes = np.unique(match_levels(value, listed, factor.name), return_inverse=True)
+            used, codes = np.unique(match_levels(values, listed, factor.name), return_inverse=True)
             levels = [listed[i] for i in used]
         factor.levels = [plain_level(level) for level in levels]
         return Learnt(factor, codes, _learn_coding(factor, levels, contrast))

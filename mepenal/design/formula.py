@@ -47,6 +47,11 @@ class Formula:
     mismeasured: set[str] = field(default_factory=set)
     brackets: list[tuple[Sum, Sum]] = field(default_factory=list)
 
+    @property
+    def used(self) -> list[str]:
+        """All the columns that the formula reads, perhaps with repeats."""
+        return self.columns([(self.outcome,), *self.regressors, *self.instruments])
+
     def columns(self, terms: Iterable[Term]) -> list[str]:
         """Return the columns that some terms read, in order, perhaps with repeats."""
         names = [name for term in terms for name in term]

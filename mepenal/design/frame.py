@@ -22,6 +22,7 @@ from mepenal.design.columns import (
     read_column,
 )
 from mepenal.design.messages import unknown_column
+from mepenal.design.partitioned import is_partitioned
 from mepenal.exceptions import DataError
 
 # pandas takes as long to hand over one column as a block of adjacent ones.
@@ -185,6 +186,11 @@ def _labels(data: Any) -> list[Any]:
         return list(data)
     if isinstance(data, np.ndarray) and data.dtype.names:
         return list(data.dtype.names)
+    if is_partitioned(data):
+        raise ValueError(
+            "A Dask DataFrame can only be fitted. To predict for one, use "
+            "data.map_partitions(results.predict)."
+        )
     if hasattr(data, "to_pandas") and hasattr(data, "columns"):
         return list(getattr(data, "column_names", data.columns))
     raise TypeError(

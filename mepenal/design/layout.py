@@ -10,7 +10,7 @@ import numpy as np
 from mepenal.core.terms import Terms
 from mepenal.design.coding import Coder, Product, check_size, column_names, width
 from mepenal.design.encoder import Encoder
-from mepenal.design.factors import Learnt, learn_factor
+from mepenal.design.factors import Learnt
 from mepenal.design.formula import Formula
 from mepenal.design.frame import Frame
 from mepenal.design.parents import find_parents
@@ -56,23 +56,21 @@ class Layout:
                 start += width(product, self.encoder.factors)
 
 
-def lay_out(
-    formula: Formula, frame: Frame
-) -> tuple[Layout, Layout, dict[str, Learnt], tuple[str, ...]]:
-    """Return the regressors, the instruments, their factors, and notes on terms left out."""
-    terms = formula.regressors + formula.instruments
+def factor_names(formula: Formula, frame: Frame) -> list[str]:
+    """Return the factors of the terms that are more than a numeric column."""
     plain = frame.numeric_names().difference(formula.expressions)
-    built = [term for term in terms if len(term) > 1 or term[0] not in plain]
-    learnt = {
-        name: learn_factor(formula.factor(name), frame, frame.index)
-        for name in dict.fromkeys(name for term in built for name in term)
-    }
-    factors = {name: each.factor for name, each in learnt.items()}
+    terms = formula.regressors + formula.instruments
+    built = (term for term in terms if len(term) > 1 or term[0] not in plain)
+    return list(dict.fromkeys(name for term in built for name in term))
 
-    # A numeric column's own term decides how its interactions with categories are coded.
-    relevant = {*built, *zip(learnt)}
-    regressors = [term for term in formula.regressors if term in relevant] if built else []
-    instruments = [term for term in formula.instruments if term in relevant] if built else []
+
+def lay_out(
+    formula: Formula, learnt: Mapping[str, Learnt], nobs: int
+) -> tuple[Layout, Layout, tuple[str, ...]]:
+    """Return the regressors, the instruments, and notes on terms left out."""
+    factors = {name: each.factor for name, each in learnt.items()}
+    regressors = [term for term in formula.regressors if term[0] in learnt]
+    instruments = [term for term in formula.instruments if term[0] in learnt]
     coded = Coder(factors, formula.intercept).code(regressors)
     constant = formula.constant_instrument and not any(
         all(factors[name].levels is not None for name in term) for term in regressors
@@ -80,8 +78,11 @@ def lay_out(
     coder = Coder(factors, formula.intercept or constant)
     coder.code(t for t in regressors if formula.mismeasured.isdisjoint(formula.columns([t])))
     coded |= coder.code(instruments)
-    coded = {term: coded[term] for term in built}
-    check_size(list(coded.items()), factors, len(frame.index))
+    # A numeric column's own term bears on how its interactions are coded, but needs no building.
+    for name, factor in factors.items():
+        if factor.levels is None and name not in formula.expressions:
+            coded.pop((name,), None)
+    check_size(list(coded.items()), factors, nobs)
 
     notes = tuple(
         f"{':'.join(term)} is left out: a factor in it is constant in the rows used."
@@ -91,7 +92,6 @@ def lay_out(
     return (
         _layout(formula, formula.regressors, formula.intercept, coded, learnt),
         _layout(formula, formula.instruments, constant, coded, learnt),
-        learnt,
         notes,
     )
 

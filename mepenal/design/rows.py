@@ -41,6 +41,12 @@ def read_per_row(
     return columns
 
 
+class NoRows(DataError):
+    """No row can be used. `n_zero` of them have a weight of zero."""
+
+    n_zero = 0
+
+
 def select_rows(
     gaps: Mapping[str, Flags],
     per_row: Mapping[str, Column],
@@ -49,53 +55,83 @@ def select_rows(
     family: Family,
     index: pd.Index,
 ) -> tuple[Flags | None, dict[str, Any]]:
-    """Return the mask of the rows to use, None for all, and the `Design` fields that follow."""
-    rows, fields = _complete_rows(gaps, per_row, missing, index)
-    fields["index"] = index = subset(index, rows)
+    """Return the mask of the rows to use, None for all, and what `design_fields` needs of them."""
     if "exposure" in per_row and family.link != "log":
         raise ValueError("exposure needs a log link, as in family='poisson'. Use offset instead.")
-    fields["offset"] = total_offset(per_row, rows, index)
+    rows, n_zero = _usable_rows(dict(gaps), per_row, missing, index)
+    kept = subset(index, rows)
+    found = {
+        "index": kept,
+        "positions": None if rows is None else np.flatnonzero(rows),
+        "n_dropped": len(index) - len(kept),
+        "n_zero": n_zero,
+        "offset": total_offset(per_row, rows, kept),
+        "extra": {name: subset(values, rows) for name, values in extra.items()},
+    }
+    for name, values in found["extra"].items():
+        check_finite(np.where(np.isnan(values), 0, values), name, kept)
     if "weights" in per_row:
-        weights = _positive(per_row["weights"], rows, "weights", index)
-        weights = weights / weights.max()
-        fields["weights"] = weights / weights.mean()
+        found["weights"] = _positive(per_row["weights"], rows, "weights", kept)
     if "groups" in per_row:
-        fields["groups"] = _cluster_codes(per_row["groups"], rows, index)
-    fields["extra"] = {name: subset(values, rows) for name, values in extra.items()}
-    for name, values in fields["extra"].items():
-        check_finite(np.where(np.isnan(values), 0, values), name, index)
-    return rows, fields
+        found["groups"] = _cluster_labels(per_row["groups"], rows, kept)
+    return rows, found
 
 
-def _complete_rows(
-    gaps: Mapping[str, Flags], per_row: Mapping[str, Column], missing: str, index: pd.Index
-) -> tuple[Flags | None, dict[str, Any]]:
+def design_fields(found: Mapping[str, Any]) -> dict[str, Any]:
+    """Scale the weights and code the clusters, given all of a model's rows."""
+    fields = dict(found)
+    fields["notes"] = zero_weight_notes(fields.pop("n_zero"))
+    if "weights" in fields:
+        weights = fields["weights"] / fields["weights"].max()
+        fields["weights"] = weights / weights.mean()
+    if "groups" in fields:
+        fields["groups"], labels = find_levels(fields["groups"])
+        check_clusters(labels)
+    return fields
+
+
+def zero_weight_notes(count: int) -> tuple[str, ...]:
+    """Return the summary's note on rows of no weight, if there are any."""
+    return (f"Rows dropped for a weight of zero: {count:,}.",) if count else ()
+
+
+def check_clusters(labels: Sequence[Any]) -> None:
+    """Refuse a single cluster."""
+    if len(labels) < 2:
+        raise DataError(
+            f"groups has only one cluster, {labels[0]!r}, and clustered standard errors need "
+            "several. Leave groups out, or give other labels."
+        )
+
+
+def _usable_rows(
+    gaps: dict[str, Flags], per_row: Mapping[str, Column], missing: str, index: pd.Index
+) -> tuple[Flags | None, int]:
     if missing not in ("drop", "raise"):
         raise ValueError(f"missing must be 'drop' or 'raise', not {missing!r}.")
-    gaps = dict(gaps)
     for role, column in per_row.items():
         if column.missing is not None and role != "groups":
-            gaps[role] = column.missing
+            gaps[role] = gaps.get(role, False) | column.missing
     if gaps and missing == "raise":
         name, mask = next(iter(gaps.items()))
         raise DataError(
             f"There are missing values in {listing(gaps)}; the first of {name} is in row "
             f"{row_label(index, int(mask.argmax()))}. Fill them in, or use missing='drop'."
         )
-    dropped, notes = any_of(gaps), []
+    n_zero = 0
     if "weights" in per_row:
         zero = as_floats(per_row["weights"], "weights") == 0
-        if zero.any():
-            notes.append(f"Of the rows dropped, {zero.sum():,} have a weight of zero.")
+        if n_zero := int(zero.sum()):
             gaps["weights"] = gaps.get("weights", False) | zero
-            dropped = any_of(gaps)
-    n_dropped = 0 if dropped is None else int(dropped.sum())
-    if n_dropped == len(index):
+    dropped = any_of(gaps)
+    if not len(index) or (dropped is not None and dropped.all()):
         worst = sorted(gaps, key=lambda name: -gaps[name].sum())
         counts = listing((f"{name} ({gaps[name].sum():,})" for name in worst), 5)
         cause = f" Rows that cannot be used, by column: {counts}." if gaps else ""
-        raise DataError(f"The data have no complete rows.{cause}")
-    return None if dropped is None else ~dropped, {"n_dropped": n_dropped, "notes": tuple(notes)}
+        error = NoRows(f"The data have no complete rows.{cause}")
+        error.n_zero = n_zero
+        raise error
+    return None if dropped is None else ~dropped, n_zero
 
 
 def any_of(masks: Mapping[str, Flags]) -> Flags | None:
@@ -142,24 +178,22 @@ def _positive(column: Column, rows: Flags | None, role: str, index: pd.Index) ->
     return values
 
 
-def _cluster_codes(column: Column, rows: Flags | None, index: pd.Index) -> Floats:
+def _cluster_labels(column: Column, rows: Flags | None, index: pd.Index) -> Any:
     if column.missing is not None and (unlabelled := subset(column.missing, rows)).any():
         raise DataError(
             f"groups has missing cluster labels, first in row "
             f"{row_label(index, int(unlabelled.argmax()))}. Label or remove those rows."
         )
-    codes, labels = find_levels(subset(column.values, rows))
-    if len(labels) < 2:
-        raise DataError(
-            f"groups has only one cluster, {labels[0]!r}, and clustered standard errors need "
-            "several. Leave groups out, or give other labels."
-        )
-    return codes
+    return subset(column.values, rows)
+
+
+def carried_columns(means: Mapping[str, Sequence[str]], extra: Sequence[str]) -> list[str]:
+    """Name the columns that a known-error model carries beside its regressors."""
+    return list(dict.fromkeys([*extra, *(name for each in means.values() for name in each)]))
 
 
 def read_extra(
     frame: Frame, means: Mapping[str, Sequence[str]], extra: Sequence[str]
 ) -> dict[str, Floats]:
-    """Read the columns that a known-error model carries beside its regressors."""
-    names = dict.fromkeys([*extra, *(name for readings in means.values() for name in readings)])
-    return {name: as_floats(frame.read(name), name) for name in names}
+    """Read those columns, with NaN where they are missing."""
+    return {name: as_floats(frame.read(name), name) for name in carried_columns(means, extra)}

@@ -1,0 +1,121 @@
+"""The steps from a formula and rows to a `Design`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from mepenal.core.arrays import Floats
+from mepenal.core.families import Family
+from mepenal.design.design import Design, Mismeasured
+from mepenal.design.expression import Categories
+from mepenal.design.factors import Learnt
+from mepenal.design.formula import Formula, parse_formula
+from mepenal.design.frame import Frame
+from mepenal.design.instrumented import instrumented_roles
+from mepenal.design.layout import lay_out
+from mepenal.design.levels import find_levels, match_levels
+from mepenal.design.rows import carried_columns, read_extra, read_per_row, select_rows
+from mepenal.design.splitter import Splitter
+from mepenal.design.stated import stated_roles
+from mepenal.exceptions import FormulaError
+
+
+@dataclass
+class Builder:
+    """The arguments of `from_formula` but for the data, so that they serve any set of rows."""
+
+    text: str
+    family: Family
+    instruments: bool
+    per_row: Mapping[str, Any]
+    missing: str
+    stated: Sequence[str]
+    means: Mapping[str, Sequence[str]]
+    extra: Sequence[str]
+
+    @property
+    def named(self) -> dict[str, str]:
+        """The columns that are named as weights, groups, offset or exposure."""
+        return {role: name for role, name in self.per_row.items() if isinstance(name, str)}
+
+    @property
+    def reserved(self) -> list[str]:
+        """The columns that are read for other uses than the formula's."""
+        return [*self.named.values(), *carried_columns(self.means, self.extra)]
+
+    def parse(self, columns: Collection[str]) -> Formula:
+        """Read the formula against the data's columns."""
+        available = dict.fromkeys([*columns, *self.means]) if self.means else columns
+        reserved = set(self.reserved).difference(self.means)
+        return parse_formula(self.text, available, self.instruments, reserved)
+
+    def keep_usable(self, formula: Formula, frame: Frame) -> dict[str, Any]:
+        """Load the columns used and drop incomplete rows. Return what `select_rows` finds."""
+        carried = read_extra(frame, self.means, self.extra)
+        per_row = read_per_row(self.per_row, frame.index, frame, frame.labelled)
+        used = formula.used
+        for name in self.means.keys() & used:
+            frame.define_mean(name, self.means[name])
+        frame.load(used)
+        rows, fields = select_rows(
+            frame.missing, per_row, carried, self.missing, self.family, frame.index
+        )
+        frame.keep(rows)
+        return fields
+
+    def assemble(
+        self,
+        formula: Formula,
+        frame: Frame,
+        learnt: Mapping[str, Learnt],
+        endog: Floats,
+        fields: Mapping[str, Any],
+    ) -> Design:
+        """Build the columns from their evaluated factors, and find their roles."""
+        regressors, excluded, notes = lay_out(formula, learnt, len(endog))
+        if not regressors.names:
+            raise FormulaError(f"The model has no columns. {' '.join(notes)}")
+        roles, splitter = Mismeasured.none(len(endog)), Splitter(formula, frame, regressors, learnt)
+        if self.instruments:
+            roles = instrumented_roles(splitter, excluded)
+        elif self.stated:
+            roles = stated_roles(splitter, list(self.stated))
+        values = {name: each.values for name, each in learnt.items()}
+        offsets = {
+            role: name for role, name in self.named.items() if role in ("offset", "exposure")
+        }
+        return Design(
+            endog,
+            formula.outcome,
+            regressors.encoder.table(frame, values),
+            regressors.names,
+            regressors.terms,
+            formula.intercept,
+            roles,
+            excluded.encoder.table(frame, values),
+            excluded.names,
+            excluded.terms,
+            formula=self.text,
+            encoder=replace(regressors.encoder, means=self.means, per_row=offsets),
+            **{**fields, "notes": fields["notes"] + notes},
+        )
+
+
+def outcome_values(formula: Formula, frame: Frame) -> tuple[Any, dict[str, Any]]:
+    """Return the outcome as a column, and what its code learnt from these rows."""
+    factor = formula.factor(formula.outcome)
+    value = factor.run(frame, frame.index, learn=True)
+    if not isinstance(value, Categories):
+        return factor.as_column(value, frame.index), factor.state
+    values = factor.as_column(value.data, frame.index)
+    try:
+        levels = pd.Index(find_levels(values)[1] if value.levels is None else value.levels)
+        dtype = pd.CategoricalDtype(levels)
+    except (TypeError, ValueError) as error:
+        raise FormulaError(f"Cannot code {factor.name}: {error}.") from error
+    codes = match_levels(values, levels.tolist(), factor.name)
+    return pd.Categorical.from_codes(codes, dtype=dtype), factor.state

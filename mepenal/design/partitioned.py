@@ -1,0 +1,121 @@
+"""A design whose rows stay in the partitions of a Dask DataFrame."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from mepenal.design.design import Design
+
+T = TypeVar("T")
+
+# So many sums are added in one task.
+_FAN_IN = 8
+
+
+def is_partitioned(data: Any) -> bool:
+    """Whether data are a Dask collection; Dask itself is not imported."""
+    return hasattr(type(data), "to_delayed")
+
+
+def refuse(purpose: str = "This method") -> NoReturn:
+    """Say that something cannot be done on a Dask DataFrame."""
+    raise ValueError(
+        f"{purpose}: not available for a Dask DataFrame, as the rows must be in memory. Fit the "
+        "model to data.compute(), or to a sample: data.sample(frac=0.01).compute()."
+    )
+
+
+class Elsewhere:
+    """Stands for an array or table of all the rows, and refuses to be read."""
+
+    def __init__(self, width: int = 1) -> None:
+        self.width = width
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        refuse()
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        refuse()
+
+    __array__ = __len__ = __iter__ = __getitem__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = _refuse
+
+
+@dataclass(frozen=True)
+class PartitionedDesign(Design):
+    """The names, terms and roles of a design. Each of its arrays is an `Elsewhere`.
+
+    Attributes
+    ----------
+    frames : sequence of Delayed
+        The partitions.
+    read : Delayed
+        A function from a partition to its design, or to None if it has no complete row.
+    first : Design
+        A few of the rows, in memory.
+    counts : tuple
+        The numbers of rows used and of clusters.
+    """
+
+    frames: Sequence[Any] = ()
+    read: Any = None
+    first: Any = None
+    counts: tuple[int, int | None] = (0, None)
+
+    @property
+    def nobs(self) -> int:
+        return self.counts[0]
+
+    @property
+    def n_groups(self) -> int | None:
+        return self.counts[1]
+
+    @property
+    def head(self) -> Design:
+        return self.first
+
+    def reduce(self, function: Callable[[Design], Any]) -> Any:
+        import dask
+
+        apply = dask.delayed(partial(_apply, function), pure=False)
+        return tree_reduce([apply(self.read, frame) for frame in self.frames], _add)
+
+    def require_rows(self, purpose: str) -> None:
+        refuse(purpose)
+
+    def as_exact(self) -> Design:
+        import dask
+
+        read = dask.delayed(_exact_reader, pure=False)(self.read)
+        return replace(super().as_exact(), read=read, first=self.first.as_exact())
+
+
+def tree_reduce(tasks: Sequence[Any], merge: Callable[..., Any]) -> Any:
+    """Compute delayed values, merging neighbours on the workers until one is left."""
+    import dask
+
+    while len(tasks) > 1:
+        starts = range(0, len(tasks), _FAN_IN)
+        tasks = [dask.delayed(merge, pure=False)(*tasks[i : i + _FAN_IN]) for i in starts]
+    return tasks[0].compute()
+
+
+def _apply(function: Callable[[Design], T], read: Callable[[Any], Any], frame: Any) -> T | None:
+    part = read(frame)
+    return None if part is None else function(part)
+
+
+def _add(*parts: Any) -> Any:
+    present = [part for part in parts if part is not None]
+    # Some sums add in place, and a task may not change its inputs.
+    return sum(present[1:], copy.deepcopy(present[0])) if present else None
+
+
+def _exact_reader(read: Callable[[Any], Any]) -> Callable[[Any], Design | None]:
+    return partial(_apply, Design.as_exact, read)

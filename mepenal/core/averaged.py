@@ -7,7 +7,7 @@ and M2, and V is the outcome's variance. Each loss has the score ``a (y - M0)``,
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,18 +139,8 @@ class AveragedLogit(AveragedBinomial):
         if np.ndim(self.s2):
             return _log_logistic_normal(eta, self.s2)
         out = np.empty((4, np.size(eta)))
-        _read_table(*self._table, np.ascontiguousarray(eta, dtype=float).ravel(), out)
+        _read_table(*_table(float(self.s2)), np.ascontiguousarray(eta, dtype=float).ravel(), out)
         return out.reshape(4, *np.shape(eta))
-
-    @cached_property
-    def _table(self) -> tuple[Floats, float, float]:
-        """Quintic pieces of log M0, out to where it is a straight line; their start and width."""
-        reach = 30 + 6 * np.sqrt(self.s2) + self.s2 / 2
-        step = 0.2 * np.sqrt(1 + self.flattening * self.s2)
-        count = int(reach / step)
-        knots = step * np.arange(-count, count + 1) - self.s2 / 2
-        ends = _log_logistic_normal(knots, self.s2)[:3].T * [1, step, step**2]
-        return np.hstack([ends[:-1], ends[1:]]) @ _HERMITE, knots[0], step
 
 
 class AveragedLogLink(Averaged):
@@ -255,6 +245,16 @@ def _log_logistic_normal(eta: Floats, s2: Any) -> Floats:
     third = (density * (t**2 - 1) * precision**2) @ _SHARES / mean - first * (3 * second + first**2)
     sign = 1 - 2 * low
     return np.array([np.log(mean) + low * (eta + s2 / 2), low + sign * first, second, sign * third])
+
+
+@lru_cache(maxsize=8)
+def _table(s2: float) -> tuple[Floats, float, float]:
+    """Return quintic pieces of log M0, out to where it is straight; their start and width."""
+    step = 0.2 * np.sqrt(1 + AveragedLogit.flattening * s2)
+    count = int((30 + 6 * np.sqrt(s2) + s2 / 2) / step)
+    knots = step * np.arange(-count, count + 1) - s2 / 2
+    ends = _log_logistic_normal(knots, s2)[:3].T * [1, step, step**2]
+    return np.hstack([ends[:-1], ends[1:]]) @ _HERMITE, knots[0], step
 
 
 @compiled

@@ -121,7 +121,7 @@ class _Finish:
         if recipe.weighting == "iterated":
             equations = method.linearize(solution)
         else:
-            objective = recipe.objective(method, solution, self.stage)
+            objective = recipe.objective(method, solution, self.stage, pilot.weight)
             equations = objective.linearize(objective.start._replace(coef=coef))
         cov, notes = _covariance(self.stage, self.basis, equations, selection.curvature)
         result = self._report(selection.params, s2, True, cov, notes)

@@ -70,6 +70,8 @@ class Pilot(NamedTuple):
     loss: StagedLoss
     method: Method
     solution: Solution
+    #: The weights of the thesis's objective.
+    weight: Floats | None = None
 
 
 def choose(regression: Regression, stage: Stage, recipe: Recipe) -> tuple[Selection, Pilot]:
@@ -113,16 +115,18 @@ def fit_pilot(regression: Regression, stage: Stage, recipe: Recipe) -> Pilot:
     if recipe.likelihood or recipe.shape is not None:
         s2, method = method.mean_s2(solution), recipe.method(method.problem)
         solution = method.solve(method.start(solution.coef, s2), not complete, tolerance / 100)
+    weight = None
     if recipe.weighting == "iterated":
         held = method.hold(solution)
         if regression.options.refit and type(method) is Iterated:
             held = held._replace(family=_for_ranking(method.family(solution.state), regression))
     else:
-        held = recipe.objective(method, solution, stage).hold()
+        objective = recipe.objective(method, solution, stage)
+        held, weight = objective.hold(), objective.weight
     loss = StagedLoss(basis, matrix, stage, held)
     if complete:
         loss.full_fit = loss.refit(np.ones((1, basis.width), dtype=bool), solution.coef[None])
-    return Pilot(loss, method, solution)
+    return Pilot(loss, method, solution, weight)
 
 
 def _for_ranking(family: Averaged, regression: Regression) -> Averaged:

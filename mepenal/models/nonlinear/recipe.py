@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mepenal.core.arrays import Floats
 from mepenal.core.families import Family
 from mepenal.core.options import Options
 from mepenal.criteria import CV
@@ -102,14 +103,18 @@ class Recipe:
             return Iterated(problem)
         return NonNormal(problem, self.shape, np.random.default_rng(self.seed))
 
-    def objective(self, method: Method, default: Solution, stage: Stage) -> Objective:
-        """Return the thesis's objective, with the weights of its last step."""
+    def objective(
+        self, method: Method, default: Solution, stage: Stage, weight: Floats | None = None
+    ) -> Objective:
+        """Return the thesis's objective, with the weights of its last step unless given."""
         assert isinstance(method, Iterated)
         integrators = [method.integrator] if isinstance(method, NonNormal) else []
         if self.shape is not None and integrators[0].sampled:
             rng = np.random.default_rng([self.seed, 1])
             integrators.append(Integrator(method.problem, self.shape, rng))
         objective = Objective(method, default, stage.measured, stage.scale, integrators)
-        if self.weighting == "two-step":
+        if weight is not None:
+            objective.weight = weight
+        elif self.weighting == "two-step":
             objective.reweight(objective.solve(objective.start))
         return objective

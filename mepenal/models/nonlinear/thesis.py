@@ -21,6 +21,8 @@ from mepenal.models.nonlinear.problem import Linearized, Point, difference, row_
 
 # Keeps finite differences clear of the bounds on the latent variances.
 _MARGIN = 1e-4
+# A linear predictor with this standard deviation is on its way to infinity.
+_DIVERGED = 50.0
 
 
 class Objective:
@@ -72,9 +74,13 @@ class Objective:
         second = first * self.measured + (mean[:, None] * at.residuals - cross) * self.scale
         return np.hstack([first, second])
 
+    def sided(self, at: Point) -> Floats:
+        """Return rho for each side of the quadratic form, or once if they are the same."""
+        return np.array([self.residuals(at, side) for side in self.sides])
+
     def rows(self, at: Point) -> Floats:
         """Return each row's share of the objective, as a column."""
-        sides = [self.residuals(at, side) for side in self.sides]
+        sides = self.sided(at)
         return row_dots(sides[0] @ self.weight, sides[-1])[:, None] / 2
 
     def mean_s2(self, solution: Solution) -> float:
@@ -116,8 +122,10 @@ class Objective:
 
     def solve(self, start: Solution) -> Solution:
         """Descend to a local minimum, restarting with a fresh scale until it stays put."""
-        for _ in range(8):
+        for _ in range(5):
             start = self._descend(start)
+            if np.std(self.problem.exog @ start.coef) > _DIVERGED:
+                return start._replace(converged=False)
             if start.converged:
                 break
         return start
@@ -145,7 +153,7 @@ class Objective:
         reach = 5 / np.linalg.norm(to_coef, axis=0)
         lower = np.r_[-reach, (self.lower - start.state) / to_state]
         upper = np.r_[reach, (self.upper - start.state) / to_state]
-        limits = {"gtol": 1e-4, "ftol": 1e-14, "maxiter": 60}
+        limits = {"gtol": 1e-4, "ftol": 1e-14, "maxiter": 25}
         found = minimize(
             objective,
             0 * lower,
@@ -166,12 +174,13 @@ class _HeldObjective(Family):
         return self.objective.problem.family.predictor(mean)
 
     def information(self, eta: Floats) -> Floats:
-        objective = self.objective
-        slope = difference(
-            lambda at: objective.residuals(at, objective.sides[0]), self.at._replace(eta=eta), "eta"
-        )
-        return row_dots(slope @ objective.weight, slope)
+        return self.loss(self.objective.problem.y, eta).curvature
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
-        rows, at = self.objective.rows, self.at._replace(eta=np.minimum(eta, 100.0))
-        return RowLoss(rows(at)[:, 0], -difference(rows, at, "eta")[:, 0], self.information(at.eta))
+        if np.std(eta - self.objective.problem.offset) > _DIVERGED:  # This ends the path.
+            return RowLoss(np.full(len(y), 1e150), np.zeros(len(y)), np.zeros(len(y)))
+        objective, at = self.objective, self.at._replace(eta=np.minimum(eta, 100.0))
+        rho, slope = objective.sided(at), difference(objective.sided, at, "eta")
+        weighted, pulls = rho @ objective.weight, slope @ objective.weight
+        score = -row_dots(pulls, rho[::-1]).mean(axis=0)
+        return RowLoss(row_dots(weighted[0], rho[-1]) / 2, score, row_dots(pulls[0], slope[0]))

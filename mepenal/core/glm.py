@@ -15,6 +15,8 @@ from mepenal.core.sandwich import Meat
 from mepenal.core.smooth import Point, SmoothLoss
 from mepenal.core.table import Table
 
+_ROWS_PER_COLUMN = 5
+
 
 class GLMLoss(SmoothLoss):
     """Half the mean deviance, with the weights and clusters of the basis's sample.
@@ -109,6 +111,21 @@ class GLMLoss(SmoothLoss):
         moves = np.abs(self.basis.params(direction)) * sample.spread
         moves[: int(sample.intercept)] = 0.0
         return (moves > 1e-3 * moves.max()).nonzero()[0]
+
+    @cached_property
+    def design_effect(self) -> float | None:
+        effect = super().design_effect
+        if effect is None:
+            return None
+        rows = self.family.loss(self.endog, self.predictor(self.full_fit.coefs[0]))
+        if (
+            self.mean(rows.curvature) ** 2 / self.mean(rows.curvature**2) * self.nobs
+            > _ROWS_PER_COLUMN * self.basis.width
+        ):
+            return effect
+        # A few rows carry the fit, as large counts do, and their residuals are all but zero.
+        pearson = self.mean(rows.score**2 / np.maximum(rows.curvature, 1e-100))
+        return max(effect, min(pearson, 1.0))
 
     def first_stage_share(self, values: Floats, rows: RowLoss, coef: Floats) -> Floats | None:
         """Return what a first stage adds to the rows' scores along some directions, if any.

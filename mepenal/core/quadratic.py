@@ -12,8 +12,8 @@ from mepenal.core.linalg import cholesky, cholesky_solve
 from mepenal.core.loss import Fits, Loss, Shrinkage
 from mepenal.core.sweep import sweep_fits
 
-# Beyond this many columns, one factorisation is quicker than sweeping them in.
-_MOST_SWEPT = 48
+# A smaller pivot marks a column that nearly repeats others, which sweeping passes over.
+_DISTINCT = 1e-5
 # Among many columns, the path runs on three for each that may enter, and looks this far ahead.
 _LOOK_AHEAD = 80
 
@@ -119,20 +119,25 @@ class Quadratic(Loss):
         return Fits.stack(parts, len(start))
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
-        used = supports.any(axis=0).nonzero()[0]
-        size, coefs = len(used), np.zeros(supports.shape)
-        products = np.empty((size + 1, size + 1))
-        products[:size, :size] = self.gram.block(used)
-        products[size, :size] = self.linear[used]
-        products[size, size] = self.total
-        factor = cholesky(products[:size, :size]) if len(coefs) == 1 < size - _MOST_SWEPT else None
-        if factor is not None:
-            coefs[0, used] = cholesky_solve(factor, self.linear[used])
+        coefs, factor = np.zeros(supports.shape), None
+        used = (supports[0] if len(coefs) == 1 else supports.any(axis=0)).nonzero()[0]
+        block, linear = self.gram.block(used), self.linear[used]
+        if len(coefs) == 1 and len(used):
+            factor = cholesky(block)
+        if factor is not None and factor.diagonal().min() > _DISTINCT:
+            coefs[0, used] = cholesky_solve(factor, linear)
             squares = self.total - coefs @ self.linear
         else:
-            swept, residuals = sweep_fits(products, supports[:, used])
+            size = len(used)
+            products = np.empty((size + 1, size + 1))
+            products[:size, :size], products[size, :size], products[size, size] = (
+                block,
+                linear,
+                self.total,
+            )
+            swept, residuals = sweep_fits(products, supports.take(used, axis=1))
             coefs[:, used], squares = swept[:, 0], residuals[:, 0, 0]
-        return Fits(coefs, self.deviances(squares), np.ones(len(coefs), dtype=bool))
+        return Fits(coefs, self.deviances(squares), np.isfinite(squares))
 
     def deviances(self, squares: Floats) -> Floats:
         """Convert twice the mean loss to a deviance."""

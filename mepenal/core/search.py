@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -88,89 +89,84 @@ class Search:
         )
 
     def run(self, options: Options) -> Choice:
-        """Choose, going on below the default grid while its last support is the one chosen."""
-        choice, walk = self._choose(options), self.walk
-        first, n_levels = choice, len(walk.alphas)
-        while options.alphas is None and self._may_gain(choice) and walk.extend():
-            choice = self._choose(options)
-        if len(walk.alphas) > n_levels and (choice.support == first.support).all():
-            walk.truncate(n_levels)
-            return first
-        return choice
+        """Choose a model.
 
-    def _may_gain(self, choice: Choice) -> bool:
-        """Whether one large term may have kept the grid above the scores of smaller ones."""
-        walk = self.walk
-        if not walk.finished or not len(walk) or walk.sizes[-1] >= self.candidates.most_columns:
-            return False
-        return choice.converged and bool((choice.support == walk.supports[-1]).all())
-
-    def _choose(self, options: Options) -> Choice:
-        loss, candidates, ladder = self.loss, self.candidates, None
+        One large term can keep the whole default grid above the scores of the others, so the
+        search goes on below it while a better model may lie there.
+        """
+        loss, candidates, walk = self.loss, self.candidates, self.walk
+        n_levels, extends, ladder = len(walk.alphas), options.alphas is None, None
         effect: float | None = 1.0
         if self.criterion.adjust and self.setting.candidates:
             effect = None if self.many or loss.n_groups else loss.design_effect
         if effect is None:
-            ladder = self._ladder(options)
+            ladder = self._ladder(extends)
             effect = float(ladder.effects.mean()) if ladder and len(ladder.effects) else 1.0
-        if options.patience is not None:
-            self._advance_patiently(effect, options.patience)
-        elif self.many or options.full_path:
+        if options.full_path:
             self._advance_fully()
-        elif ladder is None or not candidates.refit:
-            self._advance_while_hopeful(effect)
         if ladder is not None and candidates.refit:
             choice = self._best_rung(ladder, effect)
         else:
-            values = self._values(candidates.deviances, effect)
-            choice = Choice.at(candidates, candidates.best(values), values)
-        return self._flag_separation(choice, effect)
+            while True:
+                values = self._advance(effect, options.patience)
+                level = candidates.best(values)
+                if not (extends and self._may_gain(level, values, effect) and walk.extend()):
+                    break
+            choice = Choice.at(candidates, level, values)
+        choice = self._flag_separation(choice, effect)
+        if len(walk.alphas) > n_levels > (choice.level or 0):
+            walk.truncate(n_levels)
+        return choice
+
+    def _values(self, deviances: Any, effect: float, sizes: Any = None) -> Floats:
+        sizes = self.candidates.sizes if sizes is None else sizes
+        return self.criterion.value(deviances, sizes - self.setting.intercept, effect, self.setting)
 
     def _advance_fully(self) -> None:
         selects = self.walk.shrinkage.shape > 0
         self.candidates.advance(self.candidates.most_columns if selects else self.loss.basis.width)
 
-    def _values(self, deviances: Floats, effect: float) -> Floats:
-        sizes = self.candidates.sizes - self.setting.intercept
-        return self.criterion.value(deviances, sizes, effect, self.setting)
-
-    def _advance_patiently(self, effect: float, patience: int) -> None:
-        candidates, most = self.candidates, self.n_free + 2 * patience
+    def _advance(self, effect: float, patience: int | None) -> Floats:
+        """Follow the path while a better model may come, and return the criterion along it."""
+        candidates, walk, most = self.candidates, self.walk, self.n_free + _FIRST_STRETCH
+        if walk.shrinkage.shape == 0 or (self.many and patience is None):
+            self._advance_fully()
         while True:
             candidates.advance(min(most, candidates.most_columns))
-            if self.walk.finished or candidates.sizes[-1] > candidates.most_columns:
-                return
-            best = candidates.best(self._values(candidates.deviances, effect))
-            most = 2 * patience + (most if best is None else candidates.sizes[best])
-            if candidates.sizes[-1] >= most - patience:
-                return
-
-    def _advance_while_hopeful(self, effect: float) -> None:
-        """Stop where a model's size costs more than all the fit that is left to gain."""
-        candidates, width = self.candidates, self.loss.basis.width
-        if self.walk.shrinkage.shape == 0 or width <= self.n_free + _FIRST_STRETCH:
-            candidates.advance(width)
-            return
-        sizes, least = np.arange(width + 1), self.loss.full_fit.deviances[0]
-        floors = self.criterion.value(least, sizes - self.setting.intercept, effect, self.setting)
-        most = self.n_free + _FIRST_STRETCH
-        while True:
-            candidates.advance(most)
-            if self.walk.finished:
-                return
             values = self._values(candidates.deviances, effect)
-            hopeful = sizes[~(floors > np.fmin.reduce(values))].max(initial=0)
+            if walk.finished or walk.sizes[-1] > candidates.most_columns:
+                return values
+            if patience is None:
+                hopeful = self._largest_hopeful(values, effect)
+            else:
+                hopeful = patience + candidates.sizes[candidates.best(values) or 0]
             if hopeful < candidates.sizes[-1]:
-                return
-            most = min(max(hopeful, self.walk.sizes[-1]), 2 * self.walk.sizes[-1])
+                return values
+            most = min(max(hopeful, walk.sizes[-1]), 2 * walk.sizes[-1])
 
-    def _ladder(self, options: Options) -> Ladder | None:
+    def _largest_hopeful(self, values: Floats, effect: float) -> int:
+        """Return the size beyond which even the fit with all columns would lose to the best."""
+        sizes = np.arange(self.loss.basis.width + 1)
+        floors = self._values(self.loss.full_fit.deviances[0], effect, sizes)
+        return sizes[~(floors > np.fmin.reduce(values))].max(initial=0)
+
+    def _may_gain(self, level: int | None, values: Floats, effect: float) -> bool:
+        walk = self.walk
+        if level is None or not walk.finished or walk.sizes[-1] >= self.candidates.most_columns:
+            return False
+        if self.many:
+            return walk.sizes[level] == walk.sizes[-1]
+        return self._largest_hopeful(values, effect) > walk.sizes[-1]
+
+    def _ladder(self, extends: bool) -> Ladder | None:
         """Order the terms of the largest sound support: all of them, where the rows allow."""
         candidates, loss, walk = self.candidates, self.loss, self.walk
-        if not self.many and options.alphas is None and loss.full_fit.converged[0]:
+        if not self.many and extends and loss.full_fit.converged[0]:
             support = np.ones(loss.basis.width, dtype=bool)
             return climb(loss, loss.full_fit, support, self.criterion, self.setting)
         self._advance_fully()
+        while extends and len(walk) and walk.sizes[-1] < candidates.most_columns and walk.extend():
+            self._advance_fully()
         sound = (~np.isnan(candidates.deviances)).nonzero()[0]
         if not len(sound):
             return None

@@ -53,8 +53,10 @@ def check_options(
         )
     if alpha is not None and penalty.code == kernel.SEQUENTIAL:
         raise ValueError("The sequential lasso adds one term a step, and has no alpha to set.")
-    if isinstance(criterion, criteria.CV) and not np.isscalar(criterion.folds):
-        criterion = replace(criterion, folds=_fold_labels(design, criterion.folds))
+    if isinstance(criterion, criteria.CV):
+        design.require_rows("Cross-validation")
+        if not np.isscalar(criterion.folds):
+            criterion = replace(criterion, folds=_fold_labels(design, criterion.folds))
     return Options(
         penalty,
         criterion,

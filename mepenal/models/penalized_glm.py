@@ -100,7 +100,13 @@ class PenalizedGLM(Model):
         model.family = get_family(family)
         rows = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
         model.design = build.from_formula(
-            formula, data, family=model.family, instruments=False, missing=missing, **rows
+            formula,
+            data,
+            family=model.family,
+            partitioned=True,
+            instruments=False,
+            missing=missing,
+            **rows,
         )
         return model
 

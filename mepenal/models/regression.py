@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from mepenal.criteria import CV
 from mepenal.design.design import Design
 from mepenal.design.messages import listing
 from mepenal.exceptions import CovarianceWarning, DataError, EstimationError
+from mepenal.models.partitioned import PartitionedRows
 
 
 @dataclass(frozen=True)
@@ -202,6 +204,12 @@ class Regression:
 
 def rows_of(design: Design, clustered: bool) -> tuple[Rows, Ints]:
     """Lay a design's columns side by side, and find the mismeasured variables among them."""
+    if design.head is not design:
+        first, variables = rows_of(design.head, clustered)
+        held: Any = PartitionedRows(
+            design, lambda part: rows_of(part, clustered)[0], first, first.width
+        )
+        return held, variables
     roles, outcome = design.mismeasured, design.endog
     outcome = outcome if design.offset is None else outcome - design.offset
     blocks = [*design.exog.blocks, *design.instruments.blocks, outcome]

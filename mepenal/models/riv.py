@@ -132,7 +132,13 @@ class RIV(Model):
         model._configure(family, first_stage, latent)
         rows = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
         model.design = build.from_formula(
-            formula, data, family=model.family, instruments=True, missing=missing, **rows
+            formula,
+            data,
+            family=model.family,
+            partitioned=True,
+            instruments=True,
+            missing=missing,
+            **rows,
         )
         return model
 

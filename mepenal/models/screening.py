@@ -14,6 +14,7 @@ from mepenal.core.least_squares import LeastSquares
 from mepenal.core.linalg import orthonormalize, squared_norms
 from mepenal.core.options import Options
 from mepenal.core.selection import has_many_columns, select
+from mepenal.core.sweep import sweep_fits
 from mepenal.core.terms import Terms
 from mepenal.criteria import BIC, EBIC
 from mepenal.models.regression import Regression
@@ -25,6 +26,7 @@ _MANY_INSTRUMENTS = 0.1
 # design effect, and can stop soon after its best model.
 _FEW = Options(SCAD(), BIC(adjust=False), patience=6)
 _MANY = replace(_FEW, criterion=EBIC(adjust=False))
+_FEW_BLOCKS = 16
 
 
 def has_many_instruments(regression: Regression) -> bool:
@@ -60,14 +62,38 @@ def screen(regression: Regression) -> tuple[Ints, Ints]:
     basis = Basis.of(sample, Blocks.of(terms, columns, design.intercept, replace(_FEW, keep=keep)))
     gram, kept = Gram.of(basis), np.zeros(sample.width, dtype=bool)
     options, unserved = _MANY if many or has_many_columns(basis) else _FEW, []
-    for variable in regression.variables.tolist():
-        chosen = select(LeastSquares(basis, variable, gram), options).columns
+    losses = [LeastSquares(basis, variable, gram) for variable in regression.variables.tolist()]
+    kept[basis.blocks.columns[basis.blocks.free]] = True
+    for loss in losses if options is _MANY else _worth_searching(losses):
+        variable, chosen = loss.outcome, select(loss, options).columns
         kept[chosen] = True
         if many and not (chosen >= width).any():
             unserved.append(variable)
     if many:
         _add_instruments(regression, kept, unserved)
     return exact[kept[exact]], instruments[kept[instruments]]
+
+
+def _worth_searching(losses: list[LeastSquares]) -> list[LeastSquares]:
+    """Leave out the variables for which BIC is sure to keep no column.
+
+    That is so if no one block gains the cost of a column, and all together gain less than two.
+    """
+    blocks, gram, nobs = losses[0].basis.blocks, losses[0].gram.matrix, losses[0].nobs
+    if gram is None or np.count_nonzero(blocks.weights) > _FEW_BLOCKS:
+        return losses
+    width, each = len(gram), blocks.spread_over(np.eye(len(blocks.weights), dtype=bool))
+    supports = np.concatenate([each, each.any(axis=0)[None], blocks.free[None]]) | blocks.free
+    products = np.zeros((width + len(losses), width + len(losses)))
+    products[:width, :width] = gram
+    for row, loss in enumerate(losses, width):
+        products[row, :width], products[row, row] = loss.linear, loss.total
+    squares = sweep_fits(products, supports)[1].diagonal(axis1=1, axis2=2)
+    shares = nobs ** (-1 / nobs)  # Of the residual sum of squares, after a gain of log n.
+    hopeful = (squares[:-2].min(axis=0) < shares * squares[-1]) | (
+        squares[-2] < shares**2 * squares[-1]
+    )
+    return [loss for loss, worth in zip(losses, hopeful.tolist(), strict=True) if worth]
 
 
 def _joined(first: Terms, second: Terms) -> Terms:

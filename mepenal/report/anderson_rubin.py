@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,9 +30,6 @@ class AndersonRubin(Printable):
         The test, as an F statistic.
     alpha : float
         One minus the sets' level.
-    sets : dict
-        From each name to a list of intervals ``(lower, upper)``. A set can be empty, unbounded or
-        in several pieces. Only the Gaussian family has sets.
     """
 
     def __init__(self, results: Results, alpha: float, value: Any) -> None:
@@ -40,11 +38,10 @@ class AndersonRubin(Printable):
         reduced = reduced_form(model, results.options, results.estimate)
         names = results.params.index[reduced.columns[1:]]
         self.alpha, self.value = alpha, _null_values(value, names)
-        self.sets: dict[str, list[tuple[float, float]]] = {}
+        self._linear = None
         if model.family.name == "gaussian":
-            linear = LinearTest(reduced, cov_type)
-            test = linear.test(self.value.to_numpy())
-            self.sets = {name: linear.confidence_set(j, alpha) for j, name in enumerate(names)}
+            self._linear = LinearTest(reduced, cov_type)
+            test = self._linear.test(self.value.to_numpy())
         elif self.value.any():
             raise ValueError(
                 "Only 0 can be tested in this family: at any other value the mean depends on the "
@@ -53,6 +50,17 @@ class AndersonRubin(Printable):
         else:
             test = no_effect_test(model, reduced, cov_type)
         self.statistic, self.df, self.df_denom, self.pvalue = test
+
+    @cached_property
+    def sets(self) -> dict[str, list[tuple[float, float]]]:
+        """Each coefficient's intervals, which can be none, several or unbounded.
+
+        Only the Gaussian family has them.
+        """
+        if self._linear is None:
+            return {}
+        names = enumerate(self.value.index)
+        return {name: self._linear.confidence_set(j, self.alpha) for j, name in names}
 
     def conf_int(self) -> pd.DataFrame:
         """Return the shortest interval that holds each set; NaN where the set is empty."""

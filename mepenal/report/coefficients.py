@@ -28,7 +28,7 @@ class Coefficients:
     @cached_property
     def params(self) -> pd.Series:
         """The coefficients of all columns; 0 where dropped."""
-        return pd.Series(self.estimate.params, self.model.exog_names, copy=True)
+        return pd.Series(self.estimate.params.copy(), self._names, copy=False)
 
     @cached_property
     def bse(self) -> pd.Series:
@@ -36,9 +36,9 @@ class Coefficients:
         estimate = self.estimate
         bse = np.full(len(estimate.params), np.nan)
         if estimate.cov is not None and estimate.converged:
-            variance = estimate.cov if estimate.cov.ndim == 1 else np.diag(estimate.cov)
+            variance = estimate.cov if estimate.cov.ndim == 1 else estimate.cov.diagonal()
             bse[estimate.support] = np.sqrt(np.where(variance >= 0, variance, np.nan))
-        return pd.Series(bse, self.params.index)
+        return pd.Series(bse, self._names, copy=False)
 
     @property
     def tvalues(self) -> pd.Series:
@@ -64,8 +64,7 @@ class Coefficients:
     @cached_property
     def n_groups(self) -> int | None:
         """The number of clusters, if the model has any."""
-        groups = self.model.design.groups
-        return None if groups is None else int(groups.max()) + 1
+        return self.model.design.n_groups
 
     @property
     def alpha(self) -> float | None:
@@ -113,7 +112,7 @@ class Coefficients:
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance of the coefficients in the fitted model; dropped ones have none."""
         support = self.estimate.support
-        names = self.params.index[support]
+        names = self._names[support]
         return pd.DataFrame(self.covariance(np.arange(len(support))), names, names)
 
     def covariance(self, places: Ints) -> Floats:
@@ -135,7 +134,7 @@ class Coefficients:
         """
         margin = critical_value(alpha, self.df_inference) * self.bse.to_numpy()
         params = self.estimate.params
-        return pd.DataFrame(np.column_stack([params - margin, params + margin]), self.params.index)
+        return pd.DataFrame(np.column_stack([params - margin, params + margin]), self._names)
 
     def summary_frame(self, alpha: float = 0.05, exponentiate: bool = False) -> pd.DataFrame:
         """Return the table of coefficients, dropped ones included.
@@ -203,6 +202,10 @@ class Coefficients:
     def f_test(self, hypotheses: Any) -> ContrastResults:
         """Test linear restrictions, given as for `t_test`, jointly by an F statistic."""
         return self.wald_test(hypotheses, use_f=True)
+
+    @cached_property
+    def _names(self) -> pd.Index:
+        return pd.Index(self.model.exog_names)
 
     @property
     def has_intercept(self) -> bool:

@@ -51,20 +51,27 @@ def wald_test(results: Coefficients, hypotheses: Any, use_f: bool) -> ContrastRe
 def _contrast(results: Coefficients, hypotheses: Any) -> tuple[Floats, Floats, Floats]:
     """Return the restrictions' left sides, their excess over the right, and their covariance."""
     params, support = results.params, results.estimate.support
+    columns = np.arange(len(params))
+    if isinstance(hypotheses, str):
+        # patsy compiles every name into one pattern, which takes seconds when there are many.
+        columns = np.flatnonzero([name in hypotheses for name in params.index.tolist()])
     try:
-        constraint = DesignInfo(list(params.index)).linear_constraint(hypotheses)
+        names = params.index[columns].tolist()
+        constraint = DesignInfo(names or params.index[:1].tolist()).linear_constraint(hypotheses)
     except PatsyError as error:
         raise ValueError(
             f"Cannot read the hypothesis; name coefficients as in params.index. {error}"
         ) from None
-    dropped = constraint.coefs.any(axis=0)
+    coefs = np.zeros((len(constraint.coefs), len(params)))
+    coefs[:, columns] = constraint.coefs
+    dropped = coefs.any(axis=0)
     dropped[support] = False
     if dropped.any():
         raise ValueError(
             f"{params.index[dropped][0]!r} is not in the fitted model, so it has no standard "
             "error. Test it on debiased(), or fit again with it in keep=."
         )
-    places = np.flatnonzero(constraint.coefs[:, support].any(axis=0))
+    places = np.flatnonzero(coefs[:, support].any(axis=0))
     cov = results.covariance(places)
     if np.isnan(cov).all():
         raise EstimationError("This fit has no standard errors; its summary says why.")
@@ -73,6 +80,6 @@ def _contrast(results: Coefficients, hypotheses: Any) -> tuple[Floats, Floats, F
             "These coefficients come from separate fits, so their covariance is unknown. "
             "Estimate them together with debiased(terms=[...])."
         )
-    rows = constraint.coefs[:, support[places]]
+    rows = coefs[:, support[places]]
     effect = rows @ results.estimate.params[support[places]]
     return effect, effect - constraint.constants.ravel(), rows @ cov @ rows.T

@@ -71,7 +71,7 @@ def coefficients(
 ) -> Axes:
     """Draw the corrected and the naive coefficients with their intervals."""
     fits = {"corrected": results}
-    if results.model.design.mismeasured.names:
+    if len(results.model.design.mismeasured.columns) and hasattr(results.model, "uncorrected"):
         naive = results.naive()
         if naive.params.index.equals(results.params.index):
             fits["naive" if naive.converged else "naive (not converged)"] = naive
@@ -96,7 +96,11 @@ def coefficients(
         quantity = results.model.family.ratio or "exp(coef)"
         ax.set_xscale("log")
         ax.xaxis.set_major_formatter("{x:g}")
-        ax.xaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(2, 0.6)))
+        ax.minorticks_off()
+        low, high = ax.get_xlim()
+        if high < 1000 * low:
+            steps = ticker.MaxNLocator(5) if high < 10 * low else ticker.LogLocator(subs=(1, 2, 5))
+            ax.xaxis.set_major_locator(steps)
     ax.set_xlabel(f"{quantity.capitalize()}, with {100 * (1 - alpha):g}% interval")
     _name_rows(ax, terms)
     if len(fits) > 1:
@@ -112,7 +116,7 @@ def frequencies(bootstrap: Bootstrap, ax: Axes | None) -> Axes:
     ax = _axes(ax, rows=len(shares))
     for rows, colour, label in (kept, "C0", "selected"), (~kept, _GREY, "dropped"):
         if rows.any():
-            ax.barh(height[rows], shares[rows], color=colour, label=f"{label} in the original fit")
+            ax.barh(height[rows], shares[rows], color=colour, label=f"{label} by the fit")
     ax.set(xlim=(0, 1), xlabel=f"Share of {bootstrap.n - bootstrap.n_failed:,} replicates")
     ax.xaxis.set_major_formatter(ticker.PercentFormatter(1))
     _name_rows(ax, list(shares.index))
@@ -138,7 +142,7 @@ def simex(results: Results, term: str | None, ax: Axes | None) -> Axes:
     extras, names = results.estimate.extras, results.params.index
     if "simex_zeta" not in extras:
         raise ValueError("Only a SIMEX fit has an extrapolation to plot.")
-    term = term or names[extras.get("simex_focus", results.model.design.mismeasured.columns[0])]
+    term = term or names[results.model.design.mismeasured.columns[0]]
     column = names.get_loc(_known(term, names)[0])
     zeta, params = extras["simex_zeta"], extras["simex_params"][:, column]
     grid, curve = extras["simex_grid"], extras["simex_curve"][:, column]

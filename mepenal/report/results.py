@@ -214,6 +214,7 @@ class Results(TableAdapters, Coefficients):
         from mepenal.report.bootstrap import Bootstrap
 
         self._require_solution("bootstrap()")
+        self.require_rows("bootstrap()")
         seed = int(np.random.default_rng(0 if rng is None else rng).integers(2**63))
         found = Bootstrap(self, replicate(self.model, self.options, n, seed, n_jobs, progress))
         if found.n_failed:
@@ -310,6 +311,7 @@ class Results(TableAdapters, Coefficients):
 
     def require_rows(self, purpose: str) -> Design:
         """Return the design, or say that a saved result has no rows for some purpose."""
+        self.model.design.require_rows(purpose)
         if not self.model.design.nobs:
             raise ValueError(
                 f"{purpose} need the rows of the fit, which this result was saved without. "

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from mepenal.report.results import Results
 FORMAT, VERSION = "mepenal results", 1
 
 # Other extras may hold a value for each of the user's rows.
-_EXTRAS = ("simex_zeta", "simex_params", "simex_grid", "simex_curve", "simex_focus")
+_EXTRAS = ("simex_zeta", "simex_params", "simex_grid", "simex_curve")
 
 
 class SavedModel:
@@ -104,6 +105,7 @@ def _header(results: Results) -> dict[str, Any]:
         "outcome": design.endog_name,
         "params": model.exog_names,
         "columns": list(design.names),
+        "mismeasured": design.mismeasured.columns.tolist(),
         "intercept": bool(design.intercept),
         "offset": design.offset is not None,
         "formula": design.formula,
@@ -152,7 +154,7 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Results:
     size = len(params[support])
     if len(params) != len(header["params"]) or (cov is not None and set(cov.shape) != {size}):
         raise ValueError("its arrays disagree in size")
-    extras = {key: arrays[key][()] for key in _EXTRAS if key in arrays}
+    extras = {key: arrays[key] for key in _EXTRAS if key in arrays}
     extras["double_selection"] = header["double_selection"]
     if "curve_knots" in arrays:
         extras["curve"] = {"knots": arrays["curve_knots"], "column": int(arrays["curve_column"])}
@@ -176,7 +178,7 @@ def _design(header: dict[str, Any], arrays: dict[str, Any]) -> Design:
         names=names,
         terms=Terms.single(names),
         intercept=header["intercept"],
-        mismeasured=Mismeasured.none(nobs),
+        mismeasured=replace(Mismeasured.none(nobs), columns=np.array(header["mismeasured"], int)),
         instruments=Table(nobs),
         instrument_names=(),
         instrument_terms=NO_TERMS,

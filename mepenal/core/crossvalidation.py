@@ -114,5 +114,7 @@ def _fold_errors(fold: Fold, walk: Walk, refit: bool) -> Floats:
         distinct = fold.support_error(walk.supports[changes])[changes.cumsum() - 1]
     else:
         distinct = fold.error(candidates.fits.coefs)[candidates.of_level]
-    errors[: len(walk)] = np.where(np.isnan(candidates.deviances), np.nan, distinct)
+    # A level that is separated in this fold alone still predicts, and pays for its misses.
+    scored = ~np.isnan(candidates.deviances) | candidates.fits.runs_off[candidates.of_level]
+    errors[: len(walk)] = np.where(scored, distinct, np.nan)
     return errors

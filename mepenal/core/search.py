@@ -113,7 +113,7 @@ class Search:
                 if not (extends and self._may_gain(level, values, effect) and walk.extend()):
                     break
             choice = Choice.at(candidates, level, values)
-        choice = self._flag_separation(choice, effect)
+        choice = self.flag_separation(choice, effect)
         if len(walk.alphas) > n_levels > (choice.level or 0):
             walk.truncate(n_levels)
         return choice
@@ -198,10 +198,10 @@ class Search:
             support, ladder.fits.coefs[rung], level, True, values, sizes[:0], notes=[note]
         )
 
-    def _flag_separation(self, choice: Choice, effect: float) -> Choice:
+    def flag_separation(self, choice: Choice, effect: float) -> Choice:
         """Name the columns of a model that lost only because it has no finite estimate."""
         candidates, fits = self.candidates, self.candidates.fits
-        if fits.diverging is None or choice.level is None:
+        if fits.diverging is None:
             return choice
         limits = np.where(fits.diverging, fits.deviances, np.nan)[candidates.of_level]
         limits[candidates.sizes > candidates.most_columns] = np.nan

@@ -83,8 +83,7 @@ def select(
         Gives the folds, should the criterion be cross-validation.
     """
     many, width = has_many_columns(loss.basis), loss.basis.width
-    criterion: Criterion = options.criterion or (EBIC() if many else BIC())
-    # The chosen support must not depend on whether the whole path is asked for.
+    criterion: Criterion = options.criterion or _usual(many)
     walk = _start(loss, options, options.alphas, ROUGH if options.refit else PRECISE)
     n_free, notes = int(walk.blocks.free.sum()), []
     if n_free >= loss.nobs:
@@ -101,6 +100,7 @@ def select(
         candidates, label = Candidates(walk, options.refit, most), str(criterion)
         if isinstance(criterion, CV):
             choice = _cross_validate(candidates, options, criterion, folds)
+            choice = Search(candidates, _usual(many), many).flag_separation(choice, 1.0)
         else:
             assert isinstance(criterion, InformationCriterion)
             choice = Search(candidates, criterion, many).run(options)
@@ -109,6 +109,10 @@ def select(
     if options.full_path:
         selection.path = _whole_path(walk, choice, options)
     return selection
+
+
+def _usual(many: bool) -> InformationCriterion:
+    return EBIC() if many else BIC()
 
 
 def _start(loss: Loss, options: Options, alphas: Floats | None, precision: float) -> Walk:

@@ -169,7 +169,7 @@ def find_root(
         except np.linalg.LinAlgError:
             break
         step = inverse @ value
-        length = np.linalg.norm(step)
+        length = float(np.linalg.norm(step))
         if length**2 < tolerance / 100:
             return coef + step, True
         for share in 3 / max(length, 3) * 0.5 ** np.arange(20):

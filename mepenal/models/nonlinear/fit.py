@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,6 @@ from mepenal.core.estimate import Estimate, Note
 from mepenal.core.families import Family
 from mepenal.core.glm import GLMLoss
 from mepenal.core.options import Options
-from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, select
 from mepenal.core.smooth import ENOUGH
 from mepenal.design.design import Design
@@ -24,11 +23,13 @@ from mepenal.exceptions import UnstableEstimateWarning
 from mepenal.models.first_stage import fit_stage, plan, variables_of
 from mepenal.models.generalized import flag_separation, glm_estimate
 from mepenal.models.nonlinear.alternation import Method, Solution
+from mepenal.models.nonlinear.covariance import stacked_covariance
 from mepenal.models.nonlinear.pilot import FIRST_GUESS, UNSOLVED, Pilot, choose
-from mepenal.models.nonlinear.problem import Linearized, Problem
+from mepenal.models.nonlinear.problem import Problem
 from mepenal.models.nonlinear.recipe import Recipe
 from mepenal.models.nonlinear.stages import Stage
-from mepenal.models.regression import TOO_DENSE, Regression, covariance
+from mepenal.models.nonlinear.thesis import Objective
+from mepenal.models.regression import TOO_DENSE, Regression
 
 # The thesis's weightings stray when they are this many standard errors from the default.
 _STRAY = 3.0
@@ -118,12 +119,13 @@ class _Finish:
         controls = pilot.solution.coef[pilot.method.width :]
         coef = np.append(self.basis.coordinates(selection.params), controls)
         solution = pilot.solution._replace(coef=coef)
-        if recipe.weighting == "iterated":
-            equations = method.linearize(solution)
-        else:
-            objective = recipe.objective(method, solution, self.stage, pilot.weight)
-            equations = objective.linearize(objective.start._replace(coef=coef))
-        cov, notes = _covariance(self.stage, self.basis, equations, selection.curvature)
+        source: Method | Objective = method
+        if recipe.weighting != "iterated":
+            source = recipe.objective(method, solution, self.stage, pilot.weight)
+            solution = source.start._replace(coef=coef)
+        cov, notes = stacked_covariance(
+            self.stage, self.basis, source, solution, selection.curvature
+        )
         result = self._report(selection.params, s2, True, cov, notes)
         if recipe.weighting != "iterated":
             default = _Finish(self.stage, replace(recipe, weighting="iterated"), selection, pilot)
@@ -142,13 +144,12 @@ class _Finish:
         # The covariance stays that of the plain solution. The prior narrows the estimate's spread
         # only by trading it for bias, which the intervals must cover too.
         shrunk = method.solve(plain, prior=True) if plain.converged and method.flattening else plain
-        s2 = method.mean_s2(shrunk)
-        default = self._solved(shrunk, s2, lambda: method.linearize(plain))
+        default = self._solved(method, shrunk, plain)
         if self.recipe.weighting == "iterated" or not shrunk.converged:
             return default
         objective = self.recipe.objective(method, shrunk, self.stage)
         found = objective.solve(objective.start)
-        result = self._solved(found, objective.mean_s2(found), lambda: objective.linearize(found))
+        result = self._solved(objective, found, found)
         result.notes += _strays(result, default)
         return result
 
@@ -169,13 +170,13 @@ class _Finish:
             self.separating = loss.columns_along(minimum.runaway)
         return method.start(minimum.point.coef, s2)
 
-    def _solved(
-        self, solution: Solution, s2: float, equations: Callable[[], Linearized]
-    ) -> Estimate:
-        params = self.basis.params(solution.coef[: self.basis.width])
+    def _solved(self, method: Method | Objective, solution: Solution, plain: Solution) -> Estimate:
+        """Report one solution, with the covariance at another."""
+        params, s2 = self.basis.params(solution.coef[: self.basis.width]), method.mean_s2(solution)
         if not (solution.converged and self.regression.options.covariance):
             return self._report(params, s2, solution.converged)
-        return self._report(params, s2, True, *_covariance(self.stage, self.basis, equations()))
+        cov, notes = stacked_covariance(self.stage, self.basis, method, plain)
+        return self._report(params, s2, True, cov, notes)
 
     def _report(
         self,
@@ -191,23 +192,6 @@ class _Finish:
         if not converged and not len(self.separating):
             result.notes.append(UNSOLVED)
         return flag_separation(self.regression, result, self.separating)
-
-
-def _covariance(
-    stage: Stage, basis: Basis, equations: Linearized, penalty: Floats | None = None
-) -> tuple[Floats | None, list[Note]]:
-    """Return the coefficients' block of the sandwich of all the equations (Xue 2020, Theorem 4).
-
-    The equations for the nuisances and the first stage are folded into those for the coefficients.
-    """
-    k, jacobian, rows = basis.width, equations.jacobian, basis.sample.rows
-    fold = np.vstack([np.eye(k), -(jacobian[:k, k:] @ np.linalg.pinv(jacobian[k:, k:], 1e-13)).T])
-    scores = equations.scores
-    for position in range(len(stage.scale)):
-        scores = scores + stage.share(position, equations.by_fitted(position))
-    meat = Meat(scores @ fold, rows.weights, rows.groups)
-    curvature = -fold.T @ jacobian[:, :k] / basis.sample.nobs
-    return covariance(basis, curvature, meat, stage.regression.options.cov_type, penalty)
 
 
 def _strays(result: Estimate, default: Estimate) -> list[Note]:

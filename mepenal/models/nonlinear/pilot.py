@@ -14,16 +14,16 @@ from mepenal.core.basis import Basis
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Note
 from mepenal.core.families import RowLoss
-from mepenal.core.glm import GLMLoss
+from mepenal.core.glm import GLMLoss, weighted_products
 from mepenal.core.lognormal import GammaLognormal, PoissonLognormal
+from mepenal.core.loss import Fits
 from mepenal.core.options import Options
 from mepenal.core.selection import Selection, has_many_columns, select
-from mepenal.core.smooth import ENOUGH
 from mepenal.exceptions import ConvergenceWarning
 from mepenal.models.first_stage import opening_stage
 from mepenal.models.generalized import glm_folds
 from mepenal.models.nonlinear.alternation import Held, Method, Solution
-from mepenal.models.nonlinear.iterated import Iterated, row_dots
+from mepenal.models.nonlinear.iterated import Iterated
 from mepenal.models.nonlinear.recipe import Recipe
 from mepenal.models.nonlinear.stages import Stage
 from mepenal.models.regression import Regression
@@ -50,18 +50,30 @@ class StagedLoss(GLMLoss):
         self.stage, self.slopes = stage, held.slopes
 
     def first_stage_share(self, values: Floats, rows: RowLoss, coef: Floats) -> Floats:
+        errors, loadings = self._share_factors(values, self.predictor(coef))
+        return (loadings.T @ errors).T
+
+    def score_covariance(self, coef: Floats) -> Floats:
+        # The share has a low rank, so it is never formed.
+        eta = self.predictor(coef)
+        score = self.weigh(self.family.loss(self.endog, eta).score)
+        errors, loadings = self._share_factors(self.matrix, eta)
+        errors = self.weigh(errors)
+        half = loadings.T @ ((errors * score) @ self.matrix + errors @ errors.T @ loadings / 2)
+        return (weighted_products(self.matrix, score**2) + half + half.T) / self.nobs
+
+    def _share_factors(self, values: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        """Return A and B, for which ``A.T @ B`` is the first stage's share of the scores."""
         stage, slopes = self.stage, self.slopes
-        weights = self.weigh(self.family.information(self.predictor(coef)))
+        weights = self.weigh(self.family.information(eta)) / -self.nobs
         parts = []
         for targets, span in stage.spans:
             if len(slopes) == 1:
-                parts.append(
-                    (span, weights, row_dots(stage.residuals[:, targets], -slopes[:, targets]))
-                )
+                parts.append((span, stage.residuals[:, targets] @ slopes[0, targets], weights))
             else:
-                parts += [(span, weights * slopes[:, j], -stage.residuals[:, j]) for j in targets]
-        shares = (stage.passed_on(span, factors, values, errors) for span, factors, errors in parts)
-        return sum(shares, next(shares))
+                parts += [(span, stage.residuals[:, j], weights * slopes[:, j]) for j in targets]
+        errors = np.vstack([span.T * error for span, error, _ in parts])
+        return errors, np.vstack([span.T * factor @ values for span, _, factor in parts])
 
 
 class Pilot(NamedTuple):
@@ -96,8 +108,11 @@ def fit_pilot(regression: Regression, stage: Stage, recipe: Recipe) -> Pilot:
         slopes = np.zeros((1, len(stage.scale)))
         return StagedLoss(basis, matrix, stage, Held(family, problem.offset, slopes))
 
+    values: list[float] = []
+
     def minimize(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
-        minimum = loss_of(family).minimize(everything, coef, min(ENOUGH, tolerance**2))
+        minimum = loss_of(family).minimize(everything, coef, tolerance**2)
+        values.append(minimum.point.value)
         return minimum.point.coef, minimum.converged
 
     guess = loss_of(average(recipe.family, FIRST_GUESS))
@@ -124,7 +139,10 @@ def fit_pilot(regression: Regression, stage: Stage, recipe: Recipe) -> Pilot:
         objective = recipe.objective(method, solution, stage)
         held, weight = objective.hold(), objective.weight
     loss = StagedLoss(basis, matrix, stage, held)
-    if complete:
+    if complete and type(method) is Iterated and type(held.family) is type(guess.family):
+        deviance = np.array([2 * loss.nobs * values[-1]])
+        loss.full_fit = Fits(solution.coef[None], deviance, np.array([True]))
+    elif complete:
         loss.full_fit = loss.refit(np.ones((1, basis.width), dtype=bool), solution.coef[None])
     return Pilot(loss, method, solution, weight)
 

@@ -63,11 +63,6 @@ class Recipe:
         for name, choices in _CHOICES.items():
             if (value := options.settings[name]) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; not {value!r}.")
-        if options.cov_type == "nonrobust":
-            raise ValueError(
-                f"RIV has no nonrobust covariance in the {family.name} family: that would need "
-                "the measurement error's distribution. Use cov_type='HC0' or 'HC1'."
-            )
         shape = None if latent is None else Shape.of(latent, family)
         weighting, likelihood = (
             options.settings["weighting"],
@@ -78,6 +73,11 @@ class Recipe:
         if likelihood and shape is not None:
             raise ValueError(
                 "method='likelihood' takes the latent error as normal. Leave out one or the other."
+            )
+        if options.cov_type == "nonrobust" and (likelihood or shape or weighting != "iterated"):
+            raise ValueError(
+                "cov_type='nonrobust' needs the default method, weighting and latent error. "
+                "Use 'HC0' or 'HC1'."
             )
         if weighting != "iterated" and isinstance(options.criterion, CV):
             raise ValueError(

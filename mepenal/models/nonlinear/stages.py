@@ -94,18 +94,11 @@ class Stage:
         """The variables, in the user's units."""
         return self.fit.sample.rows.table.take(self.fit.columns)
 
-    def share(self, position: int, by_fitted: Floats) -> Floats:
-        """Return what one variable's first stage adds to each row's equations.
-
-        `by_fitted` holds their derivatives in the variable's fitted value.
-        """
+    def project(self, position: int, values: Floats, mixing: Floats) -> Floats:
+        """Return the fit of ``values @ mixing`` on one variable's predictors."""
         span = next(span for targets, span in self.spans if position in targets)
-        return self.passed_on(span, self._weights, by_fitted, self.residuals[:, position])
-
-    def passed_on(self, span: Floats, weights: Floats, values: Floats, errors: Floats) -> Floats:
-        """Regress weighted values on a span, and multiply each row's fit by its error."""
-        coefs = (span.T * weights) @ values / self.fit.sample.nobs
-        return (coefs.T @ (span.T * errors)).T
+        coefs = (span.T * self._weights) @ values @ mixing / self.fit.sample.nobs
+        return (coefs.T @ span.T).T
 
     @cached_property
     def spans(self) -> list[tuple[Ints, Floats]]:
@@ -117,7 +110,7 @@ class Stage:
         ]
 
     def _values(self, combinations: Floats) -> Floats:
-        sample, used = self.fit.sample, combinations.any(axis=1).nonzero()[0]
+        sample, used = self.fit.sample, np.flatnonzero(combinations.any(axis=1))
         return (combinations[used].T @ sample.rows.table.take(used, sample.shift[used]).T).T
 
     def _modifier_basis(self, columns: Ints) -> tuple[Floats, Floats]:

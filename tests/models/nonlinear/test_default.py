@@ -116,6 +116,13 @@ def test_matches_the_stacked_equations_and_their_finite_differences(
     assert_allclose(results.cov_params(), sums.T @ sums * 125 / 124 * 499 / 496, 1e-4, 1e-7)
 
 
+@pytest.mark.parametrize("term", ["x2", "x1:z"])
+def test_model_based_and_robust_errors_agree_when_the_model_holds(name, term, draw, families):
+    data = draw(name, "0.3 + 0.8 * x1 - 0.5 * z", 20_000)
+    model = RIV.from_formula(f"y ~ x1 + z + {term} | w1 + w2 + z", data, families[name][0])
+    assert_allclose(model.fit(None, cov_type="nonrobust").bse, model.fit(None).bse, rtol=0.06)
+
+
 def test_framingham(framingham):
     formula = "chd ~ log_sbp3 + chol3 + age + smoke | log_sbp2 + chol3 + age + smoke"
     results = RIV.from_formula(formula, framingham, "binomial").fit(penalty=None)
@@ -278,7 +285,7 @@ def test_refuses_what_is_not_linear_in_the_error(term, draw):
         (None, {"method": "ml"}, "method must be"),
         (None, {"method": "likelihood", "weighting": "identity"}, "no moments"),
         (None, {"weighting": "identity", "criterion": "cv"}, "Cross-validation"),
-        (None, {"cov_type": "nonrobust"}, "HC0"),
+        (None, {"cov_type": "nonrobust", "method": "likelihood"}, "HC0"),
         (stats.laplace, {"method": "likelihood"}, "as normal"),
         (stats.t(30), {}, "no mean"),
         (stats.lognorm(0.3), {}, "no mean"),

@@ -10,7 +10,7 @@ import numpy as np
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.blocks import Blocks
 from mepenal.core.first_stage import FirstStage
-from mepenal.core.linalg import orthonormalize
+from mepenal.core.linalg import occupied, orthonormalize
 from mepenal.core.sample import Sample
 from mepenal.core.table import Table
 from mepenal.core.terms import Terms
@@ -165,7 +165,7 @@ class Basis:
         shift = self.sample.shift
         if 2 * self.width < self.sample.width:
             combinations = self.combinations(np.eye(self.width))
-            used = combinations.any(axis=1).nonzero()[0]
+            used = occupied(combinations.T)
             shift, transposed = shift[used], combinations[used].T
 
             def convert(values: Floats) -> Floats:

@@ -9,6 +9,7 @@ import numpy as np
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.families import Family, RowLoss
+from mepenal.core.linalg import occupied
 from mepenal.core.loss import VarianceRatios
 from mepenal.core.products import products
 from mepenal.core.sandwich import Meat
@@ -125,7 +126,7 @@ class GLMLoss(SmoothLoss):
             return effect
         # A few rows carry the fit, as large counts do, and their residuals are all but zero.
         pearson = self.mean(rows.score**2 / np.maximum(rows.curvature, 1e-100))
-        return max(effect, min(pearson, 1.0))
+        return max(effect, min(float(pearson), 1.0))
 
     def first_stage_share(self, values: Floats, rows: RowLoss, coef: Floats) -> Floats | None:
         """Return what a first stage adds to the rows' scores along some directions, if any.
@@ -144,7 +145,7 @@ class GLMLoss(SmoothLoss):
 
     def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
         matrix, ratios, coef = self.values(used), [], np.zeros(self.basis.width)
-        starts = np.append(0, (coefs[1:] != coefs[:-1]).any(axis=1).nonzero()[0] + 1)
+        starts = np.append(0, occupied(np.diff(coefs.T)) + 1)
         for start, part in zip(starts, np.split(directions, starts[1:]), strict=True):
             rows, values, coef[used] = (
                 self.at(used, coefs[start]).rows,

@@ -6,6 +6,7 @@ import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.basis import Basis
+from mepenal.core.linalg import occupied
 from mepenal.core.loss import block_steepness
 from mepenal.core.products import thin_product
 
@@ -65,7 +66,7 @@ class _WideGram(Gram):
         return values.T @ values
 
     def times(self, coefs: Floats) -> Floats:
-        used, basis = coefs.any(axis=0).nonzero()[0], self.basis
+        used, basis = occupied(coefs), self.basis
         values = basis.stand_ins(used).T
         if len(used) < len(coefs):
             return coefs[:, used] @ basis.standardize(thin_product(values, basis.sample.root))

@@ -58,6 +58,7 @@ class LeastSquares(Quadratic):
         scales = 1 / (sample.spread * sample.spread[self.outcome])
         parts, projected = [Scaled(np.arange(sample.width), scales, residual)], []
         for projection in () if stage is None else stage.projections:
+            assert stage is not None
             used, passed_on = projection.predictors, stage.passed_on(projection, params)
             parts.append(Scaled(used, scales[used], passed_on[:, 0]))
             projected.append(projection.upper @ basis.standardize(projection.basis.T @ sample.root))
@@ -121,8 +122,8 @@ def linear_equations(
     multipliers = basis.combinations(directions)
     equations = [multipliers, residual_combinations(basis, outcome, params)]
     if stage is not None:
-        outside = multipliers.any(axis=1)
-        outside[stage.projections[0].predictors] = False
+        outside = multipliers.copy()
+        outside[stage.projections[0].predictors] = 0.0
         if len(stage.projections) == 1 and not outside.any():
             # The multipliers are their own projection, which leaves the structural residual.
             equations[1] -= stage.residuals @ params[stage.columns]
@@ -149,6 +150,6 @@ def linear_meat(basis: Basis, equations: Sequence[Floats], robust: bool) -> Meat
         return sample.meat(equations, sum_of_products)
     values = [sample.values(part) for part in equations]
     pairs = list(zip(values[::2], values[1::2], strict=True))
-    squares = sum((a.T @ b) * (e.T @ f) for a, e in pairs for b, f in pairs)
+    squares = np.sum([(a.T @ b) * (e.T @ f) for a, e in pairs for b, f in pairs], axis=0)
     spare = max(sample.nobs - basis.width, 1)
     return Meat.expected(squares * sample.nobs**2 / spare, sample.nobs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import lapack
 
-from mepenal.core.arrays import Flags, Floats
+from mepenal.core.arrays import Flags, Floats, Ints
 
 
 def cholesky(matrix: Floats) -> Floats | None:
@@ -56,6 +56,11 @@ def independent(matrix: Floats, floors: Floats) -> Flags:
             basis[rank], kept[j] = column / distance, True
             rank += 1
     return kept
+
+
+def occupied(matrix: Floats) -> Ints:
+    """Return the positions of the columns that are not all zero."""
+    return np.logical_or.reduce(matrix, axis=0, dtype=bool).nonzero()[0]
 
 
 def squared_norms(matrix: Floats) -> Floats:

@@ -133,7 +133,7 @@ class Walk:
         curvature, flat = np.zeros((len(used), len(used))), np.zeros(len(used), dtype=bool)
         code, shape, weights = self.shrinkage
         norms = self.blocks.norms(coef)
-        for block in norms.nonzero()[0] if code <= kernel.BRIDGE else ():
+        for block in norms.nonzero()[0].tolist() if code <= kernel.BRIDGE else ():
             own = self.blocks.terms.columns(block)
             level, norm = self.alphas[position] * weights[block], norms[block]
             _, slope, bend = kernel.penalty_at(code, shape, level, norm)

@@ -8,7 +8,7 @@ from mepenal.core import kernel
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.gram import Gram
-from mepenal.core.linalg import cholesky, cholesky_solve
+from mepenal.core.linalg import cholesky, cholesky_solve, occupied
 from mepenal.core.loss import Fits, Loss, Shrinkage
 from mepenal.core.sweep import sweep_fits
 
@@ -84,7 +84,7 @@ class Quadratic(Loss):
             likely[best], least = True, best[0]
             # Below the level at which the least likely would enter, a check would mostly fail.
             entries = shrinkage._replace(weights=weights[least]).entry(alphas[done:], 1.0)
-            stretch = slice(done, done + max(np.count_nonzero(entries > 0.9 * scores[least]), 1))
+            stretch = slice(done, done + max(int((entries > 0.9 * scores[least]).sum()), 1))
             used, bounds = (
                 blocks.spread_over(likely).nonzero()[0],
                 np.append(0, blocks.terms.sizes[likely].cumsum()),
@@ -120,7 +120,7 @@ class Quadratic(Loss):
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
         coefs, factor = np.zeros(supports.shape), None
-        used = (supports[0] if len(coefs) == 1 else supports.any(axis=0)).nonzero()[0]
+        used = occupied(supports)
         block, linear = self.gram.block(used), self.linear[used]
         if len(coefs) == 1 and len(used):
             factor = cholesky(block)

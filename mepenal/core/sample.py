@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import blas
 
 from mepenal.core.arrays import Flags, Floats, Ints
-from mepenal.core.linalg import cholesky, independent, squared_norms
+from mepenal.core.linalg import cholesky, independent, occupied, squared_norms
 from mepenal.core.rows import Rows, Tile
 from mepenal.core.sandwich import Meat
 from mepenal.core.table import Table
@@ -91,7 +91,7 @@ class Sample:
         """Return the stand-in rows of some combinations, reading only the columns they use."""
         if self.width <= len(self.root):
             return self.root @ combinations
-        used = combinations.reshape(self.width, -1).any(axis=1).nonzero()[0]
+        used = occupied(combinations.reshape(self.width, -1).T)
         return self.root[:, used] @ combinations[used]
 
     def independent(self, columns: Ints, products: Flags | None = None) -> Flags:
@@ -124,7 +124,7 @@ class Sample:
         `scores` receives the values of each matrix of `combinations` on a tile of rows.
         """
         stacked = np.concatenate(combinations, axis=1)
-        used = stacked.any(axis=1).nonzero()[0]
+        used = occupied(stacked.T)
         transposed = stacked[used].T
         parts, start = [], 0
         for part in combinations:

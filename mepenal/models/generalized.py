@@ -13,6 +13,7 @@ from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.families import Family
 from mepenal.core.glm import GLMLoss, GLMPoint, weighted_products
+from mepenal.core.linalg import occupied
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection
 from mepenal.exceptions import ConvergenceWarning, SeparationWarning
@@ -107,7 +108,7 @@ def _fold(loss: GLMLoss, held_out: Ints, weights: Floats) -> Fold:
     offset = 0.0 if loss.offset is None else loss.offset[held_out]
 
     def error(coefs: Floats) -> Floats:
-        used = coefs.any(axis=0).nonzero()[0]
+        used = occupied(coefs)
         predictors = coefs[:, used] @ loss.matrix[np.ix_(held_out, used)].T + offset
         losses = np.array([family.loss(endog, eta).value for eta in predictors])
         return 2 * (losses - family.least_loss(endog)) @ weights / weights.sum()

@@ -18,6 +18,7 @@ from mepenal.core.least_squares import (
     linear_meat,
     residual_combinations,
 )
+from mepenal.core.linalg import occupied
 from mepenal.core.rows import Rows, Tile
 from mepenal.core.selection import Selection
 from mepenal.models.regression import TOO_DENSE, Regression, covariance
@@ -67,7 +68,7 @@ def _fold(loss: LeastSquares, refit: Callable[[Flags], Floats] | None, test: Row
     weight = test.nobs if test.weights is None else test.weights.sum()
 
     def mean_squares(residuals: Floats) -> Floats:
-        used = residuals.any(axis=1).nonzero()[0]
+        used = occupied(residuals.T)
         combinations = residuals[used].T
 
         def squares(tile: Tile) -> Floats:

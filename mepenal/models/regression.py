@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Regression:
     def names(self) -> Sequence[str]:
         """The names of the sample's columns."""
         design = self.design
-        others = [design.mismeasured.names[v] for v in (self.variables > self.outcome).nonzero()[0]]
+        others = compress(design.mismeasured.names, self.variables > self.outcome)
         return [*design.names, *design.instrument_names, design.endog_name, *others]
 
     @cached_property

@@ -83,7 +83,7 @@ def _worth_searching(losses: list[LeastSquares]) -> list[LeastSquares]:
     if gram is None or np.count_nonzero(blocks.weights) > _FEW_BLOCKS:
         return losses
     width, each = len(gram), blocks.spread_over(np.eye(len(blocks.weights), dtype=bool))
-    supports = np.concatenate([each, each.any(axis=0)[None], blocks.free[None]]) | blocks.free
+    supports = np.concatenate([each, np.ones((1, width), bool), blocks.free[None]]) | blocks.free
     products = np.zeros((width + len(losses), width + len(losses)))
     products[:width, :width] = gram
     for row, loss in enumerate(losses, width):

@@ -9,6 +9,7 @@ from mepenal.core.basis import Basis
 from mepenal.core.estimate import Estimate
 from mepenal.core.first_stage import FirstStage
 from mepenal.core.least_squares import LeastSquares
+from mepenal.core.linalg import occupied
 from mepenal.core.selection import select
 from mepenal.core.sweep import sweep_fits
 from mepenal.models.first_stage import checked_stage, fit_stage, opening_stage, plan, variables_of
@@ -81,7 +82,8 @@ def _train(regression: Regression, mode: str) -> Trained:
     opening, screened = opening_stage(regression, mode)
     stage = _with_interactions(regression, opening, regression.regressors)
     loss = LeastSquares(regression.basis(stage), regression.outcome)
-    if mode == "instruments" or not regression.options.penalty.selects:
+    penalty = regression.options.penalty
+    if mode == "instruments" or penalty is None or not penalty.selects:
         return loss, None
     # Predictions from a first stage with every exact column would reward needless terms.
     kept = stage.exact if screened else screen(regression)[0]
@@ -99,11 +101,11 @@ def _refit_residuals(regression: Regression, basis: Basis, kept: Ints, supports:
     chosen[:, basis.blocks.columns] = supports
     mismeasured = chosen[:, stage.columns]
     chosen[:, stage.columns] = False
-    lacking = (~chosen[:, kept].all(axis=1)).nonzero()[0]
+    lacking = occupied(~chosen[:, kept].T)
     widened = chosen[lacking]
     widened[:, kept] = True
     sets = np.concatenate([widened, chosen])
-    exact, count = sets.any(axis=0).nonzero()[0], len(stage.instruments)
+    exact, count = occupied(sets), len(stage.instruments)
     targets = np.concatenate([stage.instruments, stage.columns, [regression.outcome]])
     used = np.concatenate([exact, targets])
     scale = sample.spread[used] + 1e-300

@@ -163,7 +163,7 @@ class Replicates(MeasurementError):
     """
 
     def __init__(self, readings: Mapping[str, Sequence[str]], dist: str = "normal") -> None:
-        self.readings = {}
+        self.readings: dict[str, list[Any]] = {}
         for name, given in _by_variable(readings, '{"sbp": ["sbp1", "sbp2"]}').items():
             columns = [given] if isinstance(given, str) or np.isscalar(given) else list(given)
             if len(set(columns)) < max(len(columns), 2):

@@ -1,6 +1,6 @@
 """Accuracy, selection, coverage and speed of the corrections for a known error.
 
-Usage: python tests/studies/known_error.py STUDY [REPLICATIONS]
+Usage: python tests/studies/known_error.py STUDY [REPLICATIONS [TEXT IN THE LABELS]]
 """
 
 import sys
@@ -61,6 +61,10 @@ def estimator(model, source="known", dist="normal", **keywords):
     return fit
 
 
+def wanted(cases):
+    return [case for case in cases.items() if "".join(sys.argv[3:]) in case[0]]
+
+
 def accuracy(_):
     """At n = 100,000 and a reliability of 0.5: the worst coefficient of each fit."""
     half = {"n": 100_000, "error_var": 1.0}
@@ -100,7 +104,7 @@ def accuracy(_):
     cases["SIMEX, logit 2, Laplace"] = SIMEX, design("binomial", 2, **laplace), {"dist": "laplace"}
     cases["SIMEX, logit 2, skewed"] = SIMEX, design("binomial", 2, **skewed), {}
     rows = {}
-    for label, (model, source, keywords) in cases.items():
+    for label, (model, source, keywords) in wanted(cases):
         draw = source(0)
         fit = estimator(model, penalty=None, **keywords)(draw)
         naive = fit.naive()
@@ -162,7 +166,7 @@ def coverage(replications):
         "SIMEX, logit, jackknife": (SIMEX, design("binomial"), {"cov_type": "nonrobust"}),
     }
     rows = {}
-    for label, (model, source, keywords) in cases.items():
+    for label, (model, source, keywords) in wanted(cases):
         sources = ["known", "reliability", "replicates", "validation"]
         if keywords.keys() & {"method", "cov_type"}:
             sources = ["known", "replicates"]
@@ -191,7 +195,7 @@ def speed(_):
         "SIMEX, logit": (SIMEX, "binomial", {}),
     }
     rows = {}
-    for label, (model, family, keywords) in cases.items():
+    for label, (model, family, keywords) in wanted(cases):
         draw = design(family, 0.5, n=100_000, n_exact=19, rho=0.5)(0)
         data, errors = (draw.endog, draw.observed), Known({"x1": 0.5})
         naive = _least_time(PenalizedGLM, data, family, {})

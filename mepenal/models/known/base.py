@@ -18,7 +18,7 @@ from mepenal.models.known.flow import Flow
 from mepenal.models.known.measure import Rescaled, error_size
 from mepenal.models.known.problem import Problem, Solution, curved_terms
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.spread import check_spread
+from mepenal.models.known.spread import check_spread, validation_doubts
 from mepenal.models.regression import Regression
 
 
@@ -36,6 +36,10 @@ class KnownErrorModel(Model):
     errors: MeasurementError
     #: Whether ``cov_type="nonrobust"`` can have a meaning.
     model_based = False
+    #: Whether the error must be classical: of mean zero, whatever the true value.
+    classical = False
+    #: Whether the model can be fitted to a Dask DataFrame.
+    partitioned = False
 
     def __init__(
         self,
@@ -101,6 +105,7 @@ class KnownErrorModel(Model):
             data,
             family=model.family,
             instruments=False,
+            partitioned=cls.partitioned,
             weights=weights,
             groups=groups,
             offset=offset,
@@ -145,10 +150,13 @@ class KnownErrorModel(Model):
                 "those of a likelihood. Use cov_type='HC0'."
             )
         size = self.measure(design)
+        if self.classical:
+            refuse_berkson(size)
         self.check(design, size, options)
         regression = Regression.of(design, options)
         facts, extras = check_spread(regression, size, not self.needs_full_fit(regression, size))
         estimate = self.correct(regression, size)
+        estimate.notes += validation_doubts(self.errors, design) if self.classical else []
         estimate.facts, estimate.extras = facts | estimate.facts, extras | estimate.extras
         return estimate
 
@@ -189,7 +197,7 @@ def refuse_curved(design: Design, size: ErrorSize, method: str) -> None:
     """Refuse terms that are not linear in the mismeasured variables."""
     if design.mismeasured.nonlinear:
         raise ValueError(
-            f"{method} corrects a mismeasured variable alone or times exact ones, and cannot "
+            f"{method} takes a mismeasured variable alone or times exact ones, and cannot "
             f"correct {listing(curved_terms(design, size))}. Use SIMEX or Calibration, or state "
             "the error of the transformed variable."
         )

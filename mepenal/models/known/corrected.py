@@ -9,7 +9,7 @@ from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
 from mepenal.design.design import Design
 from mepenal.models.known import scores
-from mepenal.models.known.base import KnownErrorModel, check_choice, refuse_berkson, refuse_curved
+from mepenal.models.known.base import KnownErrorModel, check_choice, refuse_curved
 from mepenal.models.known.least_squares import least_squares_estimate
 from mepenal.models.known.problem import Problem, Solution, curved_terms
 from mepenal.models.known.semiparametric import POSITED, solve_semiparametric
@@ -77,25 +77,25 @@ class CorrectedGLM(KnownErrorModel):
     >>> twice = errors.Replicates({"pressure": ["dbp", "dbp2"]})
     >>> model = CorrectedGLM.from_formula("chol ~ pressure + age", datasets.load_diabetes(), twice)
     >>> print(f"{model.fit(penalty=None).params['pressure']:.2f}")
-    0.00
+    0.61
     """
 
     settings: ClassVar[Mapping[str, Any]] = {"method": None, "posited": "normal"}
-    model_based = True
+    model_based = classical = True
+    partitioned = True
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
-        refuse_berkson(size)
         check_choice(options.settings, "method", (None, *_METHODS))
         check_choice(options.settings, "posited", tuple(POSITED))
         method = self._method(design, size, options)
         label, kinds = _METHODS[method]
         if self._kind not in kinds:
             raise ValueError(
-                f"The {label} is for {' or '.join(kinds)} models, and this one is {self._kind}. "
+                f"The method {method!r} is for {' or '.join(kinds)} models, and this one is {self._kind}. "
                 "Leave out method=."
             )
         if method != "semiparametric":
-            refuse_curved(design, size, f"The {label}")
+            refuse_curved(design, size, f"This method ({label})")
         elif len(size.names) > 1:
             raise ValueError(
                 "With a probit link, Laplace errors or nonlinear terms, a binary outcome needs the "
@@ -104,12 +104,12 @@ class CorrectedGLM(KnownErrorModel):
             )
         if method == "conditional_score" and size.dist != "normal":
             raise ValueError("The conditional score needs normal errors. Leave out method=.")
-        if options.cov_type == "nonrobust" and not (
-            method == "least_squares" and _alike(design, size)
-        ):
+        modelled = method == "least_squares" and _alike(design, size)
+        modelled |= method == "conditional_score" and self._kind == "logit"
+        if options.cov_type == "nonrobust" and not modelled:
             raise ValueError(
-                "Only corrected least squares, with the same error in every row and no interaction "
-                "with it, has a model-based covariance. Use cov_type='HC0'."
+                f"Here the variance of this method ({label}) depends on the true values, so it has "
+                "no model-based covariance. Use cov_type='HC0'."
             )
 
     def correct(self, regression: Regression, size: ErrorSize) -> Estimate:
@@ -117,6 +117,7 @@ class CorrectedGLM(KnownErrorModel):
         if method == "least_squares":
             estimate = least_squares_estimate(regression, size, self.measure)
         else:
+            regression.design.require_rows(f"The {_METHODS[method][0]}")
             estimate = super().correct(regression, size)
         estimate.facts["Method"] = _METHODS[method][0]
         return estimate

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class ErrorSums:
 
     def products(self, params: Floats) -> Floats:
         """Multiply coefficients by the error's part of the mean cross-products."""
-        columns = self._linked(params.any(axis=0))
+        columns = self._linked(np.asarray(params.any(axis=0)))
 
         def multiply(loadings: Loadings, weights: Floats) -> Floats:
             return (
@@ -47,7 +48,7 @@ class ErrorSums:
         `params` holds one set of coefficients for all the directions, or one for each.
         """
         regression = self.regression
-        active = directions.any(axis=0) | params.any(axis=0)
+        active = np.asarray(directions.any(axis=0) | params.any(axis=0))
         columns = self._linked(active)
         left, right = directions[:, columns].T, params[:, columns].T
         effect = None
@@ -59,14 +60,17 @@ class ErrorSums:
         residuals = -params[:, used]
         residuals[:, -1] = 1.0
         along, shift = directions[:, used], regression.sample.shift[used]
+        clustered = regression.options.cov_type == "cluster"
 
         def part_meat(part: Design, size: ErrorSize) -> Meat:
             loadings = Loadings.of(part, size, columns, np.eye(len(columns)))
             size, modifiers = loadings.size, loadings.modifiers
-            rows = rows_of(part, regression.options.cov_type == "cluster")[0]
-            by_row = [modifiers, size.entries, size.influence]
+            rows = rows_of(part, clustered)[0]
             by_row = [
-                a if a is not None and len(a) > 1 else np.empty((part.nobs, 0)) for a in by_row
+                values
+                if values is not None and len(values) == part.nobs
+                else np.empty((part.nobs, 0))
+                for values in (modifiers, size.entries, size.influence)
             ]
             bounds = np.cumsum([len(used), by_row[0].shape[1], by_row[1].shape[1]])
             fixed = loadings.products(modifiers, left, right)[0].T if len(modifiers) == 1 else None
@@ -90,7 +94,7 @@ class ErrorSums:
             padded = np.append(shift, np.zeros(table.width - rows.width))
             return replace(rows, table=table).reduce(tile_meat, wanted, padded)
 
-        return part_meat(regression.design, self.size)
+        return self._over_rows(part_meat)
 
     def _linked(self, used: Flags) -> Ints:
         """Return the mismeasured columns whose error is correlated with that of some columns."""
@@ -112,4 +116,10 @@ class ErrorSums:
             weights = np.ones(part.nobs) if part.weights is None else part.weights
             return function(Loadings.of(part, size, columns, identity), weights)
 
-        return part_sum(design, self.size)
+        return self._over_rows(part_sum)
+
+    def _over_rows(self, function: Callable[[Design, ErrorSize], Any]) -> Any:
+        design, size = self.regression.design, self.size
+        if design.head is design:
+            return function(design, size)
+        return design.reduce(lambda part: function(part, size.sizer(part)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 
 # Theory puts the pole at least this share as far from -1 as the linear model's.
-_NEAREST_POLE = 0.25
+_NEAREST_POLE = 0.2
 _MATERIAL = 0.1
 _SEARCHES, _SEARCH_POINTS = 5, 33
 
@@ -74,6 +76,9 @@ class Rational:
     by a nonlinear link. With one variable and a linear model, this is the usual rational
     extrapolant; but no coefficient has a pole of its own that noise could move.
 
+    A `binary` link flattens by the square root of a rational function, exactly so for probit with
+    normal true values. The curve then takes that shape, with the same three unknowns.
+
     Attributes
     ----------
     coef : ndarray
@@ -87,15 +92,23 @@ class Rational:
         If G is not positive definite at -1.
     """
 
-    def __init__(self, curve: Curve) -> None:
+    def __init__(self, curve: Curve, binary: bool = False) -> None:
         self.curve = curve
         self._gram_weights = fit_weights(curve.levels, -np.ones(1), 2)[0]
         gram = np.tensordot(self._gram_weights, curve.grams, 1)
         np.linalg.cholesky(gram)
         self._inverse = np.linalg.inv(gram)
         self._attenuation = max(1 - np.linalg.eigvalsh(gram)[0], 0.0)
+        # The linear model's own c, for the variables that carry the effect.
+        naive = curve.coefs[0] - curve.origin
+        lost = naive - gram @ naive
+        carried = lost @ naive
+        linear = np.clip(lost @ lost / carried, 0, self._attenuation) if carried > 0 else 0.0
+        self._shape: Callable[..., Floats] = (
+            partial(_flattening, linear=linear) if binary else _bent
+        )
         steepest = 1 - _NEAREST_POLE * (1 - self._attenuation)
-        self._bend = _best_bend(curve.levels, self.curve.products, steepest)
+        self._bend = _best_bend(self._shape, curve, steepest)
         end, held = -np.ones(1), self._bend > steepest - 1e-6
         self.coef = self.at(end)[0]
         self._jacobians = self._differentiate(free=self._bend > 1e-6 and not held)
@@ -107,7 +120,7 @@ class Rational:
         """Evaluate the extrapolant, one row a level; `bend` takes the place of the fitted c."""
         known, bend = self.curve.levels, self._bend if bend is None else bend
         grams = np.tensordot(fit_weights(known, levels, 2), self.curve.grams, 1)
-        weights = fit_weights(_bent(known, bend), _bent(levels, bend), 1)
+        weights = fit_weights(self._shape(known, bend), self._shape(levels, bend), 1)
         return (
             self.curve.origin
             + np.linalg.solve(grams, (weights @ self.curve.products)[..., None])[..., 0]
@@ -128,13 +141,16 @@ class Rational:
 
     def _differentiate(self, free: bool) -> Floats:
         """Return the derivative of the value at -1 in the products at each level."""
-        bent = _bent(np.append(self.curve.levels, -1), self._bend)
-        lines = fit_weights(bent[:-1], bent, 1)
+        levels = np.append(self.curve.levels, -1)
+        shape = self._shape(levels, self._bend)
+        lines = fit_weights(shape[:-1], shape, 1)
         jacobians = lines[-1][:, None, None] * np.eye(len(self._inverse))
         trend = (lines[1] - lines[0]) @ self.curve.products
         if free and trend.any():
-            # Along the trend the pole moves too, which makes the fit a quadratic in `bent`.
-            gain = fit_weights(bent[:-1], bent[-1:], 2)[0] - lines[-1]
+            # Along the trend the pole moves too, which adds a third function to the fit.
+            turn = (self._shape(levels, self._bend + 1e-6) - shape) / 1e-6
+            basis = np.column_stack([np.ones_like(shape), shape, turn])
+            gain = basis[-1] @ np.linalg.pinv(basis[:-1]) - lines[-1]
             jacobians += gain[:, None, None] * np.outer(trend, trend) / (trend @ trend)
         return jacobians
 
@@ -148,12 +164,17 @@ def _bent(levels: Floats, bend: Floats | float) -> Floats:
     return levels / (1 + bend * levels)
 
 
-def _best_bend(levels: Floats, values: Floats, steepest: float) -> float:
-    """Find the c, from 0 to `steepest`, for which ``z / (1 + c z)`` explains the most."""
-    values, low, high = values - values.mean(axis=0), 0.0, steepest
+def _flattening(levels: Floats, bend: Floats | float, linear: float) -> Floats:
+    """Return ``1 - sqrt((1 + linear z) / (1 + bend z))``, scaled to a slope of 1 at zero."""
+    return 2 * _bent(levels, bend) / (1 + np.sqrt((1 + linear * levels) / (1 + bend * levels)))
+
+
+def _best_bend(shape: Callable[..., Floats], curve: Curve, steepest: float) -> float:
+    """Find the c, from 0 to `steepest`, at which a shape explains most of the products."""
+    values, low, high = curve.products - curve.products.mean(axis=0), 0.0, steepest
     for _ in range(_SEARCHES):
         bends = np.linspace(low, high, _SEARCH_POINTS)
-        shapes = _bent(levels, bends[:, None])
+        shapes = shape(curve.levels, bends[:, None])
         shapes -= shapes.mean(axis=1, keepdims=True)
         slopes = shapes @ values / (shapes**2).sum(axis=1, keepdims=True)
         misfit = ((values - shapes[:, :, None] * slopes[:, None]) ** 2).sum(axis=(1, 2))

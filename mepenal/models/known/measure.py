@@ -1,19 +1,25 @@
-"""From what the user knows of the error to its size in a design."""
+"""From what the user knows of the error to its size in a design.
+
+Rows are read through `Design.reduce` alone, so they need never be held at once.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import singledispatch
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mepenal.core.arrays import Floats, Ints
+from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.design.design import Design
 from mepenal.errors import Berkson, Known, MeasurementError, Reliability, Replicates, Validation
 from mepenal.exceptions import DataError, IdentificationError
-from mepenal.models.known.problem import measured_values
 from mepenal.models.known.size import ErrorSize
+
+#: From some of a design's rows to the size there, as estimated from all of them.
+Sizer = Callable[[Design], ErrorSize]
 
 # Estimating every covariance takes memory in the square of the number of variables.
 _MOST_ENTRIES = 2**28
@@ -31,162 +37,213 @@ class Rescaled(MeasurementError):
         self.errors, self.ratios = errors, Reliability(ratios).ratios
 
 
-@singledispatch
+class _Evidence(NamedTuple):
+    """By row and entry: ``products - entry * freedom`` has mean zero, and D is entry x pattern."""
+
+    products: Floats
+    freedom: Floats
+    pattern: Floats | None = None
+    counts: Floats | None = None
+
+
 def error_size(errors: MeasurementError, design: Design) -> ErrorSize:
     """Find the size of the error from a design's own rows, so that a resample repeats it."""
+    sizer = _sizer(errors, design)
+    return replace(sizer(design.head), sizer=sizer)
+
+
+@singledispatch
+def _sizer(errors: MeasurementError, design: Design) -> Sizer:
     raise NotImplementedError
 
 
-@error_size.register(Known)
-@error_size.register(Berkson)
-def _given(errors: Known | Berkson, design: Design) -> ErrorSize:
-    names, berkson = errors.variables, isinstance(errors, Berkson)
-    if errors.cov is not None:
-        first, second = _entries(len(names), errors.cov != 0)
-        return ErrorSize(names, first, second, errors.cov[first, second], errors.dist, berkson)
-    sizes = [_row_sizes(design, s) if isinstance(s, str) else s for s in errors.sizes.values()]
+@_sizer.register(Known)
+@_sizer.register(Berkson)
+def _given(errors: Known | Berkson, design: Design) -> Sizer:
+    blank = _blank(errors, None if errors.cov is None else errors.cov != 0)
     if errors.columns:
-        variances = np.column_stack(np.broadcast_arrays(*sizes)) ** errors.power
-        params, multipliers = _split(variances, design)
+
+        def evidence(part: Design) -> _Evidence:
+            sizes = [_row_sizes(part, size) for size in errors.sizes.values()]
+            ones = np.ones((part.nobs, len(sizes)))
+            return _Evidence(ones, ones, np.column_stack(sizes) ** errors.power)
+
+        return _pooled(blank, design, evidence, None)
+    if errors.cov is None:
+        size = blank.at(np.array(list(errors.sizes.values()), dtype=float) ** errors.power)
     else:
-        params, multipliers = np.array(sizes, dtype=float) ** errors.power, None
-    return ErrorSize(names, *_entries(len(names)), params, errors.dist, berkson, multipliers)
+        size = blank.at(errors.cov[blank.first, blank.second])
+    return lambda part: size
 
 
-@error_size.register
-def _from_reliability(errors: Reliability, design: Design) -> ErrorSize:
-    k = len(errors.variables)
-    unit = ErrorSize(errors.variables, *_entries(k), np.ones(k), errors.dist)
-    return _at_reliability(unit, errors.ratios, design)
+@_sizer.register
+def _from_reliability(errors: Reliability, design: Design) -> Sizer:
+    blank = _blank(errors)
+    return _at_reliability(lambda part: blank, errors, design, berkson=False)
 
 
-@error_size.register
-def _rescaled(errors: Rescaled, design: Design) -> ErrorSize:
-    return _at_reliability(error_size(errors.errors, design), errors.ratios, design)
-
-
-@error_size.register
-def _from_replicates(errors: Replicates, design: Design) -> ErrorSize:
-    k, occasions = len(errors.variables), max(map(len, errors.readings.values()))
-    first, second = _estimated_entries(errors, design)
-    readings = np.full((occasions, design.nobs, k), np.nan)
-    for j, columns in enumerate(errors.readings.values()):
-        readings[: len(columns), :, j] = [design.extra[column] for column in columns]
-    present = ~np.isnan(readings)
-    counts = present.sum(axis=0, dtype=float)
-    if errors.dist == "multivariate_laplace" and (present != present[..., :1]).any():
-        raise DataError(
-            "Multivariate Laplace errors need every variable at each reading. Set the incomplete "
-            "readings to missing for all the variables, or use dist='laplace'."
-        )
-    deviations = np.where(present, readings - measured_values(design), 0)
-    products = sum(reading[:, first] * reading[:, second] for reading in deviations)
-    shared = sum(reading[:, first] & reading[:, second] for reading in present)
-    overlap = shared / counts[:, first] / counts[:, second]
-    freedom = shared - overlap * (counts[:, first] + counts[:, second] - shared)
-    freedom[np.minimum(counts[:, first], counts[:, second]) == 1] = 0
-    _require_rows(errors, freedom, "two or more readings")
-    single, influence = _ratio(products, freedom, design)
-    share, multipliers = _split(overlap, design)
-    return ErrorSize(
-        errors.variables,
-        first,
-        second,
-        single * share,
-        errors.dist,
-        multipliers=multipliers,
-        influence=influence * share,
-        counts=counts,
+@_sizer.register
+def _rescaled(errors: Rescaled, design: Design) -> Sizer:
+    given = errors.errors
+    while isinstance(given, Rescaled):
+        given = given.errors
+    return _at_reliability(
+        _sizer(errors.errors, design), errors, design, isinstance(given, Berkson)
     )
 
 
-@error_size.register
-def _from_validation(errors: Validation, design: Design) -> ErrorSize:
-    first, second = _estimated_entries(errors, design)
-    gaps = measured_values(design) - np.column_stack([design.extra[c] for c in errors.columns])
-    present = ~np.isnan(gaps)
-    shared = (present[:, first] & present[:, second]).astype(float)
-    _require_rows(errors, shared, "a true value")
-    gaps = np.where(present, gaps, 0)
-    gaps = np.where(present, gaps - _ratio(gaps, present, design)[0], 0)
-    freedom = shared * (1 - 1 / shared.sum(axis=0).clip(2))
-    params, influence = _ratio(gaps[:, first] * gaps[:, second], freedom, design)
-    return ErrorSize(errors.variables, first, second, params, errors.dist, influence=influence)
+@_sizer.register
+def _from_replicates(errors: Replicates, design: Design) -> Sizer:
+    blank, occasions = _blank_to_estimate(errors, design), max(map(len, errors.readings.values()))
+    first, second = blank.first, blank.second
+
+    def evidence(part: Design) -> _Evidence:
+        readings = np.full((occasions, part.nobs, len(errors.variables)), np.nan)
+        for j, columns in enumerate(errors.readings.values()):
+            readings[: len(columns), :, j] = [part.extra[c] for c in columns]
+        present = ~np.isnan(readings)
+        if errors.dist == "multivariate_laplace" and (present != present[..., :1]).any():
+            raise DataError(
+                "Multivariate Laplace errors need every variable at each reading. Set the "
+                "incomplete readings to missing for all the variables, or use dist='laplace'."
+            )
+        counts = present.sum(axis=0, dtype=float)
+        deviations = np.where(present, readings - part.measured.take(), 0)
+        products: Any = sum(reading[:, first] * reading[:, second] for reading in deviations)
+        shared = sum(reading[:, first] & reading[:, second] for reading in present)
+        overlap = shared / counts[:, first] / counts[:, second]
+        freedom = shared - overlap * (counts[:, first] + counts[:, second] - shared)
+        freedom[np.minimum(counts[:, first], counts[:, second]) == 1] = 0
+        return _Evidence(products, freedom, overlap, counts)
+
+    return _pooled(blank, design, evidence, "two or more readings")
 
 
-def _at_reliability(size: ErrorSize, ratios: Mapping[str, float], design: Design) -> ErrorSize:
-    position = {name: j for j, name in enumerate(size.names)}
-    variables = np.array([position[name] for name in ratios])
-    ratio = np.array(list(ratios.values()), dtype=float)
-    share = 1 / ratio - 1 if size.berkson else 1 - ratio
-    values = measured_values(design)[:, variables]
-    values -= _total(values, design) / design.nobs
-    variances, equations = _ratio(share * values**2, np.ones_like(values), design)
-    targets = size.params[: len(size.names)].copy()
-    targets[variables] = variances
-    size = size.scaled_to(targets)
-    influence = (
-        np.zeros((design.nobs, len(size.params))) if size.influence is None else size.influence
-    )
-    influence[:, variables] = equations
-    return replace(size, influence=influence)
+@_sizer.register
+def _from_validation(errors: Validation, design: Design) -> Sizer:
+    blank = _blank_to_estimate(errors, design)
+    first, second = blank.first, blank.second
+
+    def gaps_in(part: Design) -> tuple[Floats, Flags]:
+        gaps = part.measured.take() - np.column_stack([part.extra[c] for c in errors.columns])
+        return np.nan_to_num(gaps), ~np.isnan(gaps)
+
+    def sums(part: Design) -> Floats:
+        gaps, present = gaps_in(part)
+        return np.array([_total(gaps, part), _total(present, part), present.sum(axis=0)])
+
+    total, weight, count = design.reduce(sums)
+    centre = total / np.where(weight > 0, weight, 1)
+    spare = 1 - 1 / np.maximum(count[first], count[second]).clip(2)
+
+    def evidence(part: Design) -> _Evidence:
+        gaps, present = gaps_in(part)
+        gaps = (gaps - centre) * present
+        shared = present[:, first] & present[:, second]
+        return _Evidence(gaps[:, first] * gaps[:, second], shared * spare)
+
+    return _pooled(blank, design, evidence, "a true value")
 
 
-def _entries(k: int, linked: Floats | None = None) -> tuple[Ints, Ints]:
-    """List the variances, and then the covariances of the pairs that are linked."""
-    diagonal = np.arange(k)
-    if linked is None:
-        return diagonal, diagonal
-    first, second = np.nonzero(np.triu(linked, 1))
-    return np.concatenate([diagonal, first]), np.concatenate([diagonal, second])
+def _pooled(
+    blank: ErrorSize, design: Design, evidence: Callable[[Design], _Evidence], source: str | None
+) -> Sizer:
+    """Pool the rows' evidence; `source` says what a row needs to give any, unless D is given."""
+
+    def sums(part: Design) -> Floats:
+        products, freedom, pattern, _ = evidence(part)
+        pattern = np.ones_like(products) if pattern is None else pattern
+        totals = [_total(values, part) for values in (products, freedom, pattern, pattern**2)]
+        return np.array([*totals, np.count_nonzero(freedom, axis=0)])
+
+    products, freedom, pattern, squares, informative = design.reduce(sums)
+    for name, rows in zip(blank.names, informative, strict=False):
+        if source is not None and rows < 2:
+            raise IdentificationError(
+                f"The size of the error in {name!r} needs at least 2 rows with {source}, and "
+                f"{rows:.0f} of the rows used have that."
+            )
+    freedom = np.where(freedom > 0, freedom, np.inf)
+    entries, mean = products / freedom, pattern / design.nobs
+    varies = (squares / design.nobs > mean**2 * (1 + 1e-10)).any()
+
+    def sizer(part: Design) -> ErrorSize:
+        rows = evidence(part)
+        size = replace(blank, params=entries * mean, counts=rows.counts)
+        if varies and rows.pattern is not None:
+            multipliers = np.divide(rows.pattern, mean, np.ones_like(rows.pattern), where=mean > 0)
+            size = replace(size, multipliers=multipliers)
+        if source is None:
+            return size
+        return replace(size, influence=(rows.products - entries * rows.freedom) * (mean / freedom))
+
+    return sizer
 
 
-def _estimated_entries(errors: MeasurementError, design: Design) -> tuple[Ints, Ints]:
+def _at_reliability(
+    given: Sizer, errors: Reliability | Rescaled, design: Design, berkson: bool
+) -> Sizer:
+    """Scale the errors of some variables to a share of their measured variance."""
+    position = {name: j for j, name in enumerate(errors.variables)}
+    variables = np.array([position[name] for name in errors.ratios])
+    ratio = np.array(list(errors.ratios.values()), dtype=float)
+    share, nobs = 1 / ratio - 1 if berkson else 1 - ratio, design.nobs
+    origin = design.head.measured.take(variables, rows=slice(1))[0]
+
+    def sums(part: Design) -> Floats:
+        values = part.measured.take(variables, origin)
+        return np.array([_total(values, part), _total(values**2, part)])
+
+    mean, square = design.reduce(sums) / nobs
+    variances = np.maximum(square - mean**2, 0.0)
+
+    def sizer(part: Design) -> ErrorSize:
+        size = given(part)
+        targets = size.params[: len(size.names)].copy()
+        targets[variables] = share * variances
+        size = size.scaled_to(targets)
+        shape = (len(size.params), part.nobs)
+        influence = np.zeros(shape).T if size.influence is None else size.influence
+        squares = part.measured.take(variables, origin + mean) ** 2
+        influence[:, variables] = (squares - variances) * (share / nobs)
+        return replace(size, influence=influence)
+
+    return sizer
+
+
+def _blank(errors: MeasurementError, linked: Flags | None = None) -> ErrorSize:
+    """List the variances, and then the covariances of the pairs that are linked, as ones."""
+    first: Ints = np.arange(len(errors.variables))
+    second = first
+    if linked is not None:
+        first, second = np.hstack([[first, second], np.nonzero(np.triu(linked, 1))])
+    berkson = isinstance(errors, Berkson)
+    return ErrorSize(errors.variables, first, second, np.ones(len(first)), errors.dist, berkson)
+
+
+def _blank_to_estimate(errors: MeasurementError, design: Design) -> ErrorSize:
     k = len(errors.variables)
     if errors.dist == "laplace":
-        return _entries(k)
-    if design.nobs * k * (k + 1) // 2 > _MOST_ENTRIES:
+        return _blank(errors)
+    if design.head.nobs * k * (k + 1) // 2 > _MOST_ENTRIES:
         raise DataError(
             f"Estimating the covariance of {k:,} errors from {design.nobs:,} rows would take too "
             "much memory. Give their variances with Known(var=...)."
         )
-    return _entries(k, np.ones((k, k)))
+    return _blank(errors, np.ones((k, k), dtype=bool))
 
 
-def _require_rows(errors: MeasurementError, freedom: Floats, what: str) -> None:
-    for name, rows in zip(errors.variables, np.count_nonzero(freedom, axis=0), strict=False):
-        if rows < 2:
-            raise IdentificationError(
-                f"The size of the error in {name!r} needs at least 2 rows with {what}, and "
-                f"{rows} of the rows used have that."
-            )
-
-
-def _row_sizes(design: Design, column: str) -> Floats:
-    sizes = design.extra[column]
+def _row_sizes(design: Design, size: float | str) -> Floats:
+    if not isinstance(size, str):
+        return np.full(design.nobs, float(size))
+    sizes = design.extra[size]
     if not (sizes >= 0).all():
         raise DataError(
-            f"The column {column!r} gives the size of the error, so it must be present and not "
-            f"negative in every row; {np.count_nonzero(~(sizes >= 0))} rows are not."
+            f"The column {size!r} gives the size of the error, so it must be present and not "
+            "negative in every row. Drop the other rows, or fill it in."
         )
     return sizes
 
 
 def _total(values: Floats, design: Design) -> Floats:
     return values.sum(axis=0) if design.weights is None else design.weights @ values
-
-
-def _ratio(products: Floats, freedom: Floats, design: Design) -> tuple[Floats, Floats]:
-    """Solve ``sum(products - params * freedom) = 0``; return params and each row's influence."""
-    total = _total(freedom, design)
-    total = np.where(total > 0, total, np.inf)
-    params = _total(products, design) / total
-    return params, (products - params * freedom) / total
-
-
-def _split(entries: Floats, design: Design) -> tuple[Floats, Floats | None]:
-    """Write entries that may vary by row as their mean times multipliers."""
-    if (entries == entries[0]).all():
-        return entries[0], None
-    mean = _total(entries, design) / design.nobs
-    return mean, np.divide(entries, mean, out=np.ones_like(entries), where=mean > 0)

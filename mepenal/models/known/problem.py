@@ -120,7 +120,7 @@ class Problem:
     @cached_property
     def measured(self) -> Floats:
         """The measured values of the variables in `size`, of shape (n, k)."""
-        return measured_values(self.design)
+        return self.design.measured.take()
 
     @cached_property
     def involved(self) -> tuple[Ints, Ints]:
@@ -234,11 +234,6 @@ class Problem:
         p = len(self.columns)
         cov = robust_covariance(self.design, self.options.cov_type, scores, jacobian, p)
         return None if cov is None else cov[:p, :p]
-
-
-def measured_values(design: Design) -> Floats:
-    """Return the variables whose error is stated, of shape (n, k)."""
-    return np.array(list(design.mismeasured.stated.values())).T
 
 
 def error_effect(size: ErrorSize, total: Callable[[Floats], Floats], step: float = _STEP) -> Floats:

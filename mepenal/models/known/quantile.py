@@ -13,7 +13,7 @@ from mepenal.core.arrays import Floats
 from mepenal.core.options import Options
 from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError
-from mepenal.models.known.base import KnownErrorModel, refuse_berkson, refuse_curved
+from mepenal.models.known.base import KnownErrorModel, refuse_curved
 from mepenal.models.known.check_loss import CheckLoss
 from mepenal.models.known.measure import Rescaled
 from mepenal.models.known.problem import Problem, Solution, with_error
@@ -49,13 +49,20 @@ class OrthogonalQuantile(KnownErrorModel):
     >>> known = errors.Reliability({"bmi": 0.8})
     >>> model = OrthogonalQuantile.from_formula("sbp ~ bmi + age", datasets.load_diabetes(), known)
     >>> print(f"{model.fit(penalty=None, tau=0.75).params['bmi']:.2f}")
-    0.00
+    0.64
     """
 
     settings: ClassVar[Mapping[str, Any]] = {"tau": 0.5, "ratio": None}
+    classical = True
+    _naive = False
+
+    def uncorrected(self) -> OrthogonalQuantile:
+        """Return ordinary quantile regression on the same rows."""
+        model = self.with_reliability(dict.fromkeys(self.errors.variables, 1.0))
+        model._naive = True
+        return model
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
-        refuse_berkson(size)
         refuse_curved(design, size, "OrthogonalQuantile")
         tau, ratio = options.settings["tau"], options.settings["ratio"]
         if self.family.name != "gaussian":
@@ -64,6 +71,8 @@ class OrthogonalQuantile(KnownErrorModel):
             raise ValueError(f"tau must be a number between 0 and 1, not {tau!r}.")
         if tau != 0.5 and not design.intercept:
             raise ValueError("A quantile other than the median needs an intercept.")
+        if self._naive:
+            return
         if ratio is None and size.dist != "normal":
             raise ValueError(
                 "Laplace errors independent of the equation's error are not jointly spherical "
@@ -77,7 +86,9 @@ class OrthogonalQuantile(KnownErrorModel):
         start = problem.calibrated
         residual = problem.design.endog - problem.offset - problem.exog @ start
         loadings = problem.loadings
-        if ratio is None:
+        if self._naive:
+            size = replace(loadings.size, influence=None)
+        elif ratio is None:
             size = _estimated_ratio(problem, start, residual)
         else:
             size = _given_ratio(problem.size, loadings.size, ratio)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.glm import weighted_products
+from mepenal.core.sandwich import Meat, sandwich
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.loadings import Loadings
 from mepenal.models.known.problem import Problem, Solution, differences, with_error
@@ -20,11 +22,15 @@ NO_SCATTER = (
 
 
 class Scores(NamedTuple):
-    """Equations whose row i is ``residual[i] * exog[i] + G_i' pull[i]``, and their Jacobian."""
+    """Equations whose row i is ``residual[i] * exog[i] + G_i' pull[i]``, and their Jacobian.
+
+    Where the model gives their variance, `variance` returns its sum.
+    """
 
     residual: Floats
     pull: Floats
     jacobian: Callable[[], Floats]
+    variance: Callable[[], Floats] | None = None
 
 
 def corrected_score(problem: Problem, loadings: Loadings, coef: Floats) -> Scores:
@@ -71,7 +77,11 @@ def conditional_score(problem: Problem, loadings: Loadings, coef: Floats) -> Sco
         total += matrix.T @ (left @ rooted + (left @ right.T) @ matrix)
         return loadings.total(problem.weights * residual * y) - total
 
-    return Scores(residual, (residual * y)[:, None] * shift, jacobian)
+    def variance() -> Floats:
+        given = problem.exog + loadings.back(y[:, None] * shift)
+        return weighted_products(given, problem.weights * mean * (1 - mean))
+
+    return Scores(residual, (residual * y)[:, None] * shift, jacobian, variance)
 
 
 def solve_score(
@@ -94,8 +104,15 @@ def solve_score(
         return Solution(coef)
     scores = score(problem, loadings, coef)
     rows = problem.exog * scores.residual[:, None] + loadings.back(scores.pull)
-    rows = with_error(rows, loadings.size, lambda at: total(score(problem, loadings.at(at), coef)))
-    return Solution(coef, problem.sandwich(rows, scores.jacobian()))
+    stacked = with_error(
+        rows, loadings.size, lambda at: total(score(problem, loadings.at(at), coef))
+    )
+    if problem.options.cov_type != "nonrobust":
+        return Solution(coef, problem.sandwich(stacked, scores.jacobian()))
+    assert scores.variance is not None
+    # An estimated D keeps its robust share.
+    squares = scores.variance() + Meat(stacked, weights).total() - Meat(rows, weights).total()
+    return Solution(coef, sandwich(scores.jacobian(), Meat.expected(squares, len(rows))))
 
 
 def solve_gaussian_conditional(problem: Problem) -> Solution:

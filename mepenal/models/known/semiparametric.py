@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from mepenal.core.arrays import Floats
@@ -10,7 +12,10 @@ from mepenal.models.known.roots import Evaluation, follow_root
 from mepenal.models.known.size import ErrorSize
 
 #: Log densities that may be posited for the true value given the exact columns, standardised.
-POSITED = {"normal": lambda u: -(u**2) / 2, "uniform": np.zeros_like}
+POSITED: dict[str, Callable[[Floats], Floats]] = {
+    "normal": lambda u: -(u**2) / 2,
+    "uniform": np.zeros_like,
+}
 
 _FEWEST_POINTS, _MOST_POINTS = 12, 40
 # The grid covers this many standard deviations, and more if the data are long-tailed.

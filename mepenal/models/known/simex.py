@@ -12,7 +12,7 @@ from mepenal.core.estimate import Note
 from mepenal.core.options import Options
 from mepenal.design.design import Design
 from mepenal.exceptions import UnstableEstimateWarning
-from mepenal.models.known.base import KnownErrorModel, check_choice, refuse_berkson
+from mepenal.models.known.base import KnownErrorModel, check_choice
 from mepenal.models.known.extrapolation import Curve, Polynomial, Rational
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.simulation import Simulation
@@ -60,7 +60,7 @@ class SIMEX(KnownErrorModel):
     >>> known = errors.Reliability({"bmi": 0.8})
     >>> model = SIMEX.from_formula("sbp ~ bmi + age", datasets.load_diabetes(), known)
     >>> print(f"{model.fit(penalty=None).params['bmi']:.2f}")
-    0.00
+    0.51
     """
 
     settings: ClassVar[Mapping[str, Any]] = {
@@ -69,10 +69,9 @@ class SIMEX(KnownErrorModel):
         "draws": 100,
         "cov_method": None,
     }
-    model_based = True
+    model_based = classical = True
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
-        refuse_berkson(size)
         settings = options.settings
         check_choice(settings, "extrapolant", ("rational", *_DEGREES))
         check_choice(settings, "cov_method", (None, "asymptotic", "jackknife"))
@@ -90,7 +89,7 @@ class SIMEX(KnownErrorModel):
         name, draws = options.settings["extrapolant"], options.settings["draws"]
         jackknife = options.settings["cov_method"] == "jackknife" or options.cov_type == "nonrobust"
         simulation = Simulation(problem, problem.size, levels, draws // 2, jackknife)
-        fit, name, doubt = _extrapolate(simulation.curve, name)
+        fit, name, doubt = _extrapolate(simulation.curve, name, problem.family.name == "binomial")
         solution = Solution(fit.coef, notes=[Note(doubt, UnstableEstimateWarning)] if doubt else [])
         if problem.outcome is not None:
             residuals = problem.design.endog - problem.offset - problem.exog @ problem.naive
@@ -108,13 +107,15 @@ class SIMEX(KnownErrorModel):
         return solution
 
 
-def _extrapolate(curve: Curve, name: str) -> tuple[Polynomial | Rational, str, str | None]:
+def _extrapolate(
+    curve: Curve, name: str, binary: bool
+) -> tuple[Polynomial | Rational, str, str | None]:
     """Return the fitted extrapolant, its name, and any reason to doubt it."""
     if name != "rational":
         return Polynomial(curve, _DEGREES[name]), name, None
     doubt = "The rational extrapolant has a pole too near zero error, so "
     try:
-        fit = Rational(curve)
+        fit = Rational(curve, binary)
     except np.linalg.LinAlgError:
         doubt += "the quadratic one is used, which corrects too little."
         return Polynomial(curve, 2), "quadratic", doubt

@@ -25,8 +25,9 @@ class _Level:
         self.problem, self.origin, self.jackknife = problem, origin, jackknife
         self.refitter = Refitter(problem, guess)
         self.fits: list[Floats] = []
-        self.gram: Any = 0.0
-        self.products = self.curvature = self.scores = self.predictors = self.covs = self.gram
+        zero: Any = 0.0
+        self.gram = self.products = self.curvature = self.covs = zero
+        self.scores = self.predictors = zero
 
     def add(self, draws: Draws) -> None:
         problem = self.problem

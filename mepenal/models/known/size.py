@@ -39,6 +39,8 @@ class ErrorSize:
     counts : ndarray or None
         The number of readings, by row and variable. The error is the mean of so many errors of
         the law `dist`. None stands for one.
+    sizer : callable
+        From a part of the design to the size in its rows.
     """
 
     names: Sequence[str]
@@ -50,6 +52,7 @@ class ErrorSize:
     multipliers: Floats | None = None
     influence: Floats | None = None
     counts: Floats | None = None
+    sizer: Any = None
 
     def at(self, params: Floats) -> ErrorSize:
         """Return the size at other values of the entries."""
@@ -170,7 +173,12 @@ class ErrorSize:
 
     @cached_property
     def _root(self) -> Floats:
-        scale = np.sqrt(self.variances)[:, :, None]
-        safe = np.where(scale > 0, scale, 1)
-        values, vectors = np.linalg.eigh(self.by_row / safe / safe.swapaxes(1, 2))
-        return scale * (vectors * np.sqrt(values.clip(0))[:, None]) @ vectors.swapaxes(1, 2)
+        """The lower Cholesky factor of each row's D, which may be singular."""
+        root = np.zeros(self.by_row.shape)
+        for j in range(len(self.names)):
+            column = self.by_row[:, j:, j] - np.einsum(
+                "ijl,il->ij", root[:, j:, :j], root[:, j, :j]
+            )
+            pivot = np.where(column[:, 0] > 1e-10 * self.variances[:, j], column[:, 0], np.inf)
+            root[:, j:, j] = column / np.sqrt(pivot)[:, None]
+        return root

@@ -1,4 +1,4 @@
-"""The error's size against the spread of the variables themselves."""
+"""Checks of a described error against the data."""
 
 from __future__ import annotations
 
@@ -7,19 +7,23 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.estimate import Note
 from mepenal.core.linalg import cholesky, orthonormalize, squared_norms
 from mepenal.core.rows import Tile
 from mepenal.core.sample import Sample
 from mepenal.core.selection import MANY_COLUMNS
+from mepenal.design.design import Design
 from mepenal.design.messages import listing
-from mepenal.exceptions import IdentificationError
-from mepenal.models.known.problem import measured_values
+from mepenal.errors import MeasurementError, Validation
+from mepenal.exceptions import IdentificationError, UnstableEstimateWarning
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
 
 # Among this many mismeasured variables, chance alone can use up the variance in some direction.
 _MANY_VARIABLES = 10
 _MOST_LISTED = 5
+# A squared z statistic that chance exceeds once in 2,000 samples.
+_CLEAR_EVIDENCE = 12.0
 _LAWS = {"normal": "normal", "laplace": "Laplace", "multivariate_laplace": "multivariate Laplace"}
 
 
@@ -33,7 +37,7 @@ def check_spread(
     design, sample, places = regression.design, regression.sample, regression.variables
     if design.mismeasured.nonlinear:
         places = sample.width + np.arange(len(size.names))
-        sample = sample.extended(measured_values(design))
+        sample = sample.extended(design.measured.take())
     error, spread = size.params[: len(places)], _variances(sample, places)
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = spread / (spread + error) if size.berkson else 1 - error / spread
@@ -53,6 +57,35 @@ def check_spread(
                 _require_joint_room(size.subset(used), left)
     reliability = dict(zip(size.names, ratios.tolist(), strict=True))
     return _facts(size, ratios), {"reliability": reliability}
+
+
+def validation_doubts(errors: MeasurementError, design: Design) -> list[Note]:
+    """Warn of each error that the validation rows show to be off centre, or tied to the truth."""
+    if not isinstance(errors, Validation):
+        return []
+
+    def moments(part: Design, centre: Any) -> Floats:
+        truth = np.column_stack([part.extra[column] for column in errors.columns])
+        gaps, present = np.nan_to_num(part.measured.take() - truth), ~np.isnan(truth)
+        weights = present if part.weights is None else present * part.weights[:, None]
+        terms = np.array(
+            [gaps, gaps * np.nan_to_num(truth - centre), np.nan_to_num(truth), present]
+        )
+        terms *= weights
+        return np.array([terms.sum(axis=1), (terms**2).sum(axis=1)])
+
+    totals = design.reduce(lambda part: moments(part, 0.0))[0]
+    totals, squares = design.reduce(lambda part: moments(part, totals[2] / totals[3]))
+    text = (
+        "In the validation rows the error in {} is {}, so it is not classical and this correction "
+        "is biased. Calibration allows for that."
+    )
+    flaws = ("off centre", "correlated with the true value")
+    found = np.nonzero(totals[:2] ** 2 > _CLEAR_EVIDENCE * squares[:2])
+    return [
+        Note(text.format(errors.variables[j], flaws[flaw]), UnstableEstimateWarning)
+        for flaw, j in zip(*found, strict=True)
+    ]
 
 
 def _variances(sample: Sample, places: Floats) -> Floats:

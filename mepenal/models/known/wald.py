@@ -6,10 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.core.arrays import Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.gram import Gram
 from mepenal.core.linalg import cholesky, invert_upper
+from mepenal.core.loss import VarianceRatios
 from mepenal.core.quadratic import Quadratic
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.problem import Problem, Solution
@@ -22,9 +23,11 @@ class Wald(Quadratic):
     """Half the squared distance from a fit with all the columns, in its own standard errors.
 
     It is scaled by the dispersion over the number of rows, so that a penalty level means what it
-    does in least squares (Wang and Leng 2007; Yi, Tan and Li 2015). The deviance is the Wald
-    statistic plus the residual degrees of freedom, like a sum of squares over its variance.
+    does in least squares (Wang and Leng 2007; Yi, Tan and Li 2015). The deviance is like a
+    residual sum of squares: the dispersion times the number of rows plus the Wald statistic.
     """
+
+    profiled = True
 
     def __init__(self, problem: Problem, solution: Solution, basis: Basis) -> None:
         cov, n_groups = solution.cov, basis.sample.rows.n_groups
@@ -36,13 +39,15 @@ class Wald(Quadratic):
             )
         if problem.options.refit:
             cov = _for_testing(problem, solution.coef, cov)
-        self.problem, self.dispersion, self._clusters = problem, solution.dispersion, n_groups
+        self.problem, self.dispersion, self.n_groups = problem, solution.dispersion, n_groups
         self.whiten = invert_upper(np.linalg.cholesky(cov).T)
         self.whiten *= np.sqrt(self.dispersion / basis.sample.nobs)
         self.target = solution.coef @ self.whiten
         root = self.root(basis.params(np.eye(basis.width)))
         gram = Gram.whole(root @ root.T, basis)
-        super().__init__(basis, gram, root @ self.target, self.target @ self.target)
+        super().__init__(
+            basis, gram, root @ self.target, self.target @ self.target + self.dispersion
+        )
 
     @cached_property
     def design_effect(self) -> float | None:
@@ -55,11 +60,10 @@ class Wald(Quadratic):
         return self.problem.coordinates(params) @ self.whiten
 
     def deviances(self, squares: Floats) -> Floats:
-        statistic = self.nobs * np.maximum(squares, 0.0) / self.dispersion
-        if self._clusters:  # As a likelihood ratio, which allows for the tails of Hotelling's T.
-            spare = self._clusters - self.basis.width / 2
-            statistic = spare * np.log1p(statistic / (self._clusters - 1))
-        return statistic + (self.nobs - self.basis.width)
+        return self.nobs * np.maximum(squares, self.dispersion)
+
+    def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
+        return VarianceRatios(*np.full((3, len(directions)), self.dispersion))
 
 
 def _for_testing(problem: Problem, coef: Floats, cov: Floats) -> Floats:

@@ -172,6 +172,13 @@ def test_a_far_root_of_the_conditional_score_is_never_reported():
     assert max(slopes) < 2.5
 
 
+def test_the_conditional_score_has_model_based_errors(noisy):
+    model = CorrectedGLM.from_formula(
+        "y ~ m + z", noisy("binomial", n=20_000), TWICE, family="binomial"
+    )
+    assert_allclose(model.fit(None, cov_type="nonrobust").bse, model.fit(None).bse, rtol=0.02)
+
+
 def test_fullers_standard_errors(noisy):
     data = noisy(n=20_000)
     model = CorrectedGLM.from_formula("y ~ x + z", data, Reliability({"x": 0.65}))

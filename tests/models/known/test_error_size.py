@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 from mepenal import CorrectedGLM
 from mepenal.errors import Known, Reliability, Replicates, Validation
-from mepenal.exceptions import DataError, IdentificationError
+from mepenal.exceptions import DataError, IdentificationError, UnstableEstimateWarning
 
 COV = np.array([[0.5, 0.3], [0.3, 0.8]])
 READINGS = {"a": ["a0", "a1", "a2"], "b": ["b0", "b1", "b2"]}
@@ -77,6 +77,18 @@ def test_data_that_cannot_size_the_error_are_refused(errors, error, message, noi
     data = data if isinstance(errors, Replicates) else data.assign(m=data.x)
     with pytest.raises(error, match=message):
         CorrectedGLM.from_formula("y ~ m", data, errors).fit()
+
+
+@pytest.mark.parametrize(
+    ("shift", "factor", "flaw"), [(0.5, 1, "off centre"), (0, 1.4, "correlated")]
+)
+def test_validation_rows_expose_an_error_that_is_not_classical(shift, factor, flaw, noisy):
+    data = noisy().assign(x=lambda d: shift + factor * d.x)
+    with pytest.warns(UnstableEstimateWarning, match=flaw):
+        CorrectedGLM.from_formula("y ~ x + z", data, Validation({"x": "checked"})).fit()
+    assert "classical and" not in str(
+        CorrectedGLM.from_formula("y ~ x", noisy(), Validation({"x": "checked"})).fit().summary()
+    )
 
 
 @pytest.mark.parametrize("dist", ["normal", "laplace", "multivariate_laplace"])

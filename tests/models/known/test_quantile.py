@@ -23,6 +23,8 @@ def test_with_no_error_it_is_quantile_regression(tau, noisy):
     peer = QuantileRegressor(quantile=tau, alpha=0).fit(data[["x", "z"]], data.y, data.w)
     ours = fit("y ~ x + z", data, Known({"x": 0}), tau=tau, weights="w")
     assert_allclose(ours.params, [peer.intercept_, *peer.coef_], atol=1e-7)
+    corrected = fit("y ~ x + z", data, tau=tau, ratio=0.5, weights="w")
+    assert_allclose(corrected.naive().params, ours.params, atol=1e-7)
 
 
 @pytest.mark.parametrize("seed", range(4))

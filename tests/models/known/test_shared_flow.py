@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from mepenal import SIMEX, CorrectedGLM, OrthogonalQuantile, PenalizedGLM, simulate
+from mepenal import SIMEX, CorrectedGLM, OrthogonalQuantile, PenalizedGLM, compare, simulate
 from mepenal.errors import Berkson, Known, Reliability, Replicates
 from mepenal.exceptions import EstimationError, IdentificationError, SeparationWarning
-from mepenal.report.comparison import compare
 
 KNOWN = Known({"x": 0.5})
 ESTIMATORS = {
@@ -175,6 +174,7 @@ def test_separation_is_named(model, noisy):
     assert fit.params.isna().all()
 
 
+@pytest.mark.filterwarnings("ignore:The rational extrapolant")
 def test_a_large_correction_does_not_hide_a_term():
     # Here the Wald test alone accepts zero for x in a third of samples.
     for seed in range(6):
@@ -192,7 +192,7 @@ def test_what_makes_no_sense_is_refused(noisy):
     with pytest.raises(ValueError, match="model-based"):
         build("quantile", "y ~ x", data).fit(cov_type="nonrobust")
     with pytest.raises(ValueError, match="model-based"):
-        build("conditional score", "y ~ x", data).fit(cov_type="nonrobust")
+        build("corrected score", "y ~ x", data).fit(cov_type="nonrobust")
     with pytest.raises(EstimationError, match="only 3 clusters"):
         build("linear simex", "y ~ x + z + u", data, groups=data.index % 3).fit()
     rng = np.random.default_rng(0)

@@ -39,6 +39,16 @@ def test_the_linear_model_gives_corrected_least_squares(errors, noisy):
     assert_allclose(fit(formula, data, errors, cov_method="jackknife").bse, exact.bse, rtol=0.15)
 
 
+@pytest.mark.parametrize("correlation", [0.6, 1])
+def test_correlated_errors_are_drawn_with_their_covariance(correlation, noisy):
+    data = noisy(n=2000).assign(u=lambda d: d.u + correlation * (d.x - d.true))
+    cov = pd.DataFrame(0.5 * np.array([[1, correlation], [correlation, 1]]), ["x", "u"], ["x", "u"])
+    exact = CorrectedGLM.from_formula("y ~ x + u", data, Known(cov=cov)).fit(penalty=None)
+    assert (
+        abs(fit("y ~ x + u", data, Known(cov=cov)).params - exact.params) < 0.3 * exact.bse
+    ).all()
+
+
 @pytest.mark.parametrize("laplace", [False, True])
 def test_a_square_is_evaluated_again_at_each_draw(laplace, noisy):
     data = noisy(n=20_000, square=0.5, var=0.3, laplace=laplace)
@@ -51,11 +61,11 @@ def test_a_square_is_evaluated_again_at_each_draw(laplace, noisy):
 @pytest.mark.parametrize(("family", "slope"), [("binomial", 3), ("poisson", 1), ("gamma", 1)])
 def test_under_a_quarter_of_the_bias_remains_at_reliability_one_half(family, slope):
     design = simulate.MeasurementError(
-        50_000,
+        n=100_000,
         family=family,
         intercept=1,
         x_params=[slope],
-        z_params=[1],
+        z_params=[0.5],
         loadings=0,
         leak=[0.5],
         u_var=0.75,
@@ -149,8 +159,15 @@ def test_a_transform_that_the_noise_breaks_is_an_error(noisy):
 
 @pytest.mark.parametrize(
     "keywords",
-    [{"draws": 3}, {"draws": 10**9}, {"zeta": [1]}, {"zeta": [-1, 1, 2]}, {"zeta": [1, 2, np.nan]}]
-    + [{"extrapolant": "cubic"}, {"cov_method": "delta"}],
+    [
+        {"draws": 3},
+        {"draws": 10**9},
+        {"zeta": [1]},
+        {"zeta": [-1, 1, 2]},
+        {"zeta": [1, 2, np.nan]},
+        {"extrapolant": "cubic"},
+        {"cov_method": "delta"},
+    ],
     ids=str,
 )
 def test_bad_settings_are_refused(keywords, noisy):

@@ -36,11 +36,27 @@ FAMILIES = {
 
 def small(replications, seed):
     """The default and the likelihood on the designs of Xue (2020), with 200 rows."""
-    estimators = {"default": simulate.riv(), "likelihood": simulate.riv(method="likelihood")}
-
-    scores = simulate.run(["L1", "L2", "P1", "P2"], estimators, replications, seed=seed)
-    metrics = "fp fn mcc mse coverage coverage:x1 coverage:z1 coverage:z4 selected:z1 failed"
-    return simulate.table(scores, *metrics.split())
+    rows = {}
+    for name, method in [
+        *((name, "moments") for name in ("L1", "L2", "P1", "P2")),
+        *((name, "likelihood") for name in ("P1", "P2")),
+    ]:
+        estimators = {method: simulate.riv(method=method)}
+        fits = simulate.replicate(name, estimators, replications, seed=seed)[method]
+        errors, true = fits.params - fits.truth, fits.truth[0, 1:] != 0
+        hits = (np.abs(errors) <= 1.96 * fits.bse)[:, 1:][:, true]
+        complete = (fits.params[:, 1:][:, true] != 0).all(axis=1)
+        scores = fits.score().drop_duplicates("metric").set_index("metric")
+        rows[name, method] = {
+            **scores.value[["fp", "fn", "mcc", "mse", "coverage", "failed"]].round(3),
+            "mse error": scores.mc_error["mse"].round(3),
+            "by term": hits.mean(axis=0).round(3),
+            "none missed": complete.mean().round(3),
+            "then covers": hits[complete].mean().round(3),
+            "largest error": np.abs(errors).max().round(1),
+        }
+        print(name, method, rows[name, method], file=sys.stderr)
+    return pd.DataFrame(rows).T
 
 
 def covered(cases, replications, seed):
@@ -49,8 +65,9 @@ def covered(cases, replications, seed):
     for label, (design, estimator) in cases.items():
         fits = simulate.replicate(design, {label: estimator}, replications, seed=seed)[label]
         hits = np.abs(fits.params - fits.truth) <= 1.96 * fits.bse
-        true = np.atleast_2d(fits.truth)[0] != 0
+        true = fits.truth[0] != 0
         rows[label] = {"coverage": 100 * hits.mean(axis=0)[true].round(3), "fits": len(hits)}
+        print(label, rows[label], file=sys.stderr)
     return pd.DataFrame(rows).T
 
 

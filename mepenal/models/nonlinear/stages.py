@@ -54,10 +54,10 @@ class Stage:
     def of_regressors(self) -> FirstStage:
         """The stage to give a `Basis`: the fit of ``x:z`` is that of x, times z."""
         fit, modifiers = self.fit, self.design.mismeasured.modifiers
-        source = self._owners.argmax(axis=1)
         made = [i for i, column in enumerate(self._columns.tolist()) if column in modifiers]
         if not made:
             return fit
+        source = self._owners.argmax(axis=1)
         products = [fit.fitted_rows(source[i]) * modifiers[self._columns[i]] for i in made]
         sample = fit.sample.extended(np.array(products).T)
         added = np.arange(fit.sample.width, sample.width)

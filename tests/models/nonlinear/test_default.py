@@ -218,6 +218,13 @@ def test_a_vanishing_penalty_gives_the_unpenalised_fit(name, latent, settings, d
     assert_allclose(penalised.bse, free.bse, rtol=1e-3)
 
 
+def test_a_constant_mismeasured_column_is_left_out(draw):
+    data = draw("poisson", "0.3 + 0.8 * z2").assign(x1=2.0)
+    results = RIV.from_formula("y ~ x1 + z2 + z3 | w1 + z2 + z3", data, "poisson").fit()
+    plain = PenalizedGLM.from_formula("y ~ z2 + z3", data, "poisson").fit()
+    assert_allclose(results.params.drop("x1"), plain.params, rtol=1e-6)
+
+
 def test_lasso_meets_its_optimality_conditions(draw):
     data = draw("gamma", ONE)
     model = RIV.from_formula("y ~ x1 + z + z2 | w1 + z + z2", data, "gamma")

@@ -124,6 +124,7 @@ def test_the_thesis_weightings_are_consistent(weighting, refit, draw):
     assert_near(model.fit(weighting=weighting, refit=refit), [0.3, 0.8, -0.5, 0])
 
 
+@pytest.mark.filterwarnings("ignore::mepenal.exceptions.ConvergenceWarning")
 def test_a_straying_weighting_is_flagged():
     d = simulate.design("P2")(0)
     model = RIV(d.endog, d.exog[:, [0, 3]], d.mismeasured, d.instruments, "poisson")

@@ -179,7 +179,7 @@ class LinearTest:
         else:
             weighted = moment / (half @ contrast)
             spread = (weighted @ weighted) * half
-        return moment @ weighted, 2 * (weighted @ self.moments - spread)
+        return float(moment @ weighted), 2 * (weighted @ self.moments - spread)
 
 
 def _whitening(products: Floats) -> Floats:

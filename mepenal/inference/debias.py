@@ -13,12 +13,15 @@ from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.families import Gaussian
 from mepenal.core.options import Options
+from mepenal.criteria import EBIC
 from mepenal.exceptions import CovarianceWarning, EstimationError
 from mepenal.inference.refit import FAILURES, capacity, fitted_terms, only
 from mepenal.penalties import SCAD
 
 # Past this share of columns to rows, HC0 is more than 5% too small.
 _CROWDED = 0.1
+# A needless control costs only a little precision, so independent rows need no design effect.
+_SEARCH = Options(SCAD(), EBIC(adjust=False), covariance=False, patience=6)
 
 
 def debias(
@@ -158,9 +161,9 @@ class DoubleSelection:
         banned |= {term for term, parents in design.terms.parents.items() if banned & set(parents)}
         chosen = np.zeros(len(design.terms), dtype=bool)
         if np.ptp(target) > 0:
-            options = Options(
-                SCAD(), exclude=tuple(banned), cov_type=self.options.cov_type, covariance=False
-            )
+            options = replace(_SEARCH, exclude=tuple(banned))
+            if self.options.cov_type == "cluster":
+                options = replace(options, cov_type="cluster", criterion=EBIC())
             fit = self.linear.estimate(replace(design, endog=target), options)
             chosen[design.terms.of_column[fit.support]] = True
         return chosen

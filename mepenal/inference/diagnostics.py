@@ -34,8 +34,8 @@ class Statistic(NamedTuple):
 
 def denominator_df(sample: Sample, cov_type: str, n_params: int) -> float:
     """Return the second degrees of freedom of an F test; infinite where it is asymptotic."""
-    if cov_type == "cluster":
-        return sample.rows.n_groups - 1
+    if n_groups := sample.rows.n_groups:
+        return n_groups - 1
     return sample.nobs - n_params if cov_type == "nonrobust" else np.inf
 
 
@@ -83,13 +83,17 @@ def first_stage_errors(stage: FirstStage, cov_type: str) -> Floats:
 
 def strength(stage: FirstStage, cov_type: str, conditional: bool) -> list[Statistic]:
     """Test, for each mismeasured column, that the instruments add nothing to its first stage."""
-    values, tests = f_statistics(stage, cov_type, conditional), {}
+    values = f_statistics(stage, cov_type, conditional)
+    tests = [Statistic()] * len(values)
     for projection in stage.projections:
         count, n_targets = projection.loadings.shape
         count -= (n_targets - 1) * conditional
         df = denominator_df(stage.sample, cov_type, len(projection.predictors))
-        tests |= {j: Statistic.f(values[j] * count, count, df) for j in projection.targets}
-    return [tests[j] for j in range(len(values))]
+        # The clusters' sums must span the instruments.
+        if cov_type != "cluster" or len(projection.loadings) <= df:
+            for j in projection.targets:
+                tests[j] = Statistic.f(values[j] * count, count, df)
+    return tests
 
 
 def effective_f(stage: FirstStage, cov_type: str) -> Floats:
@@ -146,7 +150,7 @@ def overidentification(model: Any, estimate: Estimate, cov_type: str) -> Statist
     df = len(loadings) - len(stage.columns)
     if df <= 0:
         return Statistic(df=0)
-    if cov_type == "cluster" and df >= stage.sample.rows.n_groups:
+    if df >= (stage.sample.rows.n_groups or np.inf):
         return Statistic(df=df)
     spare = np.linalg.qr(loadings, mode="complete")[0][:, len(stage.columns) :]
     try:

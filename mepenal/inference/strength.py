@@ -59,7 +59,11 @@ def _f_statistics(
         squares = meat.total() * (meat.factor(cov_type, n_predictors) / sample.nobs**2)
         for i in range(len(squares) // count):
             run = slice(i * count, (i + 1) * count)
-            walds[first + i] = wald(loadings[:, first + i], squares[run, run])
+            cov = squares[run, run]
+            if count >= (sample.rows.n_groups or np.inf):
+                # So few clusters determine only the average variance, as in the effective F.
+                cov = np.eye(count) * np.trace(cov) / count
+            walds[first + i] = wald(loadings[:, first + i], cov)
     return walds / df
 
 
@@ -72,5 +76,5 @@ def wald(coef: Floats, cov: Floats) -> float:
     """Return ``coef' inv(cov) coef``, within the span of `cov` if that is singular."""
     factor = cholesky(cov)
     if factor is not None and factor.diagonal().min() > 1e-6 * factor.diagonal().max():
-        return coef @ cholesky_solve(factor, coef)
-    return coef @ np.linalg.pinv(cov, 1e-12, hermitian=True) @ coef
+        return float(coef @ cholesky_solve(factor, coef))
+    return float(coef @ np.linalg.pinv(cov, 1e-12, hermitian=True) @ coef)

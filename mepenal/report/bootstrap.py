@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -75,12 +75,17 @@ class Bootstrap(Printable):
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return ``1 - alpha`` percentile intervals, in which a dropped coefficient counts as 0."""
         check_alpha(alpha)
-        ends = np.nanquantile(self._values, [alpha / 2, 1 - alpha / 2], axis=0)
+        ends = pd.DataFrame(self._values).quantile([alpha / 2, 1 - alpha / 2]).to_numpy()
         return pd.concat([self._spread(end, self._never) for end in ends], axis=1)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the columns ``coef``, ``std_err``, ``lower``, ``upper`` and ``selected``."""
-        parts = [self.results.params, self.bse, self.conf_int(alpha), self.selection_frequency]
+        parts: list[Any] = [
+            self.results.params,
+            self.bse,
+            self.conf_int(alpha),
+            self.selection_frequency,
+        ]
         names = ["coef", "std_err", "lower", "upper", "selected"]
         return pd.concat(parts, axis=1).set_axis(names, axis=1)
 

@@ -64,7 +64,7 @@ def _cells(
 ) -> tuple[str, str]:
     if not fitted:
         return "dropped" if name in frame.index and pd.notna(frame.at[name, "coef"]) else "", ""
-    row = frame.loc[name]
+    row: Any = frame.loc[name]
     if pd.isna(row["std_err"]):
         below = ""
     elif intervals:

@@ -91,10 +91,7 @@ class FirstStageResults(Printable):
             tests |= self._by_target("Conditional F", self._conditional)
         rows = [_row(name, test) for name, test in tests.items()]
         test = self._overidentification
-        row = _row(f"Over-identification ({self._overidentification_name})", test)
-        if np.isnan(test.statistic):
-            row[1:] = ["exactly identified" if test.df == 0 else "not available", "", ""]
-        return [*rows, row]
+        return [*rows, _row(f"Over-identification ({self._overidentification_name})", test)]
 
     def doubts(self) -> list[str]:
         """Return a note if the over-identification test rejects."""
@@ -131,4 +128,6 @@ class FirstStageResults(Printable):
 
 
 def _row(name: str, test: Statistic) -> list[str]:
+    if np.isnan(test.statistic):
+        return [name, "exactly identified" if test.df == 0 else "not available", "", ""]
     return [name, statistic(test.statistic), degrees(test.df, test.df_denom), pvalue(test.pvalue)]

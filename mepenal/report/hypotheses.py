@@ -64,7 +64,7 @@ def _contrast(results: Coefficients, hypotheses: Any) -> tuple[Floats, Floats, F
         ) from None
     coefs = np.zeros((len(constraint.coefs), len(params)))
     coefs[:, columns] = constraint.coefs
-    dropped = coefs.any(axis=0)
+    dropped = np.count_nonzero(coefs, axis=0) > 0
     dropped[support] = False
     if dropped.any():
         raise ValueError(

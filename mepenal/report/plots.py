@@ -83,12 +83,16 @@ def coefficients(
     for place, (label, fit) in enumerate(fits.items()):
         frame = fit.summary_frame(alpha, exponentiate).loc[terms]
         height = np.arange(len(terms)) + 0.24 * (place - (len(fits) - 1) / 2)
-        fitted, style = fit.params[terms].to_numpy() != 0, {"color": f"C{place}"}
-        ax.hlines(height, frame["lower"], frame["upper"], **style)
-        ax.plot(frame["coef"][fitted], height[fitted], "os"[place], label=label, **style)
+        fitted, colour = fit.params[terms].to_numpy() != 0, f"C{place}"
+        ax.hlines(height, frame["lower"], frame["upper"], color=colour)
+        ax.plot(frame["coef"][fitted], height[fitted], "os"[place], label=label, color=colour)
         if not fitted.all():
             ax.plot(
-                frame["coef"][~fitted], height[~fitted], "x", label=f"{label}, dropped", **style
+                frame["coef"][~fitted],
+                height[~fitted],
+                "x",
+                label=f"{label}, dropped",
+                color=colour,
             )
     ax.axvline(float(exponentiate), color=_GREY, linewidth=0.8, zorder=0)
     quantity = "coefficient"
@@ -185,9 +189,9 @@ def _axes(ax: Axes | None, rows: int = 0) -> Axes:
     return ax
 
 
-def _plain(text: str) -> str:
+def _plain(name: object) -> str:
     """Keep matplotlib from reading a name as mathematics, or as hidden from the legend."""
-    text = str(text).replace("$", r"\$")
+    text = str(name).replace("$", r"\$")
     return " " + text if text.startswith("_") else text
 
 
@@ -210,7 +214,9 @@ def _penalty_axis(ax: Axes, results: Results, lines: list[Any], labels: list[str
         labels.append(f"chosen: {results.alpha:.3g}")
     ax.set(xscale="log", xlabel="Penalty level (alpha)")
     ax.xaxis.set_inverted(True)
-    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(lines) > 1 else {}
+    beside: dict[str, Any] = (
+        {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(lines) > 1 else {}
+    )
     ax.legend(lines, map(_plain, labels), frameon=False, **beside)
     _flag(ax, results)
 

@@ -38,7 +38,8 @@ class Sensitivity(Printable):
         self.params = pd.DataFrame(trace.params, index, names[trace.columns])
         self.bse = pd.DataFrame(trace.bse, index, names[trace.columns])
         self.assumed = trace.assumed
-        self.term = names[trace.focus if trace.focus in trace.columns else trace.columns[-1]]
+        focus = trace.columns[trace.columns == trace.focus]
+        self.term = str(names[focus[0] if len(focus) else trace.columns[-1]])
         self.failures = trace.failures
         self._df = results.df_inference
 
@@ -62,8 +63,8 @@ class Sensitivity(Printable):
         """Tabulate one coefficient against the assumption."""
         frame, term = self.summary_frame(term, alpha), term or self.term
         rows = [[f"{value:.4g}", *map(number, figures)] for value, *figures in frame.itertuples()]
-        table = TextTable(rows, [frame.index.name, "coef", "std err", *limits(alpha)])
-        lower, upper = map(number, self.conf_int(alpha).loc[term])
+        table = TextTable(rows, [str(frame.index.name), "coef", "std err", *limits(alpha)])
+        lower, upper = number(frame["lower"].min()), number(frame["upper"].max())
         notes = [
             f"Over all these values, the intervals span {lower} to {upper}.",
             "The terms stay as selected, and are fitted without a penalty.",

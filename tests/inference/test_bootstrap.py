@@ -8,15 +8,20 @@ from mepenal import RIV, PenalizedGLM, simulate
 from mepenal.exceptions import EstimationError, UnstableEstimateWarning
 
 
-def model(clustered=True, weights=None, **changes):
-    draw = simulate.MeasurementError(n=400, z_params=(1, 0, 0.15), **changes)(3)
+def model(n=400, weights=None, **changes):
+    draw = simulate.MeasurementError(n=n, z_params=(1, 0, 0.15), **changes)(3)
     data = draw.endog, draw.exog, draw.mismeasured, draw.instruments
-    return RIV(*data, draw.family, groups=draw.groups if clustered else None, weights=weights)
+    return RIV(*data, draw.family, groups=draw.groups, weights=weights)
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"clusters": 80}, {"weights": np.linspace(0.1, 3, 400) ** 2}, {"family": "binomial"}],
+    [
+        {},
+        {"clusters": 80},
+        {"weights": np.linspace(0.1, 3, 400) ** 2},
+        {"family": "binomial", "n": 2000},
+    ],
     ids=["rows", "clusters", "weights", "logit"],
 )
 def test_spread_agrees_with_the_sandwich(changes):

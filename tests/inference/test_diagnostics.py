@@ -150,3 +150,12 @@ def test_a_model_without_instruments_says_why_it_has_no_diagnostics(diabetes):
     for method in results.diagnostics, results.anderson_rubin, results.sensitivity:
         with pytest.raises(ValueError, match="instrument"):
             method()
+
+
+def test_statistics_that_few_clusters_cannot_support_are_missing():
+    draw = simulate.MeasurementError(n_instruments=5, clusters=3)(0)
+    results = RIV(draw.endog, None, draw.mismeasured, draw.instruments, groups=draw.groups).fit()
+    statistics = results.diagnostics()["statistic"]
+    assert statistics[["Partial F (x1)", "Hansen"]].isna().all()
+    assert statistics["Effective F (x1)"] > 0
+    assert "not available" in str(results.summary())

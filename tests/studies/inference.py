@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 
 import mepenal
 from mepenal import simulate as sim
@@ -43,15 +44,17 @@ def weak(replications):
         "10 instruments": design(500, 10),
         "3, skewed error": design(200, 3, error_dist="skewed"),
         "3, 50 clusters": design(500, 3, clusters=50),
-        "2 variables": replace(
-            design(500, 3), x_params=(2, 1), loadings=[[0.1, 0.1], [0.1, -0.1], [0.1, 0]]
-        ),
     }
     measures = {
         "F": lambda _, results: results.first_stage.strength["partial_f"].iloc[0],
         "anderson_rubin": in_every_set,
     }
-    scores = sim.run(designs, {"default": sim.riv()}, replications, measures=measures)
+    loadings = [[0.1, 0.1], [0.1, -0.1], [0.1, 0]]
+    slow = {"2 variables": replace(design(500, 3), x_params=(2, 1), loadings=loadings)}
+    scores = pd.concat(
+        sim.run(each, {"default": sim.riv()}, count, measures=measures)
+        for each, count in [(designs, replications), (slow, replications // 5)]
+    )
     return sim.table(scores, "F", "coverage:x1", "anderson_rubin", "failed")
 
 
@@ -103,7 +106,9 @@ def borderline(replications):
     }
     for label, (fit, *shape) in cases.items():
         designs, estimators = {label: borderline_design(*shape)}, {"": partial(with_debiased, fit)}
-        scores = sim.run(designs, estimators, replications, terms="z2", measures=measures)
+        slow = shape[0] != "gaussian" and shape[2] > shape[1]
+        count = replications // 2 if slow else replications
+        scores = sim.run(designs, estimators, count, terms="z2", measures=measures)
         columns = "true z", "selected:z2", "coverage:z2", "debiased", "failed"
         print(sim.table(scores, *columns).to_string(), flush=True)
 
@@ -142,7 +147,7 @@ def size(replications):
         for label, changes in {"independent": {}, "50 clusters": {"clusters": 50}}.items()
     }
     measures = {"hansen": partial(rejects, "Hansen")}
-    scores = sim.run(designs, {"default": sim.riv()}, replications, measures=measures)
+    scores = sim.run(designs, {"default": sim.riv()}, replications // 2, measures=measures)
     return sim.table(scores, "hansen", "failed")
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from mepenal.exceptions import DataError
+
 __all__ = ["load_diabetes", "load_framingham"]
 
 _FRAMINGHAM_URL = (
@@ -46,7 +48,7 @@ def load_framingham() -> pd.DataFrame:
     """Load coronary heart disease and blood pressure of 1,615 men in the Framingham study.
 
     The file is read from the folder that the environment variable ``MEPENAL_DATA`` names, or
-    else from the user's cache. If it is not there, it is downloaded once, from GitHub.
+    else from the user's cache. If it is in neither, it is downloaded from GitHub to the cache.
 
     Returns
     -------
@@ -64,20 +66,9 @@ def load_framingham() -> pd.DataFrame:
     ----------
     Carroll, Ruppert, Stefanski and Crainiceanu (2006), *Measurement Error in Nonlinear Models*.
     """
-    import pooch
     import rdata
 
-    folder = Path(os.environ.get("MEPENAL_DATA") or pooch.os_cache("mepenal")).expanduser()
-    try:
-        path = pooch.retrieve(
-            _FRAMINGHAM_URL, f"sha256:{_FRAMINGHAM_SHA256}", fname="framingham.rda", path=folder
-        )
-    except (OSError, ValueError) as error:
-        raise OSError(
-            f"Could not get the Framingham data. Download {_FRAMINGHAM_URL} and save it as "
-            f"{folder / 'framingham.rda'}, or set MEPENAL_DATA to a folder that holds it."
-        ) from error
-    (data,) = rdata.read_rda(path).values()
+    (data,) = rdata.read_rda(_find_framingham()).values()
     names = {"CHOLEST2": "chol2", "CHOLEST3": "chol3", "FIRSTCHD": "chd"}
     data = data.rename(columns=lambda name: names.get(name, str(name).lower()))
     columns = ["age", "sbp21", "sbp22", "sbp31", "sbp32", "smoke", "chol2", "chol3", "chd"]
@@ -85,3 +76,22 @@ def load_framingham() -> pd.DataFrame:
     for exam in "23":
         data[f"log_sbp{exam}"] = np.log((data[f"sbp{exam}1"] + data[f"sbp{exam}2"]) / 2 - 50)
     return data
+
+
+def _find_framingham() -> Path:
+    import pooch
+
+    name, cache = "framingham.rda", pooch.os_cache("mepenal")
+    # pooch replaces a file whose checksum differs, so it is not let near the user's own folder.
+    folder = os.environ.get("MEPENAL_DATA")
+    if folder and (path := Path(folder, name).expanduser()).exists():
+        if pooch.file_hash(str(path)) != _FRAMINGHAM_SHA256:
+            raise DataError(f"{path} has the wrong checksum. Replace it with {_FRAMINGHAM_URL}.")
+        return path
+    try:
+        return Path(pooch.retrieve(_FRAMINGHAM_URL, f"sha256:{_FRAMINGHAM_SHA256}", name, cache))
+    except (OSError, ValueError) as error:
+        raise OSError(
+            f"Could not get the Framingham data. Download {_FRAMINGHAM_URL} and save it as "
+            f"{cache / name}, or set MEPENAL_DATA to a folder that holds it."
+        ) from error

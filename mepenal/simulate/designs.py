@@ -37,7 +37,7 @@ DESIGNS: Mapping[str, MeasurementError | DependentError] = MappingProxyType(
             n_exact=17,
             rho=0.7,
             positions=(0, 3, 6),
-            u_var=0.25,
+            u_var=0.05,
         ),
         "L1": _L1,
         "L2": replace(_L1, **_STEEP, flipped=True),

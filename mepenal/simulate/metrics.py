@@ -143,7 +143,7 @@ def table(scores: pd.DataFrame, *metrics: str, digits: int = 3) -> pd.DataFrame:
     cells: dict[tuple[object, object], dict[str, str]] = {}
     for row in scores.itertuples():
         label = row.metric if row.term == WHOLE else f"{row.metric}:{row.term}"
-        text = f"{row.value:.{digits}f} ({row.mc_error:.{digits}f})" if row.replications else ""
+        text = f"{row.value:z.{digits}f} ({row.mc_error:.{digits}f})" if row.replications else ""
         cells.setdefault((row.design, row.estimator), {})[str(label)] = text
     index = pd.MultiIndex.from_tuples(list(cells), names=["design", "estimator"])
     rows = [[found.get(metric, "") for metric in metrics] for found in cells.values()]

@@ -91,7 +91,7 @@ class CorrectedGLM(KnownErrorModel):
         label, kinds = _METHODS[method]
         if self._kind not in kinds:
             raise ValueError(
-                f"The method {method!r} is for {' or '.join(kinds)} models, and this one is {self._kind}. "
+                f"{method!r} is for {' or '.join(kinds)} models, and this one is {self._kind}. "
                 "Leave out method=."
             )
         if method != "semiparametric":

@@ -14,7 +14,7 @@ from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.gram import Gram
 from mepenal.core.least_squares import LeastSquares, residual_combinations
-from mepenal.core.linalg import cholesky, cholesky_solve, squared_norms
+from mepenal.core.linalg import cholesky, cholesky_solve, occupied, squared_norms
 from mepenal.core.loss import Fits, Shrinkage, VarianceRatios
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, has_many_columns, select
@@ -101,7 +101,7 @@ class CorrectedSquares(LeastSquares):
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
         fits = super().refit(supports, starts)
-        if self.bounded or self._convex(supports.any(axis=0)):
+        if self.bounded or self._convex(np.asarray(supports.any(axis=0))):
             return fits
         return fits._replace(converged=np.array([self._convex(support) for support in supports]))
 
@@ -211,7 +211,7 @@ def _fold(loss: CorrectedSquares, whole: ErrorSums, held_out: Ints) -> Fold:
     def error(coefs: Floats) -> Floats:
         params = basis.params(coefs)
         residuals = residual_combinations(basis, loss.outcome, params.T)
-        used = residuals.any(axis=1).nonzero()[0]
+        used = occupied(residuals.T)
         squares = weights @ (test.table.take(used, basis.sample.shift[used]) @ residuals[used]) ** 2
         return squares / weights.sum() - (sums.products(params) * params).sum(axis=1)
 

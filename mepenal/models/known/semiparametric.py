@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.core.arrays import Floats, Ints
+from mepenal.core.crossvalidation import folds_of
 from mepenal.models.known.problem import Problem, Solution, with_error
 from mepenal.models.known.roots import Evaluation, follow_root
 from mepenal.models.known.size import ErrorSize
@@ -23,7 +24,9 @@ _REACH = 3.5
 # A ridge on eigenvalues that lie in [0, 1]. Unlike a truncated SVD, it keeps the score smooth.
 _RIDGE = 1e-6
 _STEP = 1e-6
-_TILE_SIZE = 2**16
+_TILE_SIZE = 2**15
+# Beyond so many different variances, they are rounded to steps of this share.
+_MOST_EXACT_VARIANCES, _VARIANCE_STEP = 50, 0.03
 
 
 class Grid:
@@ -37,6 +40,8 @@ class Grid:
         Distances from the centre at which to integrate over the measured value.
     gaps : ndarray
         Each row's measured value, less its centre.
+    alike : list
+        The groups of rows whose error has the same law.
     change : ndarray
         By row and point, how the mismeasured columns differ from those measured.
     """
@@ -59,6 +64,7 @@ class Grid:
         step = spacing / np.ceil(spacing / step) if step < spacing else step
         margin = np.ceil((5 if smooth else 7) * widest / step) * step
         self.nodes = np.arange(low - margin, high + margin + step / 2, step)
+        self.alike = _alike_rows(problem.size, len(weights))
         values = (measured - self.gaps) + self.points[:, None]
         self.change = np.ascontiguousarray(problem.change_at(values[..., None]).swapaxes(0, 1))
 
@@ -79,7 +85,7 @@ def solve_semiparametric(problem: Problem) -> Solution:
         return exog * multipliers.sum(axis=1, keepdims=True) + moved @ mixing
 
     def evaluate(share: float, coef: Floats) -> Evaluation:
-        scaled, eta = size.at(share * size.params), predictors(coef)
+        scaled, eta = share * size.params[0], predictors(coef)
         base = _multipliers(problem, grid, scaled, eta)
 
         def derivative(direction: Floats | float, step: float) -> Floats:
@@ -108,74 +114,72 @@ def solve_semiparametric(problem: Problem) -> Solution:
         return Solution(coef)
 
     def scores(params: Floats) -> Floats:
-        return rows(_multipliers(problem, grid, size.at(params), predictors(coef)))
+        return rows(_multipliers(problem, grid, params[0], predictors(coef)))
 
     stacked = with_error(scores(size.params), size, lambda at: weights @ scores(at))
     return Solution(coef, problem.sandwich(stacked, evaluate(1.0, coef)[1]()))
 
 
-def _multipliers(problem: Problem, grid: Grid, size: ErrorSize, eta: Floats) -> Floats:
+def _alike_rows(size: ErrorSize, nobs: int) -> list[tuple[float, int, Ints]]:
+    """Group the rows by their multiple of the mean variance and their number of readings."""
+    multiples = np.ones(nobs) if size.multipliers is None else size.multipliers[:, 0]
+    if len(np.unique(multiples)) > _MOST_EXACT_VARIANCES:
+        steps = np.round(np.log(np.maximum(multiples, 1e-3)) / _VARIANCE_STEP)
+        multiples = np.exp(steps * _VARIANCE_STEP)
+    counts = np.broadcast_to(np.ravel(size.readings), nobs)
+    labels = np.unique(multiples, return_inverse=True)[1] * (counts.max() + 1) + counts
+    return [(multiples[rows[0]], int(counts[rows[0]]), rows) for rows in folds_of(labels)]
+
+
+def _multipliers(problem: Problem, grid: Grid, variance: float, eta: Floats) -> Floats:
     """Return, by row, the multiple of each point's columns that makes up the score."""
-    result = np.empty_like(eta)
-    height = max(_TILE_SIZE // (len(grid.nodes) * len(grid.points)), 1)
-    # Rows with the same error share a kernel.
-    variances, counts = np.broadcast_arrays(size.variances[:, 0], np.ravel(size.readings))
-    spacing = grid.points[1] - grid.points[0]
-    variances = np.maximum(variances, (spacing / 20) ** 2)
-    probability, slope = problem.family.mean(eta), problem.family.slope(eta)
-    probability = probability.clip(1e-12, 1 - 1e-12)
-    distances = grid.nodes[:, None] - grid.points
-    y = problem.design.endog
-    for start in range(0, len(eta), height):
-        tile = slice(start, start + height)
-        own = tile if len(variances) > 1 else slice(1)
-        if len(variances) > 1 or not start:
-            law = size, variances[own, None], counts[own, None]
-            kernel = np.exp(_log_density(distances.reshape(1, -1), *law))
-            kernel = kernel.reshape(-1, *distances.shape)
-            kernel *= np.exp(grid.log_mass) / kernel.sum(axis=1, keepdims=True)
-        seen = _log_density(grid.gaps[tile, None] - grid.points, *law) + grid.log_mass
-        result[tile] = _project(
-            kernel,
-            np.exp(seen - seen.max(axis=1, keepdims=True)),
-            probability[tile],
-            slope[tile],
-            y[tile],
-        )
-    return result
+    result, y, dist = np.empty_like(eta), problem.design.endog, problem.size.dist
+    height = _TILE_SIZE // len(grid.points) ** 2
+    least = ((grid.points[1] - grid.points[0]) / 20) ** 2
+    chance, slope = problem.family.mean(eta).clip(1e-12, 1 - 1e-12), problem.family.slope(eta)
+    for multiple, count, rows in grid.alike:
+        law = dist, max(multiple * variance, least), count
+        kernel = np.exp(_log_density(grid.nodes[:, None] - grid.points, *law))
+        kernel *= np.exp(grid.log_mass) / kernel.sum(axis=0)
+        pairs = kernel[:, :, None] * kernel[:, None]
+        for start in range(0, len(rows), height):
+            tile = rows[start : start + height]
+            seen = _log_density(grid.gaps[tile, None] - grid.points, *law) + grid.log_mass
+            seen = np.exp(seen - seen.max(axis=1, keepdims=True))
+            result[tile] = _project(kernel, pairs, seen, chance[tile], y[tile, None])
+    return result * slope
 
 
-def _project(kernel: Floats, seen: Floats, chance: Floats, slope: Floats, y: Floats) -> Floats:
+def _project(kernel: Floats, pairs: Floats, seen: Floats, chance: Floats, y: Floats) -> Floats:
     """Remove from the posited score the part that depends on the distribution of x.
 
-    `kernel` is the joint probability of each node and point, and `seen` is proportional to the
-    same at the measured value. `chance` and `slope` are P(y = 1) at each point, and its derivative.
+    `kernel` is the joint probability of each node and point, and `pairs` its products between
+    points. By row and point, `seen` is proportional to that probability at the measured value,
+    and `chance` is P(y = 1). The result is still to be multiplied by the derivative of `chance`.
     """
-    mass = kernel[0].sum(axis=0)
-    system = np.zeros((*chance.shape, len(mass)))
-    products = []
-    for outcome in (1 - chance, chance):
-        marginal = (kernel @ outcome[:, :, None]) + 1e-300
-        product = kernel.swapaxes(1, 2) @ (kernel / marginal)
-        product *= outcome[:, :, None]
-        products.append(product)
-        system += product * outcome[:, None, :]
-    system += np.diag(_RIDGE * mass)
-    likelihood = np.where(y[:, None] == 1, chance, 1 - chance)
+    outcomes = np.array([1 - chance, chance])
+    inverse_marginals = 1 / (outcomes @ kernel.T + 1e-300)
+    products = np.tensordot(inverse_marginals, pairs, 1)
+    products *= outcomes[..., None]
+    products *= outcomes[..., None, :]
+    system = products[0] + products[1] + np.diag(_RIDGE * kernel.sum(axis=0))
+    likelihood = np.where(y == 1, chance, 1 - chance)
     seen /= (seen * likelihood).sum(axis=1, keepdims=True)
-    solved = np.linalg.solve(system, (seen * likelihood)[:, :, None])
-    explained = (solved.swapaxes(1, 2) @ (products[1] - products[0]))[:, 0]
-    return ((2 * y - 1)[:, None] * seen - explained) * slope
+    solved = np.linalg.solve(system, (seen * likelihood)[..., None])[..., 0]
+    explained = ((solved * outcomes) @ kernel.T * inverse_marginals) @ kernel
+    return (2 * y - 1) * seen - (explained[1] - explained[0])
 
 
-def _log_density(errors: Floats, size: ErrorSize, variances: Floats, counts: Floats) -> Floats:
-    """Return the log density of each row's error, up to a constant."""
-    if size.dist == "normal":
-        return -(errors**2) / (2 * variances)
+def _log_density(errors: Floats, dist: str, variance: float, count: int) -> Floats:
+    """Return the log density, up to a constant, of the mean error of some readings."""
+    if dist == "normal":
+        return -(errors**2) / (2 * variance)
     # A mean of k Laplace errors has the density exp(-u) times a Bessel polynomial of degree k - 1.
-    u = np.abs(errors) * np.sqrt(2 * counts / variances)
-    before, now, polynomial = np.ones_like(u), 1 + u, np.ones_like(u)
-    for k in range(2, int(counts.max()) + 1):
-        polynomial = np.where(counts == k, now, polynomial)
-        before, now = now, now + u**2 * before / ((2 * k - 1) * (2 * k - 3))
+    u = np.abs(errors) * np.sqrt(2 * count / variance)
+    polynomial, following = np.ones_like(u), 1 + u
+    for k in range(2, count + 1):
+        polynomial, following = (
+            following,
+            following + u**2 * polynomial / ((2 * k - 1) * (2 * k - 3)),
+        )
     return np.log(polynomial) - u

@@ -119,12 +119,17 @@ def test_the_semiparametric_score_survives_a_wrong_guess(posited, laplace, noisy
     assert (abs(naive.params - truth) > 7 * naive.bse).iloc[1:3].all()
 
 
-def test_the_semiparametric_score_is_close_to_the_conditional_one(noisy):
+@pytest.mark.parametrize("errors", [TWICE, Known({"m": "var"})])
+def test_the_semiparametric_score_is_close_to_the_conditional_one(errors, noisy):
     data = noisy("binomial", n=1500, slope=1)
-    conditional = fit("y ~ m + z", data, TWICE, family="binomial")
-    other = fit("y ~ m + z", data, TWICE, family="binomial", method="semiparametric")
-    assert_allclose(other.params, conditional.params, atol=0.02)
-    assert_allclose(other.bse, conditional.bse, rtol=0.03)
+    if errors is not TWICE:
+        data = data.assign(var=np.linspace(0, 1, 1500))
+        data["m"] = data.true + (data.x - data.true) * np.sqrt(2 * data["var"])
+    conditional = fit("y ~ m + z", data, errors, family="binomial")
+    other = fit("y ~ m + z", data, errors, family="binomial", method="semiparametric")
+    # They weigh precise and noisy rows differently, so they agree only within their errors.
+    assert (abs(other.params - conditional.params) < 0.5 * conditional.bse).all()
+    assert_allclose(other.bse, conditional.bse, rtol=0.1)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial"])

@@ -99,9 +99,7 @@ def from_partitions(builder: Builder, data: Any) -> PartitionedDesign:
     used = dict.fromkeys([*(n for n in formula.used if n not in builder.means), *builder.reserved])
     for name in used.keys() - labels.keys():
         raise DataError(unknown_column(name, labels))
-    if len(used) < len(labels):
-        data = data[[label for name, label in labels.items() if name in used]]
-    frames = data.to_delayed()
+    frames = data[[label for name, label in labels.items() if name in used]].to_delayed()
 
     examine = dask.delayed(partial(_survey, builder, formula), pure=False)
     survey = tree_reduce([examine(frame) for frame in frames], _merge)

@@ -252,7 +252,7 @@ class CV(Criterion):
             object.__setattr__(self, "folds", list(self.folds))  # A generator runs only once.
 
     def __str__(self) -> str:
-        folds = f"{self.folds}-fold" if np.isscalar(self.folds) else "given folds"
+        folds = f"{self.folds!s}-fold" if np.isscalar(self.folds) else "given folds"
         return f"CV ({folds}, {'minimum' if self.rule == 'min' else 'one standard error'})"
 
 

@@ -101,11 +101,8 @@ class Basis:
     def narrowed(self, coordinates: Ints, outcome: int) -> tuple[Basis, Ints]:
         """Return some coordinates over just the sample's columns that they and an outcome need."""
         params, stage = self.params(self.units(coordinates)), self.stage
-        needed = params.any(axis=0)
-        needed[outcome] = True
-        if stage is not None:
-            needed[np.concatenate([stage.columns, stage.exact, stage.instruments])] = True
-        columns = needed.nonzero()[0]
+        roles = [] if stage is None else [stage.columns, stage.exact, stage.instruments]
+        columns = np.unique(np.concatenate([occupied(params), [outcome], *roles]))
         sample, width = self.sample.narrowed(columns), len(coordinates)
         own = columns.searchsorted(self.blocks.columns[coordinates])
         blocks = Blocks(own, Terms((), np.arange(width + 1)), np.zeros(width), [])

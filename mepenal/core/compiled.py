@@ -6,7 +6,11 @@ from typing import Any
 import numba
 
 # NaN and inf keep their meaning; sums may be reordered, so that they vectorise.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"reassoc", "contract", "nsz"},
+}
 
 
 def compiled(function: Callable[..., Any]) -> Any:

@@ -107,7 +107,7 @@ def _fold_errors(fold: Fold, walk: Walk, refit: bool) -> Floats:
     by_support = fold.support_error is not None
     candidates = Candidates(walk, refit and not by_support, most)
     candidates.advance(most if refit or by_support else fold.loss.basis.width)
-    if not len(walk):
+    if not len(candidates.fits.coefs):
         return errors
     if fold.support_error is not None:
         changes = walk.changes()

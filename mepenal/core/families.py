@@ -237,7 +237,8 @@ def _exp(eta: Floats) -> Floats:
 
 def _normal_tail(margin: Floats) -> tuple[Floats, Floats]:
     """Return log Phi and phi / Phi."""
-    from scipy.special import log_ndtr
+    from scipy.special import erfcx
 
-    log_probability = log_ndtr(margin)
-    return log_probability, np.exp(-(margin**2) / 2 - _LOG_ROOT_TWO_PI - log_probability)
+    margin = np.minimum(margin, 30.0)
+    scaled = erfcx(margin * -np.sqrt(0.5))
+    return np.log(scaled / 2) - margin**2 / 2, np.sqrt(2 / np.pi) / scaled

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.exceptions import EstimationError
 
 
 def cholesky(matrix: Floats) -> Floats | None:
@@ -37,6 +38,8 @@ def orthonormalize(matrix: Floats) -> tuple[Floats, Floats]:
     width = matrix.shape[1]
     if not width:
         return matrix, np.empty((0, 0))
+    if width > len(matrix):
+        raise EstimationError(f"{width} columns cannot be fitted with no penalty to so few rows.")
     packed, reflectors, _, _ = lapack.dgeqrf(matrix, lwork=32 * width)
     order = np.arange(width)
     upper = invert_upper(packed[:width] * (order[:, None] <= order))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numba
@@ -68,8 +69,8 @@ def products(
     if table.nobs <= chunk:
         lower = add_up(0)
     else:
-        with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS) as pool:
-            lower = sum(pool.map(add_up, range(0, table.nobs, chunk)))
+        with ThreadPoolExecutor(vars(numba.config)["NUMBA_NUM_THREADS"]) as pool:
+            lower = reduce(np.add, pool.map(add_up, range(0, table.nobs, chunk)))
     lower, order = lower[:size, :size], np.arange(size)
     return np.where(order[:, None] >= order, lower, lower.T)
 

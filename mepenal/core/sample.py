@@ -110,7 +110,7 @@ class Sample:
         share = (
             _COLLINEAR_SHARE if products is None else np.where(products, 1e-12, _COLLINEAR_SHARE)
         )
-        return independent(self.root[:, columns], floors + share * spread)
+        return independent(self.root[:, columns] * varies, floors + share * spread)
 
     def meat(
         self,
@@ -179,7 +179,10 @@ class Sample:
             gram = (self._products - test.products(self.shift)) / total
             root = _gram_root(gram, self.spread**2)
         train = replace(self.rows, weights=weights * (nobs / total))
-        return _centred(train, nobs, self.intercept, self.shift, root), test
+        sample = _centred(train, nobs, self.intercept, self.shift, root)
+        # Of a column that varies only in the held-out rows, rounding error is all that is left.
+        sample.spread[sample.spread < 100 * _ROUNDING_SHARE * self.spread] = 0.0
+        return sample, test
 
     @cached_property
     def _products(self) -> Floats:

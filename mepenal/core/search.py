@@ -13,6 +13,7 @@ from mepenal.core.estimate import Note
 from mepenal.core.options import Options
 from mepenal.core.stepwise import Ladder, climb
 from mepenal.criteria import Cp, InformationCriterion, Setting
+from mepenal.exceptions import EstimationError
 
 # The path is first followed to this many penalised columns, before the search looks ahead.
 _FIRST_STRETCH = 12
@@ -51,6 +52,11 @@ class Choice:
     def at(cls, candidates: Candidates, level: int | None, values: Floats) -> Choice:
         """Take the candidate of one level, or else the fit of the free blocks."""
         walk = candidates.walk
+        if level is None and len(walk) and candidates.sizes.min() > candidates.most_columns:
+            raise EstimationError(
+                f"Every alpha gives more columns than {walk.loss.nobs} rows can choose among. "
+                "Add larger ones."
+            )
         if level is None:
             support, coef, converged = walk.blocks.free, walk.null.coefs[0], False
             runs_off = walk.null.runs_off[0]

@@ -181,6 +181,8 @@ def _cross_validate(
         level = candidates.best(mean)
         if level is not None and mean[-1] > mean[level] + margin:
             break
+    if level is None and walk.loss.quadratic:
+        raise EstimationError("The folds leave too few rows to fit. Use more folds, or BIC.")
     if level is not None and criterion.rule == "1se":
         level = int((mean <= mean[level] + error[level]).argmax())
     return replace(Choice.at(candidates, level, mean), errors=error)

@@ -177,6 +177,9 @@ class SmoothLoss(Loss):
 class _Descent:
     """The penalised minimisation over a working set of blocks."""
 
+    curvature: Floats
+    steepness: Floats
+
     def __init__(
         self, loss: SmoothLoss, shrinkage: Shrinkage, working: Flags, coef: Floats
     ) -> None:

@@ -15,9 +15,11 @@ from mepenal.core.compiled import compiled, inlined
 
 # Rows of a row-major array are transposed in strips that stay in the first-level cache.
 _STRIP = 64
+# numba's annotations do not drop the context argument.
+_intrinsic: Any = intrinsic
 
 
-@intrinsic
+@_intrinsic
 def _pointer(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
@@ -25,7 +27,7 @@ def _pointer(context: Any, address: Any) -> Any:
     return types.CPointer(types.float64)(address), generate
 
 
-@intrinsic
+@_intrinsic
 def _prefetch(context: Any, address: Any) -> Any:
     """Ask for an address to be brought into the second-level cache; any address is harmless."""
 

@@ -35,12 +35,12 @@ plot_include_source = True
 plot_html_show_source_link = False
 plot_html_show_formats = False
 plot_formats = [("png", 110)]
-plot_rcparams = {"figure.figsize": (6.4, 3.4), "figure.constrained_layout.use": True}
+plot_rcparams = {"figure.figsize": (6.4, 3), "figure.constrained_layout.use": True}
 plot_apply_rcparams = True
 
 html_theme = "furo"
 html_title = f"mepenal {release}"
 html_static_path = ["_static"]
-html_css_files = ["tables.css"]
+html_css_files = ["manual.css"]
 html_show_copyright = False
 html_copy_source = False

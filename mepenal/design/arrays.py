@@ -76,7 +76,9 @@ def from_arrays(
     if exact.named or measured.named or excluded.named:
         _check_names(matrices)
 
-    index = pd.RangeIndex(nobs) if labels is None or len(labels) != nobs else labels
+    index = (
+        pd.RangeIndex.from_range(range(nobs)) if labels is None or len(labels) != nobs else labels
+    )
     arguments = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
     per_row = read_per_row(arguments, index, None, index is labels)
     gaps = {} if outcome.missing is None else {outcome_name: outcome.missing}

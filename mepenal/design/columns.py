@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 from pandas.api.types import infer_dtype
 
 from mepenal.core.arrays import Flags, Floats
@@ -24,6 +25,7 @@ _INFERRED = {
     "decimal": "f",
     "empty": "f",
 }
+_LABELLED = (pd.Series, pd.Index)
 _PLAIN: dict[str, Any] = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
 
 
@@ -40,9 +42,9 @@ class Column(NamedTuple):
 
 def read_column(values: Any, name: str) -> Column:
     """Read a Series, a list or a one-dimensional array of any library and type."""
-    if isinstance(values, pd.Series | pd.Index):
+    if isinstance(values, _LABELLED):
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
-    elif not isinstance(values, pd.api.extensions.ExtensionArray):
+    elif not isinstance(values, ExtensionArray):
         values = _as_array(values, name)
     kind = values.dtype.kind
     if isinstance(values, np.ndarray) and kind in _PLAIN:
@@ -99,13 +101,13 @@ def align(values: Any, index: pd.Index | None, name: str) -> Any:
 
 def own(values: Floats) -> Floats:
     """Copy a small array; return a large one as it is."""
-    return values.copy(order="K") if values.size <= _COPIED_CELLS else values
+    return values.copy("K") if values.size <= _COPIED_CELLS else values
 
 
 def is_finite(values: Floats) -> bool:
     """Whether no number is NaN or infinite; usually one pass, with no temporary."""
     if values.flags.forc:
-        flat = values.ravel(order="K")
+        flat = values.ravel("K")
         total = np.vdot(flat, flat)
     else:
         total = np.einsum(values, range(values.ndim), ())

@@ -24,12 +24,18 @@ class Categories(NamedTuple):
     levels: Any = None
 
 
+def _categories(data: Any, contrast: Any = None, levels: Any = None) -> Categories:
+    inner = data if isinstance(data, Categories) else Categories(data)
+    contrast = inner.contrast if contrast is None else contrast
+    return Categories(inner.data, contrast, inner.levels if levels is None else levels)
+
+
 _CONTRASTS = ("Treatment", "Sum", "Poly", "Helmert", "Diff", "ContrastMatrix")
 _BUILTINS = (abs, bool, float, int, len, list, max, min, pow, range, round, str, sum, tuple)
 _FUNCTIONS: dict[str, Any] = {
     **{function.__name__: function for function in _BUILTINS},
     **TRANSFORMS,
-    "C": Categories,
+    "C": _categories,
     "I": lambda x: x,
     "np": np,
 }
@@ -87,6 +93,9 @@ class Expression:
 
         def column(name: str) -> Any:
             values = data[name]
+            if isinstance(values, np.ndarray):
+                values = values.view()
+                values.flags.writeable = False  # np.log(x, z) would write to z.
             plain = isinstance(values, np.ndarray) and values.dtype.kind in "fib"
             return values if plain and not self._has_methods else pd.Series(values, copy=False)
 
@@ -248,7 +257,9 @@ def _works_by_row(node: ast.AST) -> bool:
             return name not in ("list", "range", "tuple")
         case ast.Call(func=ast.Attribute(ast.Name(id="np"), name)):
             return isinstance(getattr(np, name, None), np.ufunc)
-    return not isinstance(node, ast.Call | ast.Subscript)
+        case ast.Attribute(value=owner):
+            return getattr(owner, "id", None) == "np"
+    return not isinstance(node, ast.Call | ast.Subscript | ast.MatMult | ast.In | ast.NotIn)
 
 
 def _reads_data(node: ast.AST) -> bool:

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from mepenal.design.expression import Expression, column_of, fingerprint
 from mepenal.design.factors import Factor
-from mepenal.design.syntax import Parser, Sum, Term, Token, scan
+from mepenal.design.syntax import SYMBOLS, Parser, Sum, Term, scan
 from mepenal.exceptions import FormulaError
 
 _NUMBER = re.compile(r"\.|(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -73,15 +73,15 @@ def parse_formula(
     """Read a formula against the data's columns. A dot leaves out the `reserved` ones."""
     if not isinstance(text, str):
         raise TypeError(f"The formula must be a string, not {type(text).__name__}.")
-    tokens = scan(re.sub(r"[\r\n\f]", " ", text))
+    tokens = scan(" ".join(text.splitlines()))
     outcome, right = _split_outcome(tokens)
     factors, expressions = _read_factors([outcome, *right], available)
-    if outcome.text not in factors:
-        raise FormulaError(f"The outcome must be a column, not {outcome.text!r}.")
-    formula = Formula(factors[outcome.text], expressions)
+    if outcome not in factors:
+        raise FormulaError(f"The outcome must be a column, not {outcome!r}.")
+    formula = Formula(factors[outcome], expressions)
 
     dot = Sum()
-    if Token(".", True) in right:
+    if "." in right:
         named = {*reserved, *formula.columns(zip(factors.values()))}
         dot = Sum.of([name for name in available if name not in named])
     parser = Parser(right, factors, dot)
@@ -116,13 +116,13 @@ def parse_formula(
     return formula
 
 
-def _split_outcome(tokens: list[Token]) -> tuple[Token, list[Token]]:
-    if Token("~") not in tokens:
+def _split_outcome(tokens: list[str]) -> tuple[str, list[str]]:
+    if "~" not in tokens:
         raise FormulaError("A formula has an outcome, a '~' and terms, as in 'y ~ x + z'.")
-    split = tokens.index(Token("~"))
+    split = tokens.index("~")
     left = tokens[:split]
     depth = len(left) // 2
-    if left != [Token("(")] * depth + left[depth : depth + 1] + [Token(")")] * depth or not left:
+    if left != ["("] * depth + left[depth : depth + 1] + [")"] * depth or not left:
         raise FormulaError(
             "The formula needs one outcome left of '~'. Put arithmetic inside I(), and quote "
             'a name that holds symbols, as in Q("mg/dl").'
@@ -131,14 +131,14 @@ def _split_outcome(tokens: list[Token]) -> tuple[Token, list[Token]]:
 
 
 def _read_factors(
-    tokens: Sequence[Token], available: Collection[str]
+    tokens: Sequence[str], available: Collection[str]
 ) -> tuple[dict[str, str], dict[str, Expression]]:
     """Name the factor of each operand. Of several spellings of one, the first is its name."""
     factors: dict[str, str] = {}
     expressions: dict[str, Expression] = {}
     first: dict[str, str] = {}
-    for text, operand in tokens:
-        if not operand or text in factors or _NUMBER.fullmatch(text):
+    for text in dict.fromkeys(tokens):
+        if text in SYMBOLS or (not text.isidentifier() and _NUMBER.fullmatch(text)):
             continue
         if text in available:
             factors[text] = first.setdefault(text, text)
@@ -154,14 +154,14 @@ def _read_factors(
     return factors, expressions
 
 
-def _updates_regressors(tokens: list[Token]) -> bool:
+def _updates_regressors(tokens: list[str]) -> bool:
     """Whether the dot is that of ivreg's ``y ~ x + z | . - x + w``: all the regressors."""
-    bar = tokens.index(Token("|"))
+    bar = tokens.index("|")
     left, right = tokens[:bar], tokens[bar + 1 :]
-    if Token("|") in right or Token(".", True) in left:
+    if "|" in right or "." in left:
         return False
-    removed = {after for before, after in pairwise(right) if before.text == "-"}
-    return any(token.operand and token.text != "1" for token in removed.intersection(left))
+    removed = {after for before, after in pairwise(right) if before == "-"}
+    return bool(removed.intersection(left) - SYMBOLS - {"1"})
 
 
 def _read_two_parts(formula: Formula, left: Sum, right: Sum) -> None:

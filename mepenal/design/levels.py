@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ _DATE = re.compile(
     rf"|{_MONTH}[- ](\d\d?,? )?\d{{4}}|\d\d?:\d\d)([ t:][\d:.+\-z apm]*)?"
 )
 _DATES = (datetime.date, datetime.time, datetime.timedelta, pd.Period, complex)
+_QUANTITY = re.compile(r"-?\d[\d.,]* ?[^\d\s]{1,8}\d?")
+# A few doses, such as 10 mg and 20 mg, are fair categories.
+_MANY_QUANTITIES = 20
 _MANY_LEVELS = 100
 
 
@@ -65,6 +69,8 @@ def check_categorical(levels: Sequence[Any], nobs: int, name: str) -> None:
     pairs = list(zip(sample, texts, strict=True))
     dates = [level for level, text in pairs if isinstance(level, _DATES) or _DATE.fullmatch(text)]
     numbers = [level for level, text in pairs if _NUMBER.fullmatch(text)]
+    if len(levels) > _MANY_QUANTITIES:
+        numbers += [level for level, text in pairs if _QUANTITY.fullmatch(text)]
     if 2 * len(dates) > len(sample):
         raise DataError(
             f"{name} holds dates or times, such as {dates[0]!r}. Convert it to a number, such "
@@ -81,12 +87,22 @@ def check_categorical(levels: Sequence[Any], nobs: int, name: str) -> None:
             f"{name} holds {len(levels):,} different texts in {nobs:,} rows, such as "
             f"{levels[0]!r}. Leave it out or convert it to numbers. {remedy}"
         )
+    _check_spellings(levels, name)
+
+
+def _check_spellings(levels: Sequence[Any], name: str) -> None:
     spellings: dict[str, Any] = {}
     for level in levels:
-        if (other := spellings.setdefault(str(level).strip(), level)) is not level:
+        key = unicodedata.normalize("NFKC", str(level)).strip().rstrip(".").casefold()
+        if not key:
             raise DataError(
-                f"{name} has both {other!r} and {level!r}. Make them one level, for instance "
-                f"with .str.strip(). If they really differ, write C({name})."
+                f"{name} holds the blank value {level!r}. If it means missing, use "
+                f".replace({level!r}, None); if it is a level, write C({name})."
+            )
+        if (other := spellings.setdefault(key, level)) is not level:
+            raise DataError(
+                f"{name} has both {other!r} and {level!r}. Give them one spelling, for instance "
+                f"with .str.strip().str.lower(). If they really differ, write C({name})."
             )
 
 

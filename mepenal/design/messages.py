@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from itertools import islice
@@ -30,7 +31,12 @@ def unknown_column(name: str, available: Collection[str]) -> str:
     folded = {column.strip().casefold(): column for column in columns}
     near = [folded[key] for key in get_close_matches(name[:200].casefold(), folded)]
     near += [column for column in columns if column.startswith(name)][:3]
-    if len(available) == 1 or not near:
+    if len(available) == 1 and (separator := re.search(r"[;\t|]", only := next(iter(available)))):
+        return (
+            f"The data have no column {name!r}, but only {only[:80]!r}. Was the file read "
+            f"without sep={separator[0]!r}?"
+        )
+    if not near:
         listed = listing((repr(column[:80]) for column in available), 8) or "none"
         return f"The data have no column {name!r}. They have: {listed}."
     spelt = [

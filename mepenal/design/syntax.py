@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from mepenal.design import limits
 from mepenal.exceptions import FormulaError
@@ -17,16 +17,19 @@ from mepenal.exceptions import FormulaError
 #: The names of the factors that are multiplied.
 Term: TypeAlias = tuple[str, ...]
 
-_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[\d.]++[eE][+-]\d+|[\w.]+|\*\*|\S""")
-_OPERATORS = frozenset(["+", "-", "*", "/", ":", "**", "~", "|"])
+# A run of added names is one match, as there can be thousands.
+_TOKEN = re.compile(
+    r"""
+    (?P<run> (?: \+ \s*+ \w++ \s*+ (?=\+) )++ )
+    | "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+'
+    | [\d.]++[eE][+-]\d+ | [\w.]+ | \*\* | \S
+    """,
+    re.VERBOSE,
+)
 _OPENING, _CLOSING = frozenset("([{"), frozenset(")]}")
-
-
-class Token(NamedTuple):
-    """An operator or bracket; or, if `operand`, a number, a dot or a factor's code."""
-
-    text: str
-    operand: bool = False
+_ENDING = _CLOSING | {"+", "-", "*", "/", ":", "**", "~", "|"}
+#: Every other token is an operand: a number, a dot or a factor's code.
+SYMBOLS = _ENDING | _OPENING
 
 
 @dataclass
@@ -77,7 +80,7 @@ class Sum:
         return product
 
 
-def scan(formula: str) -> list[Token]:
+def scan(formula: str) -> list[str]:
     """Cut a formula into operators and operands, leaving calls and quotes whole."""
     if len(formula) > limits.MAX_CHARACTERS:
         raise FormulaError(
@@ -90,20 +93,20 @@ def scan(formula: str) -> list[Token]:
         text = match[0]
         if text in ("'", '"'):
             raise FormulaError(f"The quote {text} in the formula is never closed.")
-        if depth == 0 and (text in _OPERATORS or text in _CLOSING):
+        if depth == 0 and (text in _ENDING or match.lastgroup):
             if start is not None:
-                tokens.append(Token(formula[start : match.start()].rstrip(), True))
+                tokens.append(formula[start : match.start()].rstrip())
                 start = None
-            tokens.append(Token(text))
+            tokens += text.replace("+", " + ").split()
         elif start is None and text in _OPENING:
-            tokens.append(Token(text))
+            tokens.append(text)
         else:
             start = match.start() if start is None else start
             depth += (text in _OPENING) - (text in _CLOSING)
     if depth:
         raise FormulaError(f"A bracket in {formula[start:][:60]!r} is never closed.")
     if start is not None:
-        tokens.append(Token(formula[start:].rstrip(), True))
+        tokens.append(formula[start:].rstrip())
     return tokens
 
 
@@ -118,7 +121,7 @@ class Parser:
         The mismeasured terms and the instruments of each ``[x ~ w]`` met so far.
     """
 
-    def __init__(self, tokens: Sequence[Token], factors: dict[str, str], dot: Sum) -> None:
+    def __init__(self, tokens: Sequence[str], factors: dict[str, str], dot: Sum) -> None:
         self.dot = dot
         self.brackets: list[tuple[Sum, Sum]] = []
         self._pending = list(reversed(tokens))
@@ -128,20 +131,22 @@ class Parser:
     def part(self) -> Sum:
         """Read up to the next bar or the end."""
         terms = self._sum()
-        if self._pending and self._pending[-1].text != "|":
-            raise FormulaError(f"The formula has a stray {self._pending[-1].text!r}.")
+        if self._pending and self._pending[-1] != "|":
+            raise FormulaError(f"The formula has a stray {self._pending[-1]!r}.")
         return terms
 
     def accept(self, *operators: str) -> str | None:
         """Pass the next token if it is one of these, and return it."""
-        if self._pending and self._pending[-1].text in operators:
-            return self._pending.pop().text
+        if self._pending and self._pending[-1] in operators:
+            return self._pending.pop()
         return None
 
     def _sum(self) -> Sum:
         total = Sum()
         sign: str | None = "+"
         while sign:
+            if sign == "+":
+                total.add(Sum.of(self._lone_factors()))
             unary = self.accept("+", "-")
             terms = self._product()
             if unary == "-":
@@ -154,6 +159,14 @@ class Parser:
                 total.remove(terms)
             sign = self.accept("+", "-")
         return total
+
+    def _lone_factors(self) -> list[str]:
+        """Pass the factors that are each followed by a plus."""
+        pending, names = self._pending, []
+        while len(pending) > 1 and pending[-2] == "+" and pending[-1] in self._factors:
+            names.append(self._factors[pending[-1]])
+            del pending[-2:]
+        return names
 
     def _product(self) -> Sum:
         left = self._interaction()
@@ -177,7 +190,7 @@ class Parser:
     def _power(self) -> Sum:
         base = self._operand()
         while self.accept("**"):
-            text = self._pending.pop().text if self._pending else ""
+            text = self._pending.pop() if self._pending else ""
             if not re.fullmatch("[1-9][0-9]{0,5}", text):
                 raise FormulaError("'**' needs a positive integer. For arithmetic, use I(x**0.5).")
             total, highest = Sum().add(base), base
@@ -190,7 +203,7 @@ class Parser:
     def _operand(self) -> Sum:
         if not self._pending:
             raise FormulaError("The formula ends where a term should follow.")
-        text, operand = self._pending.pop()
+        text = self._pending.pop()
         if text in self._factors:
             term = (self._factors[text],)
             return Sum({frozenset(term): term})
@@ -198,7 +211,7 @@ class Parser:
             return Sum(dict(self.dot.terms))
         if text in ("0", "1"):
             return Sum(intercept=text == "1")
-        if operand:
+        if text not in SYMBOLS:
             raise FormulaError(f"The number {text} is not a term. Put arithmetic inside I().")
         if text not in ("(", "["):
             raise FormulaError(f"The formula has {text!r} where a term should be.")
@@ -217,7 +230,7 @@ class Parser:
             self.brackets.append((inner, self._sum()))
             inner = Sum(dict(inner.terms))
         if not self.accept(")" if opening == "(" else "]"):
-            found = repr(self._pending[-1].text) if self._pending else "the end"
+            found = repr(self._pending[-1]) if self._pending else "the end"
             raise FormulaError(f"A {opening!r} in the formula is not closed before {found}.")
         self._open.pop()
         return inner

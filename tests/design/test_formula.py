@@ -197,6 +197,8 @@ def test_arithmetic_does_not_overflow_or_turn_logical():
         ("y ~ (x + z", FormulaError, "not closed"),
         ("y ~ x.rank()", FormulaError, "other rows"),
         ("y ~ np.cumsum(x)", FormulaError, "other rows"),
+        ("y ~ I(x / (x @ x))", FormulaError, "other rows"),
+        ("y ~ np.exp(x, z)", FormulaError, "read-only"),
         ("y ~ C(k, Treatment(9))", FormulaError, "reference level 9"),
         ("y ~ C(g, levels=['a', 'b'])", DataError, "'c'"),
         ("y ~ center(np.log(tied))", DataError, f"row {np.argmin(DATA.tied)}"),
@@ -206,6 +208,31 @@ def test_arithmetic_does_not_overflow_or_turn_logical():
 def test_errors_name_the_cause(formula, error, message):
     with pytest.raises(error, match=message):
         design(formula)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["male", "Male ", "female"], "both 'Male ' and 'male'"),
+        (["caf\u00e9", "cafe\u0301"], "both"),
+        (["male", "", "female"], "blank"),
+        ([f"{kilos} kg" for kilos in range(50, 80)], "numbers stored as text"),
+        (["$1,200", "$950"], "numbers stored as text"),
+        (["5 Jan 2020", "17 March 2021"], "dates"),
+        ([f"id{number}" for number in range(120)], "120 different texts"),
+    ],
+)
+def test_doubtful_text_must_be_declared(values, message):
+    data = DATA.assign(text=np.resize(values, len(DATA)))
+    with pytest.raises(DataError, match=message):
+        design("y ~ text", data)
+    assert len(design("y ~ C(text)", data).names) == len(values)
+
+
+@pytest.mark.parametrize("values", [["10 mg", "20 mg"], ["18-24", "25-34", "35+"], ["A+", "A-"]])
+def test_labels_with_digits_or_signs_are_categories(values):
+    data = DATA.assign(text=np.resize(values, len(DATA)))
+    assert len(design("y ~ text", data).names) == len(values)
 
 
 def test_a_change_may_have_its_baseline_on_the_right():

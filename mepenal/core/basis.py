@@ -100,13 +100,17 @@ class Basis:
 
     def narrowed(self, coordinates: Ints, outcome: int) -> tuple[Basis, Ints]:
         """Return some coordinates over just the sample's columns that they and an outcome need."""
-        params, stage = self.params(self.units(coordinates)), self.stage
+        stage, width, own = self.stage, len(coordinates), self.blocks.columns[coordinates]
+        scale = self.scale[coordinates]
+        mixed = (scale == 0).nonzero()[0]
+        params = self.params(self.units(coordinates[mixed]))
         roles = [] if stage is None else [stage.columns, stage.exact, stage.instruments]
-        columns = np.unique(np.concatenate([occupied(params), [outcome], *roles]))
-        sample, width = self.sample.narrowed(columns), len(coordinates)
-        own = columns.searchsorted(self.blocks.columns[coordinates])
+        columns = np.unique(np.concatenate([own, occupied(params), [outcome], *roles]))
+        sample, matrix = self.sample.narrowed(columns), np.zeros((len(columns), width))
+        own = columns.searchsorted(own)
+        matrix[own, np.arange(width)], matrix[:, mixed] = scale, params[:, columns].T
         blocks = Blocks(own, Terms((), np.arange(width + 1)), np.zeros(width), [])
-        patch = _Patch(slice(None), np.arange(len(columns)), params[:, columns].T)
+        patch = _Patch(slice(None), np.arange(len(columns)), matrix)
         stage = None if stage is None else stage.narrowed(sample, columns)
         return Basis(sample, blocks, stage, np.zeros(width), [patch]), columns
 

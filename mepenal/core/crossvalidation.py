@@ -79,7 +79,7 @@ def levels_to_validate(candidates: Candidates, shortcut: bool) -> Iterator[float
             candidates.advance(walk.sizes[-1] + 2 if len(walk) else _FIRST_STRETCH)
             left = width - walk.sizes[-1]
             if candidates.deviances[-1] - least < noise * (left - _MARGIN * np.sqrt(2 * left)):
-                yield _MARGIN * noise * np.sqrt(2 * left) / loss.nobs
+                yield noise * np.sqrt(2 * left) / loss.nobs
                 break
     candidates.advance(candidates.most_columns if selects else width)
     yield 0.0

@@ -32,6 +32,33 @@ class Shrinkage(NamedTuple):
         )
 
 
+class Levels(NamedTuple):
+    """A stretch of a path to follow.
+
+    Attributes
+    ----------
+    shrinkage : Shrinkage
+        The penalty.
+    alphas, tolerances : ndarray
+        The levels, and by how much each fit may miss its optimality conditions.
+    most_columns : int
+        The stretch ends with the first fit that has more.
+    rough : bool
+        Whether only the supports are wanted, so that blocks far from entering need not be
+        checked at every level.
+    """
+
+    shrinkage: Shrinkage
+    alphas: Floats
+    tolerances: Floats
+    most_columns: int
+    rough: bool
+
+    def part(self, run: slice) -> Levels:
+        """Keep some of the levels."""
+        return self._replace(alphas=self.alphas[run], tolerances=self.tolerances[run])
+
+
 class Fits(NamedTuple):
     """Several fits, one a row.
 
@@ -151,15 +178,8 @@ class Loss:
     def check_penalty(self, code: int, label: str) -> None:
         """Refuse a penalty that has no meaning for this loss."""
 
-    def trace(
-        self,
-        shrinkage: Shrinkage,
-        alphas: Floats,
-        tolerances: Floats,
-        start: Floats,
-        most_columns: int,
-    ) -> Fits:
-        """Minimise at each level in turn, up to the first fit with more than `most_columns`."""
+    def trace(self, levels: Levels, start: Floats) -> Fits:
+        """Minimise at each level in turn, each time from the last fit."""
         raise NotImplementedError
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:

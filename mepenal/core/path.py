@@ -10,7 +10,7 @@ from mepenal.core import kernel
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.dantzig import trace_dantzig
 from mepenal.core.linalg import cholesky, invert_upper, squared_norms
-from mepenal.core.loss import Fits, Loss, Shrinkage
+from mepenal.core.loss import Fits, Levels, Loss, Shrinkage
 from mepenal.core.sequential import trace_sequential
 
 _STEPS = np.arange(100) / 99
@@ -183,4 +183,5 @@ class Walk:
             return trace_dantzig(self.loss, self.shrinkage, alphas, self._start, most_columns)
         relative = np.minimum(alphas / self._top_alpha, 1.0) * self.precision
         tolerances = self._top_score * (relative + _FINEST)
-        return self.loss.trace(self.shrinkage, alphas, tolerances, self._start, most_columns)
+        levels = Levels(self.shrinkage, alphas, tolerances, most_columns, self.precision == ROUGH)
+        return self.loss.trace(levels, self._start)

@@ -9,7 +9,7 @@ from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.gram import Gram
 from mepenal.core.linalg import cholesky, cholesky_solve, occupied
-from mepenal.core.loss import Fits, Loss, Shrinkage
+from mepenal.core.loss import Fits, Levels, Loss
 from mepenal.core.sweep import sweep_fits
 
 # A smaller pivot marks a column that nearly repeats others, which sweeping passes over.
@@ -27,94 +27,71 @@ class Quadratic(Loss):
         self.basis, self.gram, self.linear, self.total = basis, gram, linear, total
         self._last_score = (np.zeros(len(linear)), linear)
 
-    def trace(
-        self,
-        shrinkage: Shrinkage,
-        alphas: Floats,
-        tolerances: Floats,
-        start: Floats,
-        most_columns: int,
-    ) -> Fits:
+    def trace(self, levels: Levels, start: Floats) -> Fits:
         if self.gram.matrix is None:
-            return self._trace_screened(shrinkage, alphas, tolerances, start, most_columns)
-        bounds = self.basis.blocks.terms.bounds
-        problem = (self.gram.matrix, self.linear, bounds, shrinkage.weights, self.gram.steepness)
-        return self._follow(problem, shrinkage, alphas, tolerances, start, most_columns)
+            return self._trace_screened(levels, start)
+        bounds, weights = self.basis.blocks.terms.bounds, levels.shrinkage.weights
+        problem = (self.gram.matrix, self.linear, bounds, weights, self.gram.steepness)
+        return self._follow(problem, levels, start)
 
-    def _follow(
-        self,
-        problem: tuple[Floats, ...],
-        shrinkage: Shrinkage,
-        alphas: Floats,
-        tolerances: Floats,
-        start: Floats,
-        most_columns: int,
-    ) -> Fits:
+    def _follow(self, problem: tuple[Floats, ...], levels: Levels, start: Floats) -> Fits:
+        (code, shape, _), alphas, tolerances, most_columns, _ = levels
         count, done, stopped = len(alphas), 0, False
-        coefs, gains, converged = (
-            np.empty((count, len(start))),
-            np.empty(count),
-            np.empty(count, bool),
-        )
+        coefs, gains = np.empty((count, len(start))), np.empty(count)
+        converged = np.empty(count, dtype=bool)
         while done < count and not stopped:
-            levels = (alphas[done:], tolerances[done:], most_columns, start)
+            rest = (alphas[done:], tolerances[done:], most_columns, start)
             out = (coefs[done:], gains[done:], converged[done:])
-            solved, stopped = kernel.follow(*problem, *shrinkage[:2], *levels, *out)
+            solved, stopped = kernel.follow(*problem, code, shape, *rest, *out)
             done += solved
             start, stopped = coefs[done - 1], stopped or not converged[done - 1]
         return Fits(coefs[:done], self.deviances(self.total - gains[:done]), converged[:done])
 
-    def _trace_screened(
-        self,
-        shrinkage: Shrinkage,
-        alphas: Floats,
-        tolerances: Floats,
-        start: Floats,
-        most_columns: int,
-    ) -> Fits:
+    def _follow_among(self, likely: Flags, levels: Levels, start: Floats) -> Fits:
+        """Follow the path as if there were only some of the blocks."""
+        blocks, gram = self.basis.blocks, self.gram
+        used = blocks.spread_over(likely).nonzero()[0]
+        bounds = np.append(0, blocks.terms.sizes[likely].cumsum())
+        by_block = (levels.shrinkage.weights[likely], gram.steepness[likely])
+        fits = self._follow(
+            (gram.block(used), self.linear[used], bounds, *by_block), levels, start[used]
+        )
+        coefs = np.zeros((len(fits.coefs), len(start)))
+        coefs[:, used] = fits.coefs
+        return fits._replace(coefs=coefs)
+
+    def _trace_screened(self, levels: Levels, start: Floats) -> Fits:
         """Follow a stretch of the path on the likeliest blocks, then check it against them all."""
-        blocks, gram, weights = self.basis.blocks, self.gram, shrinkage.weights
-        scale = 1 / np.maximum(shrinkage.entry(1.0, gram.steepness), 1e-100)
-        scores, parts, done = blocks.norms(self.score(start)), [], 0
-        likely = np.zeros(len(weights), dtype=bool)
-        while done < len(alphas):
-            likely |= (blocks.norms(start) > 0) | (weights == 0)
-            count = min(3 * min(most_columns + 1, int(likely.sum()) + _LOOK_AHEAD), len(likely))
-            best = np.argpartition(scores * scale, -count)[-count:]
+        blocks, steepness, shrinkage = self.basis.blocks, self.gram.steepness, levels.shrinkage
+        scale = 1 / np.maximum(shrinkage.entry(1.0, steepness), 1e-100)
+        scores, parts = blocks.norms(self.score(start)), []
+        checked = slice(-1 if levels.rough else 0, None)
+        likely = np.zeros(len(scale), dtype=bool)
+        while len(levels.alphas):
+            likely |= (blocks.norms(start) > 0) | (shrinkage.weights == 0)
+            count = 3 * min(levels.most_columns + 1, int(likely.sum()) + _LOOK_AHEAD)
+            best = np.argpartition(scores * scale, -min(count, len(scale)))[-count:]
             likely[best], least = True, best[0]
             # Below the level at which the least likely would enter, a check would mostly fail.
-            entries = shrinkage._replace(weights=weights[least]).entry(alphas[done:], 1.0)
-            stretch = slice(done, done + max(int((entries > 0.9 * scores[least]).sum()), 1))
-            used, bounds = (
-                blocks.spread_over(likely).nonzero()[0],
-                np.append(0, blocks.terms.sizes[likely].cumsum()),
-            )
-            problem = (
-                gram.block(used),
-                self.linear[used],
-                bounds,
-                weights[likely],
-                gram.steepness[likely],
-            )
-            fits = self._follow(
-                problem, shrinkage, alphas[stretch], tolerances[stretch], start[used], most_columns
-            )
-            coefs = np.zeros((len(fits.coefs), len(start)))
-            coefs[:, used] = fits.coefs
-            stretch = slice(done, done + len(coefs))
-            all_scores = self.linear - gram.times(coefs)
+            entries = shrinkage._replace(weights=shrinkage.weights[least]).entry(levels.alphas, 1.0)
+            stretch = max(int((entries > 0.9 * scores[least]).sum()), 1)
+            fits = self._follow_among(likely, levels.part(slice(stretch)), start)
+            reached = levels.part(slice(len(fits.coefs))).part(checked)
+            all_scores = self.linear - self.gram.times(fits.coefs[checked])
             norms = blocks.norms(all_scores)
-            missed = norms > shrinkage.entry((alphas + tolerances)[stretch, None], gram.steepness)
-            missed[:, likely] = missed[~fits.converged] = False
+            missed = norms > shrinkage.entry(
+                (reached.alphas + reached.tolerances)[:, None], steepness
+            )
+            missed[:, likely] = missed[~fits.converged[checked]] = False
             sound = int(np.append(missed.any(axis=1), True).argmax())
             scores = norms[max(sound - 1, 0) :].max(axis=0)
             if not sound:
                 likely |= missed[0]
                 continue
-            parts.append(Fits(coefs[:sound], fits.deviances[:sound], fits.converged[:sound]))
-            done, start, likely[:] = done + sound, coefs[sound - 1], False
-            self._last_score = (start, all_scores[sound - 1])
-            if np.count_nonzero(start) > most_columns or not fits.converged[sound - 1]:
+            parts.append(fits.take(slice(len(fits.coefs) - len(missed) + sound)))
+            levels, start = levels.part(slice(len(parts[-1].coefs), None)), parts[-1].coefs[-1]
+            self._last_score, likely[:] = (start, all_scores[sound - 1]), False
+            if np.count_nonzero(start) > levels.most_columns or not parts[-1].converged[-1]:
                 break
         return Fits.stack(parts, len(start))
 

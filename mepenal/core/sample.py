@@ -228,13 +228,16 @@ class _Stack:
 
 def _centred(rows: Rows, nobs: int, intercept: bool, shift: Floats, root: Floats | None) -> Sample:
     """Move the shift to the means, first taking the root from the rows if there is none."""
+    scale = 1.0
     if root is None:
-        root = rows.reduce(lambda tile: _Stack(_weighted(tile)), None, shift).values
-        root *= 1 / np.sqrt(nobs)
-    if intercept:
-        ones = root[:, 0].copy()
-        centre = shift + ones @ root / (ones @ ones)
-        centre[0] = 0.0
-        root = blas.dger(-1.0, ones, centre - shift, a=root, overwrite_a=True)
-        shift = centre
-    return Sample(rows, nobs, intercept, shift, root)
+        root, scale = (
+            rows.reduce(lambda tile: _Stack(_weighted(tile)), None, shift).values,
+            nobs**-0.5,
+        )
+    if not intercept:
+        return Sample(rows, nobs, intercept, shift, root * scale)
+    ones = root[:, :1].copy()
+    centre = shift + ones[:, 0] @ root / squared_norms(ones)
+    centre[0] = 0.0
+    root = blas.dgemm(-scale, ones, (centre - shift)[None], scale, root, overwrite_c=True)
+    return Sample(rows, nobs, intercept, centre, root)

@@ -15,7 +15,7 @@ from mepenal.core.estimate import Estimate, Note
 from mepenal.core.gram import Gram
 from mepenal.core.least_squares import LeastSquares, residual_combinations
 from mepenal.core.linalg import cholesky, cholesky_solve, occupied, squared_norms
-from mepenal.core.loss import Fits, Shrinkage, VarianceRatios
+from mepenal.core.loss import Fits, Levels, VarianceRatios
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, has_many_columns, select
 from mepenal.design.design import Design
@@ -78,15 +78,8 @@ class CorrectedSquares(LeastSquares):
         # The error's noise falls mostly on a few terms, so each is judged by its own variance.
         return None if self._by_term else super().design_effect
 
-    def trace(
-        self,
-        shrinkage: Shrinkage,
-        alphas: Floats,
-        tolerances: Floats,
-        start: Floats,
-        most_columns: int,
-    ) -> Fits:
-        fits = super().trace(shrinkage, alphas, tolerances, start, most_columns)
+    def trace(self, levels: Levels, start: Floats) -> Fits:
+        fits = super().trace(levels, start)
         if self.bounded:
             return fits
         checked = np.zeros(len(start), dtype=bool)

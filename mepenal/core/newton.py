@@ -1,0 +1,69 @@
+"""A smooth loss at one point, and the steps that take it to the next."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.core.linalg import cholesky, cholesky_solve
+
+MOST_STEPS, MOST_HALVINGS = 100, 30
+# The curvature is computed afresh only when a step fails to cut the error to this share.
+GOOD_PROGRESS = 0.25
+
+
+class Point:
+    """A loss at one value of some coordinates, all others being zero.
+
+    Attributes
+    ----------
+    coef : ndarray
+        Those coordinates.
+    value : float
+        The mean loss.
+    score : ndarray
+        Minus its gradient in them.
+    magnitude : float
+        The size of any terms that cancel in `value`, which sets its rounding error.
+    """
+
+    coef: Floats
+    value: float
+    score: Floats
+    magnitude = 0.0
+
+    def curvature(self) -> Floats:
+        """Return the second derivatives in these coordinates, or a positive stand-in."""
+        raise NotImplementedError
+
+    def full_score(self) -> Floats:
+        """Return the score of every coordinate."""
+        raise NotImplementedError
+
+    def distance(self, other: Point) -> float:
+        """Return how far the fit differs from that at another point."""
+        return np.abs(self.coef - other.coef).max(initial=0.0)
+
+
+def no_worse(reached: Point, point: Point, added_penalty: float) -> bool:
+    """Whether a step lowered the objective, or stayed within its rounding error."""
+    rise = reached.value - point.value + added_penalty
+    return rise <= 1e-13 * (abs(point.value) + point.magnitude)
+
+
+def newton_step(curvature: Floats, score: Floats) -> Floats:
+    """Solve for the step, adding to the diagonal as little as makes the matrix positive."""
+    factor, ridge = cholesky(curvature), 1e-14 * np.abs(curvature.diagonal()).max(initial=0.0)
+    while factor is None and 0 < ridge < np.inf:
+        factor, ridge = cholesky(curvature + ridge * np.eye(len(score))), 100 * ridge
+    return score if factor is None else cholesky_solve(factor, score)
+
+
+def secant(curvature: Floats, point: Point, reached: Point) -> Floats:
+    """Return the BFGS update of the curvature after a step."""
+    step, change = reached.coef - point.coef, point.score - reached.score
+    pushed = curvature @ step
+    expected, observed = step @ pushed, step @ change
+    if not (0.1 * expected < observed < 10 * expected):
+        return curvature
+    return curvature + np.outer(change, change / observed) - np.outer(pushed, pushed / expected)

@@ -24,9 +24,6 @@ from mepenal.models.known.loadings import Loadings
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
 
-#: Unweighted equations, one row an observation, at some parameters and some size of the error.
-Equations = Callable[[Floats, ErrorSize], Floats]
-
 NO_VARIANCE = (
     "Once the error is taken out, the columns have no variance left in some direction. Check the "
     "size of the error, or fit fewer terms."
@@ -201,10 +198,6 @@ class Problem:
             )
         return change
 
-    def exog_at(self, values: Floats) -> Floats:
-        """Evaluate the working columns at other values (..., n, k) of the variables."""
-        return self.exog + self.change_at(values) @ self.mixing
-
     def residual_on_exact(self, values: Floats) -> Floats:
         """Return what the exact columns and a constant leave of a variable."""
         exact = np.delete(self.columns, self.involved[0])
@@ -251,28 +244,6 @@ def with_error(scores: Floats, size: ErrorSize, total: Callable[[Floats], Floats
     if size.influence is None or not len(size.params):
         return scores
     return scores + (error_effect(size, total) @ size.influence.T).T
-
-
-def stacked_covariance(
-    design: Design,
-    size: ErrorSize,
-    cov_type: str,
-    equations: Equations,
-    params: Floats,
-    jacobian: Floats | None = None,
-    scale: Any = 1.0,
-    n_params: int | None = None,
-) -> Floats | None:
-    """Return the sandwich of some equations, stacked with those that estimate the error's size.
-
-    With no `jacobian`, it is found by `differences` with that `scale`.
-    """
-    weights = np.ones(design.nobs) if design.weights is None else design.weights
-    if jacobian is None:
-        jacobian = differences(lambda at: weights @ equations(at, size), params, scale)
-    scores = equations(params, size)
-    scores = with_error(scores, size, lambda at: weights @ equations(params, size.at(at)))
-    return robust_covariance(design, cov_type, scores, jacobian, n_params)
 
 
 def robust_covariance(

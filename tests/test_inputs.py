@@ -107,6 +107,16 @@ def test_missing_values_make_one_mask(kind, data):
         kind.build(data, terms, missing="raise")
 
 
+@over(["CorrectedGLM", "SIMEX", "Calibration"])
+def test_a_missing_error_size_drops_its_row(kind, data):
+    data["size"] = (SD * data.weight / 2).mask(data.index < 3)
+    assert_same(kind.fit(data, sd="size"), kind.fit(data[3:], sd="size"))
+    columns = data[["x", "z", "size"]]
+    assert (
+        getattr(mepenal, kind.name)(data.y, columns, Known(sd={"x": "size"})).design.nobs == N - 3
+    )
+
+
 @every_model
 def test_zero_weights_drop_rows(kind, data):
     data.loc[:9, "weight"] = 0

@@ -23,7 +23,14 @@ from mepenal.design.matrix import Matrix, name_of, numbered, read_matrix
 from mepenal.design.messages import listing, unknown_column
 from mepenal.design.outcome import read_outcome
 from mepenal.design.partitioned import is_partitioned
-from mepenal.design.rows import design_fields, read_extra, read_per_row, select_rows, subset
+from mepenal.design.rows import (
+    design_fields,
+    read_extra,
+    read_per_row,
+    required_gaps,
+    select_rows,
+    subset,
+)
 from mepenal.exceptions import DataError
 
 _PANDAS = (pd.Series, pd.DataFrame)
@@ -45,6 +52,7 @@ def from_arrays(
     stated: Sequence[str] = (),
     means: Mapping[str, Sequence[str]] | None = None,
     extra: Sequence[str] = (),
+    required: Sequence[str] = (),
 ) -> Design:
     """Build a design from arrays. Its columns are the intercept, `mismeasured`, then `exog`.
 
@@ -82,6 +90,7 @@ def from_arrays(
     arguments = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
     per_row = read_per_row(arguments, index, None, index is labels)
     gaps = {} if outcome.missing is None else {outcome_name: outcome.missing}
+    gaps |= required_gaps(carried, required)
     for matrix in matrices.values():
         for name, mask in matrix.gaps().items():
             gaps[name] = gaps.get(name, False) | mask

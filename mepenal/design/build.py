@@ -34,6 +34,7 @@ def from_formula(
     mismeasured: Sequence[str] = (),
     means: Mapping[str, Sequence[str]] | None = None,
     extra: Sequence[str] = (),
+    required: Sequence[str] = (),
     partitioned: bool = False,
 ) -> Design:
     """Build a design from a formula.
@@ -58,12 +59,22 @@ def from_formula(
         Defines each key as a column: the mean of those of its readings that are present.
     extra : sequence of str
         Columns for `Design.extra`, which holds the readings too. They may have gaps.
+    required : sequence of str
+        Those of `extra` in which a gap makes the row incomplete.
     partitioned : bool
         Whether the model can be fitted to a Dask DataFrame.
     """
     per_row = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
     builder = Builder(
-        formula, family, instruments, per_row, missing, mismeasured, dict(means or {}), extra
+        formula,
+        family,
+        instruments,
+        per_row,
+        missing,
+        mismeasured,
+        dict(means or {}),
+        extra,
+        required,
     )
     if is_partitioned(data) and hasattr(data, "columns"):
         if not partitioned:

@@ -18,7 +18,13 @@ from mepenal.design.frame import Frame
 from mepenal.design.instrumented import instrumented_roles
 from mepenal.design.layout import lay_out
 from mepenal.design.levels import find_levels, match_levels
-from mepenal.design.rows import carried_columns, read_extra, read_per_row, select_rows
+from mepenal.design.rows import (
+    carried_columns,
+    read_extra,
+    read_per_row,
+    required_gaps,
+    select_rows,
+)
 from mepenal.design.splitter import Splitter
 from mepenal.design.stated import stated_roles
 from mepenal.exceptions import FormulaError
@@ -36,6 +42,7 @@ class Builder:
     stated: Sequence[str]
     means: Mapping[str, Sequence[str]]
     extra: Sequence[str]
+    required: Sequence[str]
 
     @property
     def named(self) -> dict[str, str]:
@@ -61,9 +68,8 @@ class Builder:
         for name in self.means.keys() & used:
             frame.define_mean(name, self.means[name])
         frame.load(used)
-        rows, fields = select_rows(
-            frame.missing, per_row, carried, self.missing, self.family, frame.index
-        )
+        gaps = frame.missing | required_gaps(carried, self.required)
+        rows, fields = select_rows(gaps, per_row, carried, self.missing, self.family, frame.index)
         frame.keep(rows)
         return fields
 

@@ -197,3 +197,8 @@ def read_extra(
 ) -> dict[str, Floats]:
     """Read those columns, with NaN where they are missing."""
     return {name: as_floats(frame.read(name), name) for name in carried_columns(means, extra)}
+
+
+def required_gaps(carried: Mapping[str, Floats], required: Sequence[str]) -> dict[str, Flags]:
+    """Return the masks of missing values in those carried columns that every row needs."""
+    return {name: mask for name in required if (mask := np.isnan(carried[name])).any()}

@@ -12,7 +12,7 @@ from mepenal.core.options import Options
 from mepenal.design import build
 from mepenal.design.design import Design
 from mepenal.design.messages import listing
-from mepenal.errors import MeasurementError, Replicates
+from mepenal.errors import Berkson, Known, MeasurementError, Replicates
 from mepenal.models.base import Model
 from mepenal.models.known.flow import Flow
 from mepenal.models.known.measure import Rescaled, error_size
@@ -131,7 +131,13 @@ class KnownErrorModel(Model):
     def _roles(self, keyword: str) -> dict[str, Any]:
         errors = self.errors
         means = errors.readings if isinstance(errors, Replicates) else None
-        return {keyword: errors.variables, "means": means, "extra": errors.columns}
+        required = errors.columns if isinstance(errors, Known | Berkson) else ()
+        return {
+            keyword: errors.variables,
+            "means": means,
+            "extra": errors.columns,
+            "required": required,
+        }
 
     def with_reliability(self, reliability: Mapping[str, float]) -> Self:
         """Return the model with the errors of some variables scaled to these reliabilities."""

@@ -239,8 +239,8 @@ def _row_sizes(design: Design, size: float | str) -> Floats:
     sizes = design.extra[size]
     if not (sizes >= 0).all():
         raise DataError(
-            f"The column {size!r} gives the size of the error, so it must be present and not "
-            "negative in every row. Drop the other rows, or fill it in."
+            f"The column {size!r} gives the size of the error, so it cannot be negative. "
+            "Correct or remove such rows."
         )
     return sizes
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ class Row(NamedTuple):
     published: str | None
     recipe: Any
     default: Any = None
+    #: The share of the table's replications that the recipe gets.
+    share: float = 1
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,12 @@ class Table:
         lines = [self.line(place, scores) for place in range(len(self.rows))]
         link = f":download:`Monte Carlo errors <results/{stem.name}.csv>`"
         caption = f"{self.title}; {replications:,} replications ({link})"
-        write_rst(stem, caption, pd.DataFrame(lines), repeated=self.headings[:-1])
+        write_rst(
+            stem,
+            caption,
+            pd.DataFrame(lines).dropna(axis=1, how="all"),
+            repeated=self.headings[:-1],
+        )
         records = [
             (*self.rows[place].labels, column, metric, *figure)
             for (place, column), figures in sorted(scores.items())
@@ -56,16 +64,15 @@ class Table:
         """Return each cell's figures. Rows with the same design see the same data."""
         estimators = defaultdict(dict)
         for place, row in enumerate(self.rows):
-            for column in ("recipe", "default"):
-                if getattr(row, column) is not None:
-                    estimators[row.design][place, column] = getattr(row, column)
+            if row.recipe:
+                estimators[row.design, ceil(row.share * replications)][place, "recipe"] = row.recipe
+            if row.default:
+                estimators[row.design, replications][place, "default"] = row.default
         wanted = [*self.metrics, "failed", *["coverage"] * self.coverage]
         terms = sorted({metric.partition(":")[2] for metric in wanted} - {""})
         scores = {}
-        for design, cells in estimators.items():
-            for cell, fits in simulate.replicate(
-                design, cells, replications, n_jobs=n_jobs
-            ).items():
+        for (design, count), cells in estimators.items():
+            for cell, fits in simulate.replicate(design, cells, count, n_jobs=n_jobs).items():
                 found = {
                     f"{row.metric}:{row.term}".removesuffix(":all"): (row.value, row.mc_error)
                     for row in fits.score(terms).itertuples()
@@ -78,7 +85,7 @@ class Table:
         recipe, default = scores.get((place, "recipe")), scores.get((place, "default"))
         mark = " †" if recipe and row.published and self.differs(row.published, recipe) else ""
         line = dict(zip(self.headings, row.labels, strict=True))
-        line["Published"] = joined(row.published.split()) if row.published else ""
+        line["Published"] = joined(row.published.split()) if row.published else None
         line["Recipe"] = self.cell(recipe, mark)
         line["Default"] = self.cell(default)
         if self.coverage:
@@ -125,7 +132,7 @@ def number(value, metric):
 
 def joined(figures):
     trimmed = (f" {figure}".replace(" 0.", " .").replace("-0.", "-.") for figure in figures)
-    return "/".join(figure.strip().replace("-", "\N{MINUS SIGN}") for figure in trimmed)
+    return " / ".join(figure.strip().replace("-", "\N{MINUS SIGN}") for figure in trimmed)
 
 
 def write_rst(stem, caption, frame, repeated=()):

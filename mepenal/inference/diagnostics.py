@@ -145,7 +145,8 @@ def overidentification(model: Any, estimate: Estimate, cov_type: str) -> Statist
     design, linear = model.design, model.family.name == "gaussian"
     if not linear and not design.mismeasured.modifiers.keys().isdisjoint(estimate.support.tolist()):
         return Statistic()  # The reduced form is then no generalised linear model.
-    stage = _equation(model, estimate)
+    if (stage := _equation(model, estimate)) is None:
+        return Statistic()
     loadings = stage.projections[0].loadings
     df = len(loadings) - len(stage.columns)
     if df <= 0:
@@ -170,7 +171,7 @@ def wu_hausman(model: Any, estimate: Estimate, cov_type: str) -> Statistic:
     This is the Wald test of their coefficients (Wu 1973; Rivers and Vuong 1988).
     """
     stage = _equation(model, estimate)
-    if not len(stage.columns):
+    if stage is None or not len(stage.columns):
         return Statistic()
     columns = model.design.exog.take(np.union1d(estimate.support, stage.exact))
     try:
@@ -190,8 +191,11 @@ def wald_of_last(fit: Estimate, count: int, sample: Sample, cov_type: str) -> St
     return Statistic.f(wald(coef / se, cov / np.outer(se, se)), len(coef), df)
 
 
-def _equation(model: Any, estimate: Estimate) -> FirstStage:
-    """Return the first stage of the fitted mismeasured columns, given the fitted exact ones."""
+def _equation(model: Any, estimate: Estimate) -> FirstStage | None:
+    """Return the first stage of the fitted mismeasured columns, given the fitted exact ones.
+
+    There is none if the rows are too few for it, as after a ridge fit of many columns.
+    """
     stage, roles = estimate.first_stage, model.design.mismeasured
     fitted = estimate.support
     if estimate.extras.get("double_selection"):
@@ -201,6 +205,8 @@ def _equation(model: Any, estimate: Estimate) -> FirstStage:
         # The reduced form holds whatever predicts the mismeasured variables.
         exact = np.union1d(exact, stage.exact)
         columns = stage.columns if roles.modifiers.keys() & set(fitted.tolist()) else columns
+    if len(exact) + len(stage.instruments) + len(columns) >= stage.sample.nobs:
+        return None
     return pooled_stage(stage, columns, exact, stage.instruments)
 
 

@@ -71,7 +71,10 @@ def coefficients(
 ) -> Axes:
     """Draw the corrected and the naive coefficients with their intervals."""
     fits = {"corrected": results}
-    if len(results.model.design.mismeasured.columns) and hasattr(results.model, "uncorrected"):
+    whole = (
+        hasattr(results.model, "uncorrected") and "double_selection" not in results.estimate.extras
+    )
+    if whole and len(results.model.design.mismeasured.columns):
         naive = results.naive()
         if naive.params.index.equals(results.params.index):
             fits["naive" if naive.converged else "naive (not converged)"] = naive

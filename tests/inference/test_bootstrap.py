@@ -42,7 +42,7 @@ def test_selection_is_repeated():
 def test_copies_of_a_row_share_a_fold():
     rng = np.random.default_rng(0)
     results = PenalizedGLM(rng.normal(size=100), rng.normal(size=(100, 30))).fit(criterion="cv")
-    # With copies on both sides of a split, more than a third of these pure-noise terms are kept.
+    # With copies on both sides of a split, about a third of these pure-noise terms are kept.
     assert results.bootstrap(12).selection_frequency.iloc[1:].mean() < 0.15
 
 

@@ -141,3 +141,11 @@ def test_other_packages_tables(results):
             assert f"{fit.params['bmi']:.3f}" in text
             assert f"({fit.bse['bmi']:.3f})" in text
     assert not any("nan" in text for text in texts[1:])
+
+
+@pytest.mark.filterwarnings("ignore::mepenal.exceptions.CovarianceWarning")
+def test_a_ridge_fit_with_more_columns_than_rows_has_a_summary():
+    draw = simulate.MeasurementError(n=60, n_exact=90, n_instruments=2, loadings=2)(0)
+    results = RIV(draw.endog, draw.exog, draw.mismeasured, draw.instruments).fit(penalty="ridge")
+    assert "not available" in str(results.summary())
+    assert results.diagnostics().loc[["Hansen", "Wu-Hausman"]].isna().all(axis=None)

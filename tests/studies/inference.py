@@ -60,7 +60,14 @@ def weak(replications):
 
 def known_error(draw):
     errors = mepenal.errors.Known(var={"x1": draw.error_var[0]})
-    return mepenal.CorrectedGLM(draw.endog, draw.observed, errors, family=draw.family).fit()
+    exog = pd.DataFrame(draw.observed, columns=draw.names[1:])
+    return mepenal.CorrectedGLM(draw.endog, exog, errors).fit()
+
+
+def exact_data(draw):
+    return mepenal.PenalizedGLM(
+        draw.endog, pd.DataFrame(draw.error_free, columns=draw.names[1:])
+    ).fit()
 
 
 def with_debiased(estimator, draw):
@@ -83,28 +90,30 @@ def borderline_design(family, n, n_exact, slope):
     )
 
 
+BORDERLINE = {
+    "gaussian, 200 x 8": (sim.riv(), "gaussian", 200, 8, 0.29),
+    "gaussian, 200 x 80": (sim.riv(), "gaussian", 200, 80, 0.36),
+    "gaussian, 200 x 400": (sim.riv(), "gaussian", 200, 400, 0.29),
+    "gaussian, 100 x 300": (sim.riv(), "gaussian", 100, 300, 0.42),
+    "binomial, 500 x 8": (sim.riv(), "binomial", 500, 8, 0.34),
+    "binomial, 300 x 400": (sim.riv(), "binomial", 300, 400, 0.45),
+    "poisson, 500 x 8": (sim.riv(), "poisson", 500, 8, 0.12),
+    "poisson, 300 x 400": (sim.riv(), "poisson", 300, 400, 0.17),
+    "exact data, 200 x 400": (exact_data, "gaussian", 200, 400, 0.19),
+    "known error, 200 x 8": (known_error, "gaussian", 200, 8, 0.27),
+    "known error, 200 x 400": (known_error, "gaussian", 200, 400, 0.27),
+}
+
+
 def borderline(replications):
     """Intervals for a coefficient about two standard errors from zero."""
-    cases = {
-        "gaussian, 200 x 8": (sim.riv(), "gaussian", 200, 8, 0.29),
-        "gaussian, 200 x 80": (sim.riv(), "gaussian", 200, 80, 0.36),
-        "gaussian, 200 x 400": (sim.riv(), "gaussian", 200, 400, 0.29),
-        "gaussian, 100 x 300": (sim.riv(), "gaussian", 100, 300, 0.42),
-        "binomial, 500 x 8": (sim.riv(), "binomial", 500, 8, 0.34),
-        "binomial, 300 x 400": (sim.riv(), "binomial", 300, 400, 0.45),
-        "poisson, 500 x 8": (sim.riv(), "poisson", 500, 8, 0.15),
-        "poisson, 300 x 400": (sim.riv(), "poisson", 300, 400, 0.17),
-        "exact data, 200 x 400": (sim.error_free(), "gaussian", 200, 400, 0.19),
-        "known error, 200 x 8": (known_error, "gaussian", 200, 8, 0.27),
-        "known error, 200 x 400": (known_error, "gaussian", 200, 400, 0.27),
-    }
     measures = {
         "true z": lambda draw, results: draw.params[3] / results.z2["std_err"],
         "debiased": lambda draw, results: (
             results.z2["lower"] <= draw.params[3] <= results.z2["upper"]
         ),
     }
-    for label, (fit, *shape) in cases.items():
+    for label, (fit, *shape) in BORDERLINE.items():
         designs, estimators = {label: borderline_design(*shape)}, {"": partial(with_debiased, fit)}
         slow = shape[0] != "gaussian" and shape[2] > shape[1]
         count = replications // 2 if slow else replications

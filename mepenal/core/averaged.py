@@ -7,6 +7,7 @@ and M2, and V is the outcome's variance. Each loss has the score ``a (y - M0)``,
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -59,7 +60,9 @@ class Averaged(Family):
 
     def rows(self, index: Any) -> Averaged:
         """Return the family of some rows."""
-        return self if np.ndim(self.s2) == 0 else type(self)(self.family, self.s2[index])
+        part = copy.copy(self)
+        part.s2 = self.s2[index] if np.ndim(self.s2) else self.s2
+        return part
 
     def gain(self, eta: Floats) -> Floats:
         """Return a, the multiplier of the residual in the score."""

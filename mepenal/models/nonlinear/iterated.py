@@ -52,7 +52,9 @@ class Iterated(Method):
         leeway = self.leeway()
         s2, most = (pooled @ quadratic(slopes, s) / pooled.sum() for s in (latent, leeway))
         wanted = self.steadied(s2, state, information, row_dots(slopes, problem.residuals))
-        return latent + (min(max(wanted, 0), most) - s2) / max(most, 1e-300) * leeway
+        # At zero the weights for counts would leap from the many rows to the few largest.
+        least = 0.0 if self.flattening else most / len(eta)
+        return latent + (min(max(wanted, least), most) - s2) / max(most, 1e-300) * leeway
 
     def reach(self, state: Floats, eta: Floats, pooled_information: Floats) -> Floats:
         """Return the pooled ``a M1`` of each variable, of shape (1 or n, 1, 1 or p)."""

@@ -28,13 +28,6 @@ class OverdispersedCounts(PoissonLognormal):
         super().__init__(family, s2)
         self.extra = extra
 
-    def rows(self, index: Any) -> Averaged:
-        return (
-            OverdispersedCounts(self.family, self.s2[index], self.extra)
-            if np.ndim(self.s2)
-            else self
-        )
-
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
         total = np.maximum(self.s2 + self.extra, SMALLEST_S2)
         return PoissonLognormal(self.family, total).loss(y, eta + (self.s2 - total) / 2)

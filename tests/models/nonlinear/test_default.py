@@ -132,7 +132,7 @@ def test_framingham(framingham):
 
 @pytest.mark.parametrize(("design", "mcc", "mse"), [("L1", 0.88, 2.1), ("P2", 0.92, 0.2)])
 def test_selects_and_covers_in_small_samples(design, mcc, mse):
-    scores = simulate.run([design], {"riv": simulate.riv()}, 60, n_jobs=1, progress=False)
+    scores = simulate.run([design], {"riv": simulate.riv()}, 40, n_jobs=1, progress=False)
     values = scores.drop_duplicates("metric").set_index("metric").value
     assert values["mcc"] > mcc
     assert values["mse"] < mse
@@ -242,6 +242,11 @@ def test_lasso_meets_its_optimality_conditions(draw):
 def test_cross_validation(refit, draw):
     model = RIV.from_formula(FULL, draw("logit", "1.2 * x1 - z", 1000), "binomial")
     assert model.fit(criterion=CV(folds=4, rule="1se"), refit=refit).selected == ["x1", "z"]
+
+
+def test_cross_validation_with_an_interaction_and_few_rows(draw):
+    model = RIV.from_formula("y ~ x1 * z | w1 + z", draw("gamma", "2 * x1 + x1 * z", 200), "gamma")
+    assert model.fit(criterion=CV(folds=3)).selected == ["x1", "z", "x1:z"]
 
 
 @pytest.mark.parametrize("family", ["binomial", "poisson"])

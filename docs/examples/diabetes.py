@@ -52,7 +52,7 @@ def interval(results):
 
 
 def say(text):
-    print("\n" + textwrap.fill(" ".join(text.split()), 88) + "\n")
+    print("\n" + textwrap.fill(" ".join(text.split()), 88))
 
 
 def main():

@@ -156,7 +156,9 @@ class MeasurementError:
         p, k, q = self._widths
         groups = None if self.clusters is None else np.arange(self.n) * self.clusters // self.n
         z, w = self._covariates(rng, groups)
-        loadings = np.eye(q, p) * self.loadings if np.ndim(self.loadings) == 0 else self.loadings
+        loadings = np.asarray(self.loadings, dtype=float)
+        if loadings.ndim == 0:
+            loadings = loadings * np.eye(q, p)
         u = self._noise(rng, groups, p, self.u_dist).T @ _root(self.u_var, p)
         latent = _effect(w, loadings) + _effect(z, self.leak) + u
         error_root = _root(self.error_var, p)

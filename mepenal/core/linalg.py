@@ -27,6 +27,14 @@ def invert_upper(factor: Floats) -> Floats:
     return lapack.dtrtri(factor)[0] if len(factor) else factor
 
 
+def invert(matrix: Floats) -> Floats | None:
+    """Invert a square matrix, or return None if it is singular."""
+    if not len(matrix):
+        return matrix
+    _, _, inverse, failed = lapack.dgesv(matrix, np.eye(len(matrix)))
+    return None if failed else inverse
+
+
 def trace_of_ratio(matrix: Floats, factor: Floats) -> float:
     """Return the trace of ``inv(H) @ matrix``, given the upper Cholesky factor of H."""
     upper = lapack.dpotri(factor)[0]

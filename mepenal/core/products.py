@@ -16,6 +16,8 @@ from mepenal.core.table import Table, ones
 
 # Beyond this many columns a tile outgrows the cache, and BLAS is quicker.
 _MOST_COLUMNS = 320
+# So it is below this many multiplications, as it needs nothing set up.
+_LEAST_WORK = 2**20
 # A tile gets a cache line more than this, so that its columns do not compete for the same ones.
 _TILE_ROWS = 256
 # A thread's share: enough multiplications to repay it, and few enough to let Ctrl-C through.
@@ -44,6 +46,9 @@ def products(
     With `parts`, A holds those side by side instead. `dtype` is the precision of the products.
     """
     width = table.width
+    size = sum(len(part.columns) for part in parts) or width
+    if size > _MOST_COLUMNS or table.nobs * size**2 < _LEAST_WORK:
+        return _by_blas(table, shift, factors, parts, dtype)
     if parts:
         sources, scales = (np.concatenate([part[i] for part in parts]) for i in range(2))
         multipliers = np.array([np.append(part.combination, 0.0) for part in parts])
@@ -51,9 +56,6 @@ def products(
     else:
         sources, scales, multipliers = np.arange(width), np.ones(width), np.eye(1, width + 1, width)
         ends = np.array([] if factors is None else [width], dtype=np.int64)
-    size = len(sources)
-    if size > _MOST_COLUMNS:
-        return _by_blas(table, shift, factors, parts, dtype)
     by_row = Table(table.nobs, [ones(table.nobs) if factors is None else factors])
     layout, shift = np.concatenate([table.layout, by_row.layout]), np.append(shift, 0.0)
     height, chunk = _TILE_ROWS * (1 if size > 100 else 2) + 8, _CHUNK_WORK // (size + 8) ** 2

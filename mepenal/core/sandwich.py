@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
+from mepenal.core.linalg import invert
 
 COV_TYPES = ("HC0", "HC1", "nonrobust", "cluster")
 
@@ -110,9 +111,7 @@ def sandwich(
     n_params : int, optional
         The k of that factor, if not all the parameters count.
     """
-    try:
-        bread = np.linalg.inv(jacobian)
-    except np.linalg.LinAlgError:
+    if (bread := invert(jacobian)) is None:
         return None
     factor = meat.factor(cov_type, len(jacobian) if n_params is None else n_params)
     cov = factor * (bread @ meat.total() @ bread.T)

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pooch
 import pytest
-import rdata
 
 from mepenal import datasets
 
@@ -34,7 +33,7 @@ def served(tmp_path, monkeypatch):
     names = ["OBS", "AGE", "SBP21", "SBP22", "SBP31", "SBP32", "SMOKE", "CHOLEST2", "CHOLEST3"]
     frame = pd.DataFrame(np.arange(100, 130).reshape(3, 10), columns=[*names, "FIRSTCHD"])
     path = tmp_path / "framingham.rda"
-    rdata.write_rda(path, {"framingham": frame})
+    pytest.importorskip("rdata", "1.0").write_rda(path, {"framingham": frame})
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

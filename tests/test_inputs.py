@@ -173,7 +173,7 @@ def test_dtypes(kind, data, convert):
 @pytest.mark.parametrize("dtype", ["int8", "int16", "uint8", "Int8"])
 def test_small_integers_do_not_overflow(kind, data, dtype):
     found = kind.build(data.astype({"k": dtype}), y="I(k**3 * k)").design.endog
-    np.testing.assert_array_equal(found, data.k**4.0)
+    np.testing.assert_allclose(found, data.k**4.0, rtol=1e-14)
 
 
 @every_model

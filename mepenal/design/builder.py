@@ -16,7 +16,7 @@ from mepenal.design.factors import Learnt
 from mepenal.design.formula import Formula, parse_formula
 from mepenal.design.frame import Frame
 from mepenal.design.instrumented import instrumented_roles
-from mepenal.design.layout import lay_out
+from mepenal.design.layout import INTERCEPT, lay_out
 from mepenal.design.levels import find_levels, match_levels
 from mepenal.design.rows import (
     carried_columns,
@@ -85,6 +85,8 @@ class Builder:
         regressors, excluded, notes = lay_out(formula, learnt, len(endog))
         if not regressors.names:
             raise FormulaError(f"The model has no columns. {' '.join(notes)}")
+        if formula.intercept and regressors.names.count(INTERCEPT) > 1:
+            raise FormulaError(f"A column named {INTERCEPT} is a term. Rename it, or leave it out.")
         roles, splitter = Mismeasured.none(len(endog)), Splitter(formula, frame, regressors, learnt)
         if self.instruments:
             roles = instrumented_roles(splitter, excluded)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -185,7 +185,7 @@ class Design:
         """The measured values of the variables whose error is stated, in the order stated."""
         return (self.mismeasured.recipe or self.mismeasured).values
 
-    def as_exact(self) -> Design:
+    def as_exact(self) -> Self:
         """Return the same rows and regressors, with no instruments and nothing mismeasured."""
         return replace(
             self,

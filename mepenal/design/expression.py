@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.design import limits
+from mepenal.design.columns import is_numeric
 from mepenal.design.messages import unknown_column
 from mepenal.design.transforms import TRANSFORMS, State
 from mepenal.exceptions import FormulaError
@@ -93,11 +94,13 @@ class Expression:
 
         def column(name: str) -> Any:
             values = data[name]
-            if isinstance(values, np.ndarray):
-                values = values.view()
-                values.flags.writeable = False  # np.log(x, z) would write to z.
-            plain = isinstance(values, np.ndarray) and values.dtype.kind in "fib"
-            return values if plain and not self._has_methods else pd.Series(values, copy=False)
+            if not is_numeric(values):
+                return pd.Series(values, copy=False)
+            if self._has_methods:
+                return pd.Series(values, copy=True)
+            values = values.view()
+            values.flags.writeable = False  # np.log(x, z) would write to z.
+            return values
 
         def call(code: str, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
             if function in TRANSFORMS.values():

@@ -189,7 +189,7 @@ def _labels(data: Any) -> list[Any]:
     if is_partitioned(data):
         raise ValueError(
             "A Dask DataFrame can only be fitted. To predict for one, use "
-            "data.map_partitions(results.predict)."
+            "data.map_partitions(results.predict, meta=(None, float))."
         )
     if hasattr(data, "to_pandas") and hasattr(data, "columns"):
         return list(getattr(data, "column_names", data.columns))

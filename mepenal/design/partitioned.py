@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from mepenal.design.design import Design
 
@@ -89,7 +89,7 @@ class PartitionedDesign(Design):
     def require_rows(self, purpose: str) -> None:
         refuse(purpose)
 
-    def as_exact(self) -> Design:
+    def as_exact(self) -> Self:
         import dask
 
         read = dask.delayed(_exact_reader, pure=False)(self.read)

@@ -120,6 +120,8 @@ def test_results_that_need_no_rows(data, lazy, tmp_path):
     expected, found = assert_same(riv, data, lazy)
     np.testing.assert_allclose(found.naive().params, expected.naive().params, rtol=1e-8)
     np.testing.assert_allclose(found.path.params, expected.path.params, rtol=1e-5, atol=1e-7)
+    spread = lazy.map_partitions(found.predict, meta=(None, float)).compute()
+    np.testing.assert_allclose(spread, expected.predict(data))
     found.save(tmp_path / "fit")
     np.testing.assert_allclose(load(tmp_path / "fit").predict(data), expected.predict(data))
 

@@ -52,5 +52,7 @@ def test_the_replication_command_writes_what_it_measured(tmp_path):
     )
     naive = scores.loc[("G2", "naive", "recipe", "mse")]
     assert abs(naive.value - 7.26) < 4 * naive.mc_error
-    assert f"/ {naive.value:.2f}" in (tmp_path / "xue-linear.txt").read_text(encoding="utf-8")
+    page = (tmp_path / "xue-linear.txt").read_text(encoding="utf-8")
+    beside_published = re.search(r"7\.26,[^,]* / ([\d.]+)", page)[1]
+    assert float(beside_published) == pytest.approx(naive.value, abs=0.006)
     assert {path.stem for path in tmp_path.iterdir()} == set(parts)

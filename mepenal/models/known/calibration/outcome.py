@@ -22,6 +22,7 @@ _MOST_STEPS = 100
 _TOLERANCE = 1e-5
 # The first stage's parameters are in standard units.
 _STEP = 1e-4
+_TILE = 1024
 
 
 class Point(NamedTuple):
@@ -57,6 +58,7 @@ class Outcome:
         if isinstance(self.family, Gaussian):
             # Differences of the mean would lose their digits to a large offset.
             self.y, self.offset = self.y - self.offset, 0.0
+        self.tiles = [slice(start, start + _TILE) for start in range(0, len(self.y), _TILE)]
         self.no_nudge = np.zeros(len(stage.readings.variables))
         self.mean = self._mean_at(stage.params, stage.readings.size, self.no_nudge)
 
@@ -113,10 +115,15 @@ class Outcome:
     def _point(self, coef: Floats, evaluated: tuple[Floats, Fitted] | None = None) -> Point:
         eta, fitted = evaluated or self._evaluate(coef)
         gain = 1 / self._working(fitted.blur).variance(self._inside(fitted.mean))
-        gradient = (self.mean.to_slopes.T @ fitted.pull.T).T
-        gradient += fitted.slope[:, None] * self.problem.exog
-        scaled = gradient * np.sqrt(self.weights * gain)[:, None]
-        return Point(coef, eta, fitted, gain, gradient, scaled.T @ scaled)
+        gradient, information = np.empty_like(self.problem.exog), np.zeros((len(coef),) * 2)
+        slope, root = np.broadcast_to(fitted.slope, eta.shape), np.sqrt(self.weights * gain)
+        for rows in self.tiles:
+            tile = self.mean.to_slopes.T @ fitted.pull[rows].T
+            tile += slope[rows] * self.problem.exog[rows].T
+            gradient[rows] = tile.T
+            tile *= root[rows]
+            information += tile @ tile.T
+        return Point(coef, eta, fitted, gain, gradient, information)
 
     def _working(self, blur: Floats) -> Family:
         """Return the family that weights the rows; the error makes counts overdispersed."""
@@ -141,22 +148,29 @@ class Outcome:
 
     def _covariance(self, point: Point) -> Floats | None:
         """Return the stacked sandwich, with the first stage's equations folded into each row's."""
-        stage, design = self.stage, self.problem.design
-        # By how much the equations' sum falls when a row's mean rises.
-        lever = point.gradient.T * (self.weights * point.gain)
+        stage, nobs = self.stage, len(self.y)
+        size, changes = stage.readings.size, np.reshape(list(self._changes(point)), (-1, nobs))
+        basis = [stage.basis.T, *[np.ones((1, nobs))] * stage.constant]
+        located = len(self.no_nudge) if sum(map(len, basis)) else 0
+        others = [stage.influence.T] + ([] if size.influence is None else [size.influence.T])
+        residual = stage.residual.T[:located] / nobs
+
+        def spread(by_variable: Floats, rest: list[Floats], rows: slice) -> Floats:
+            """Lay out one line for each coefficient of the regression, and then the rest."""
+            columns = np.vstack([block[:, rows] for block in basis])
+            return np.vstack(
+                [*(line[rows] * columns for line in by_variable), *(r[:, rows] for r in rest)]
+            )
+
+        # By how much the equations' sum falls as each of the first stage's parameters rises.
+        changes *= self.weights * point.gain
+        effect = sum(
+            spread(changes[:located], [changes[located:]], rows) @ point.gradient[rows]
+            for rows in self.tiles
+        )
         scores = point.gradient.T * (point.gain * (self.y - point.fitted.mean))
-        size = stage.readings.size
-        changes = self._changes(point)
-        if stage.basis.shape[1] or stage.constant:
-            for residual, change in zip(stage.residual.T, changes, strict=False):
-                effect = (lever * change) @ stage.basis @ stage.basis.T
-                if stage.constant:
-                    effect += (lever @ change)[:, None]
-                effect *= residual / design.nobs
-                scores -= effect
-        influences = [stage.influence] + ([] if size.influence is None else [size.influence])
-        if effects := [lever @ change for change in changes]:
-            scores -= np.transpose(effects) @ np.hstack(influences).T
+        for rows in self.tiles:
+            scores[:, rows] -= np.transpose(effect) @ spread(residual, others, rows)
         return self.problem.sandwich(scores.T, point.information)
 
     def _changes(self, point: Point) -> Iterator[Floats]:

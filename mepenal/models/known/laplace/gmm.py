@@ -89,6 +89,8 @@ class GMM:
             )
         params = self._minimise(lambda at: self.rows(at, None), start)
         scale = natural_scale(lambda at: self.rows(at, None), params)
+        naive = differences(lambda at: self.weights @ self.rows(at, None), params, scale)
+        _require_rank(naive * scale / self._spread(self.rows(params, None))[:, None])
         if self.joint:
             params = np.append(params, self.size.params)
             scale = np.append(scale, spread[self.size.first] * spread[self.size.second])
@@ -108,12 +110,7 @@ class GMM:
             raise EstimationError(_NO_ROOT)
         if descent and (np.linalg.eigvals(np.linalg.solve(whiten.T, jacobian)).real >= 0).any():
             raise EstimationError(_NO_ROOT)
-        singular = np.linalg.svd(jacobian * scale, compute_uv=False)
-        if not singular[-1] > 1e-6 * singular[0]:
-            raise IdentificationError(
-                "The moments do not determine every parameter: their derivative is singular at "
-                "the solution. Add moments, or remove a parameter."
-            )
+        _require_rank(jacobian * scale)
         left, right = np.linalg.qr(jacobian)
         cov = robust_covariance(self.design, options.cov_type, scores @ left, right)
         solution = Solution(params[:count], None if cov is None else cov[:count, :count])
@@ -238,6 +235,15 @@ def natural_scale(function: Callable[[Floats], Floats], at: Floats) -> Floats:
         else:  # It has no effect here.
             scale[j] = first
     return scale
+
+
+def _require_rank(jacobian: Floats) -> None:
+    singular = np.linalg.svd(jacobian, compute_uv=False)
+    if not singular[-1] > 1e-6 * singular[0]:
+        raise IdentificationError(
+            "The moments do not determine every parameter: their derivative is singular at the "
+            "solution. Add moments, remove a parameter, or give another start."
+        )
 
 
 def _every_entry(size: ErrorSize) -> ErrorSize:

@@ -6,7 +6,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from mepenal.core.arrays import Floats
 from mepenal.exceptions import EstimationError
@@ -18,7 +17,7 @@ from mepenal.tweedie.quadrature import gauss_rule, posterior_rule
 
 # In standard deviations of the readings.
 _STEP = 0.02
-_BANDWIDTHS = np.geomspace(0.04, 4, 41)
+_BANDWIDTHS = np.geomspace(0.04, 4, 31)
 # Squared bias is charged this many times over, which holds it to about a tenth of the variance.
 _BIAS_COST = 8.0
 _PILOT_SIZES = (2, 3, 4, 5, 6, 8, 10, 13, 17)
@@ -113,7 +112,7 @@ class Smoother:
         inflation = self.squares[0].sum() / counts.sum()
         low, high = np.interp([0.01, 0.99], np.cumsum(counts) / counts.sum(), np.sort(points))
         ends = min(low, self.knots[0]), max(high, self.knots[-1])
-        grid = np.linspace(ends[0] - 2, ends[1] + 2, 400)
+        grid = np.linspace(ends[0] - 2, ends[1] + 2, 200)
         fits = {}
         for size in _PILOT_SIZES:
             basis = np.einsum("pk,pkj->pj", shares, _natural_spline(nodes, ends, size))
@@ -137,18 +136,18 @@ def _natural_spline(x: Floats, ends: tuple[float, float], size: int) -> Floats:
 
 def _kernels(u: Floats, degree: int, noise: Noise, bandwidth: float) -> Floats:
     """Apply ``(1 - var / (2 m) d2/dz2)**m``, for m readings, to each ``u**j phi(u)``."""
-    u = u.clip(-40, 40)
-    total, factor = np.zeros((2 * degree + 1, *u.shape)), 1.0
-    for order in range(int(np.max(noise.readings)) + 1):
-        total += factor * polynomial.polyval(u, _derivatives(degree, 2 * order))
-        factor = (
-            factor
-            * (order - noise.readings)
-            / (order + 1)
-            * noise.var
-            / (2 * noise.readings * bandwidth**2)
-        )
-    return total * np.exp(-(u**2) / 2)
+    u, most = u.clip(-25, 25), int(np.max(noise.readings)) * bool(np.any(noise.var))
+    powers = np.empty((2 * (degree + most) + 1, *u.shape))
+    powers[0] = np.exp(-(u**2) / 2)
+    for j in range(1, len(powers)):
+        np.multiply(powers[j - 1], u, out=powers[j])
+    total, factor = powers[: 2 * degree + 1].copy(), 1.0
+    ratio = noise.var / (2 * noise.readings * bandwidth**2)
+    for order in range(1, most + 1):
+        factor = factor * ratio * (order - 1 - noise.readings) / order
+        polynomials = _derivatives(degree, 2 * order)
+        total += factor * np.tensordot(polynomials.T, powers[: len(polynomials)], 1)
+    return total
 
 
 @cache

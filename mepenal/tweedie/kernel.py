@@ -66,8 +66,8 @@ class KernelEstimate(Expectations):
                 "Widen the bandwidth, or drop the outliers."
             )
         bins = Bins(self.z - self._origin, self._step, self.noise)
-        self._shares = np.bincount(np.rint(bins.points / self._step).astype(int), bins.counts)
-        self._shares /= len(self.z)
+        cells = np.rint(bins.points / self._step).astype(int)
+        self._shares = np.bincount(cells, bins.counts / len(self.z))
         self._density = self._derivative(0)
         self._grid = (np.arange(len(self._density)) - _REACH * _STEPS) * self._step
 

@@ -157,10 +157,9 @@ def tables(replications):
     """The ratio of our MSE to the published one, and of the default's to the best kernel's."""
 
     def mse(n, var, estimators, count):
-        scores = simulate.run(
-            {"": simulate.design("song", n=n, error_var=var)}, estimators, count, progress=False
-        )
-        return scores.query("metric == 'mse' and term == ''").set_index("estimator").value
+        source = {"": simulate.design("song", n=n, error_var=var)}
+        scores = simulate.run(source, estimators, count, terms=["x1"], progress=False)
+        return scores.query("metric == 'mse' and term == 'x1'").set_index("estimator").value
 
     rows = {}
     recipes = {"GL": song.guo_li, "Cal": song.calibrated, "HT": song.hong_tamer}
@@ -172,9 +171,9 @@ def tables(replications):
         ours = mse(n, 2 * b**2, kernels, replications)
         rows[f"n={n} b={b}"] = {f"a={a}": ours[f"a={a}"] / cell[0] for a, cell in published.items()}
         if n >= 200 and b >= 0.5:
-            default = mse(n, 2 * b**2, {"": song.default}, replications).iloc[0]
+            default = mse(n, 2 * b**2, {"": song.default}, replications // 3).iloc[0]
             rows[f"n={n} b={b}"]["default / best"] = default / min(published.values())[0]
-    return pd.DataFrame(rows).T.round(2).fillna("")
+    return pd.DataFrame(rows).T.round(2)
 
 
 def curves(replications):
@@ -250,7 +249,7 @@ def speed(_):
             row[model.__name__] = timed(model, y, exog, errors, family=family)
         if (family, dist) == ("gaussian", "laplace"):
             row["LocalPolynomial"] = timed(LocalPolynomial, y, exog[:, 0], errors)
-    return pd.DataFrame(rows).T.round().fillna("")
+    return pd.DataFrame(rows).T.round()
 
 
 if __name__ == "__main__":

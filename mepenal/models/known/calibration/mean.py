@@ -66,7 +66,7 @@ class CalibratedMean:
         # From here on, a part's `move` is that of the mismeasured columns, in the user's units.
         self.parts = self._curved(parts) if curved else self._linear(parts)
         if not integrate:
-            self.parts = [Part(1.0, sum(p.move.T * p.share for p in self.parts).T)]
+            self.parts = [Part(1.0, np.transpose(sum(p.move.T * p.share for p in self.parts)))]
 
     def __call__(self, family: Family, eta: Floats, coef: Floats, gradient: bool = True) -> Fitted:
         """Evaluate it, given the linear predictor at the readings."""

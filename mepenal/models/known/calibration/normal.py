@@ -85,7 +85,7 @@ class ValidationStage(Stage):
 
     def __init__(self, readings: Readings, truth: Floats) -> None:
         super().__init__(readings)
-        self.known = ~np.isnan(truth).any(axis=1)
+        self.known = np.isfinite(truth.sum(axis=1))
         count, weights = int(self.known.sum()), readings.weights * self.known
         self.label = f"regression in {count:,} validation rows"
         gaps = (truth - readings.centre) / readings.scale - readings.values

@@ -139,7 +139,7 @@ class Outcome:
 
     def _loss(self, mean: Floats, blur: Floats) -> float:
         eta = self.family.predictor(self._inside(mean)) - (blur / 2 if self._counts() else 0)
-        return self.weights @ self._working(blur).loss(self.y, eta).value
+        return float(self.weights @ self._working(blur).loss(self.y, eta).value)
 
     def _dispersion(self, point: Point) -> float:
         if not self.family.has_dispersion:

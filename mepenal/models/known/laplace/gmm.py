@@ -44,7 +44,8 @@ class Modified:
         """Return each row's moments; as measured if `size` is None."""
         if size is None:
             return self.moments(params, self.regressors)
-        return sum(weight[:, None] * self.moments(params, at) for weight, at in self._points(size))
+        terms = (weight[:, None] * self.moments(params, at) for weight, at in self._points(size))
+        return sum(terms, np.zeros(1))
 
     def _points(self, size: ErrorSize) -> Iterator[tuple[Floats, Floats]]:
         moved, columns = self.regressors.copy("F"), self.design.mismeasured.columns
@@ -115,7 +116,7 @@ class GMM:
         cov = robust_covariance(self.design, options.cov_type, scores @ left, right)
         solution = Solution(params[:count], None if cov is None else cov[:count, :count])
         if spare and options.settings["two_step"]:
-            self._report_spare(solution, gap @ gap, spare)
+            self._report_spare(solution, float(gap @ gap), spare)
         if self.joint:
             self._report_error(solution, params[count:], cov, spread**2)
         return solution

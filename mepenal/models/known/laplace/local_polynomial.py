@@ -95,7 +95,7 @@ class LocalPolynomial(KnownErrorModel):
         if not ends[1] > ends[0]:
             raise DataError("The regressor is almost constant, so there is no curve to estimate.")
         reliability = max(1 - self.measure(self.design).params[0] / spread, 0.01)
-        return centre + np.sqrt(reliability) * np.linspace(*ends, _KNOTS)
+        return centre + np.sqrt(reliability) * np.linspace(ends[0], ends[1], _KNOTS)
 
     @property
     def exog_names(self) -> list[str]:
@@ -131,7 +131,9 @@ class LocalPolynomial(KnownErrorModel):
         settings = {**self.settings, **options.settings}
         check_choice(settings, "degree", (0, 1, 2, 3))
         bandwidth = settings["bandwidth"]
-        if bandwidth is not None and not (isinstance(bandwidth, Real) and 0 < bandwidth < np.inf):
+        if bandwidth is not None and not (
+            isinstance(bandwidth, Real) and 0 < float(bandwidth) < np.inf
+        ):
             raise ValueError(f"bandwidth must be a positive number or None, not {bandwidth!r}.")
 
     def correct(self, regression: Regression, size: ErrorSize) -> Estimate:

@@ -67,7 +67,7 @@ class ModifiedScore:
 
     def _change(self, place: tuple[int, ...]) -> Floats:
         problem, roles = self.problem, self.problem.design.mismeasured
-        move = place * self.steps
+        move = np.multiply(place, self.steps)
         if roles.nonlinear:
             return problem.change_at(problem.measured + move)
         here, listed = problem.involved

@@ -60,14 +60,14 @@ class Smoother:
     def fit(self, bandwidth: float, noise: Noise | None = None) -> LocalFit | None:
         """Return the corrected fit, or None unless each local sum of squares has a minimum."""
         noise = self.noise if noise is None else noise
-        return self._fit(self.bins.points, *self.sums, bandwidth, noise)
+        return self._fit(self.bins.points, self.sums[0], self.sums[1], bandwidth, noise)
 
     def best_bandwidth(self) -> float:
         """Minimise the estimated variance plus a multiple of the squared bias of a pilot curve."""
         grid, mass, pilot = self._pilot()
         truth, exact = np.interp(self.knots, grid, pilot), Noise(0.0)
         importance = np.interp(self.knots, grid, mass)
-        risks = {}
+        risks: dict[float, float] = {}
         for bandwidth in _BANDWIDTHS[::-1]:
             fit, ideal = self.fit(bandwidth), self._fit(grid, mass, mass * pilot, bandwidth, exact)
             if fit is None or ideal is None:

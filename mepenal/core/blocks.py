@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -44,6 +45,8 @@ class Blocks:
         weights[: int(intercept)] = 0.0
         for term in options.keep:
             weights[term] = 0.0
+        if not (parents or options.term_groups) and len(terms) == terms.bounds[-1]:
+            return cls(columns, Terms((), np.arange(len(columns) + 1)), weights[columns], [])
         leader = np.arange(len(terms))
         for group in options.term_groups:
             leader[list(group)], weights[list(group)] = min(group), weights[list(group)].min()
@@ -62,7 +65,7 @@ class Blocks:
             weights[blocks.with_parents(weights == 0)] = 0.0
         return cls(columns, blocks, weights, products)
 
-    @property
+    @cached_property
     def free(self) -> Flags:
         """Marks the coordinates that are never penalised."""
         return self.spread_over(self.weights == 0)

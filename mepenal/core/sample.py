@@ -181,7 +181,8 @@ class Sample:
         train = replace(self.rows, weights=weights * (nobs / total))
         sample = _centred(train, nobs, self.intercept, self.shift, root)
         # Of a column that varies only in the held-out rows, rounding error is all that is left.
-        sample.spread[sample.spread < 100 * _ROUNDING_SHARE * self.spread] = 0.0
+        constant = sample.spread < 100 * _ROUNDING_SHARE * self.spread
+        sample.root[:, constant] = sample.spread[constant] = 0.0
         return sample, test
 
     @cached_property

@@ -23,6 +23,8 @@ from mepenal.penalties import Lasso
 
 # Among more columns than this share of the rows, no fit with all of them is relied on.
 MANY_COLUMNS = 0.5
+# In place of a pilot of zero: it gives a weight that no score overcomes.
+_NO_PILOT = 1e-100
 
 
 @dataclass
@@ -122,8 +124,7 @@ def _start(loss: Loss, options: Options, alphas: Floats | None, precision: float
     weights = blocks.weights
     if penalty.adaptive:
         sizes = blocks.norms(_pilot(loss, options)) / np.sqrt(blocks.terms.sizes)
-        weights = np.where(sizes > 0, weights / np.maximum(sizes, 1e-150), np.inf)
-        weights[blocks.weights == 0] = 0.0
+        weights = weights / np.maximum(sizes, _NO_PILOT)
     return Walk(loss, Shrinkage(penalty.code, penalty.shape, weights), alphas, precision)
 
 

@@ -168,7 +168,9 @@ def checked_stage(
             "first_stage='auto' with a penalty."
         )
     stage = FirstStage.fit(sample, names, columns, exact, instruments, own)
-    noise = np.sqrt(squared_norms(sample.values(stage.residuals)))
+    noise = sample.spread[columns]
+    if not sample.well_conditioned:
+        noise = np.sqrt(squared_norms(sample.values(stage.residuals)))
     if (copied := noise <= _NEGLIGIBLE**1.5 * sample.spread[columns]).any():
         raise IdentificationError(
             f"The instruments and exact columns reproduce {names[columns[copied][0]]}, so they "

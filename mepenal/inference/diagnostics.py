@@ -244,11 +244,15 @@ def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float
     _, score, curvature = model.family.loss(design.endog, eta)
     hessian = columns.T @ (columns * (curvature * (1.0 if weights is None else weights))[:, None])
     slopes = _slopes(projection.loadings, params[-count:])
+    gap, readers = spare.T @ params[-count:], np.linalg.inv(hessian)[:, -count:] @ spare
+    # The scores are moved to the null hypothesis; at the free fit, few clusters reject too often.
+    restriction = readers @ np.linalg.solve(spare.T @ readers[-count:], gap)
+    score = score + curvature * (columns @ restriction)
     # Each row's influence on the gap: through the reduced form, less through the first stage.
-    influence = columns @ (np.linalg.inv(hessian)[:, -count:] @ spare) * score[:, None]
+    influence = columns @ readers * score[:, None]
     passed_on = row_values(sample, stage.residuals @ slopes[:, None])
     influence -= columns[:, -count:] @ spare * passed_on / sample.nobs
-    return wald(spare.T @ params[-count:], Meat(influence, weights, sample.rows.groups).total())
+    return wald(gap, Meat(influence, weights, sample.rows.groups).total())
 
 
 def _slopes(loadings: Floats, reduced: Floats) -> Floats:

@@ -32,6 +32,7 @@ class NormalMixture(Density):
     Examples
     --------
     >>> import numpy as np
+    >>> from mepenal.tweedie import NormalMixture
     >>> rng = np.random.default_rng(0)
     >>> z = rng.choice([-2, 2], 2000) + rng.normal(size=2000) + rng.laplace(0, 0.5, 2000)
     >>> mixture = NormalMixture.fit(z, var=0.5, dist="laplace")

@@ -85,7 +85,7 @@ def coverage(replications, seed):
 
 
 def variants(replications, seed):
-    """The other estimators with 2,000 rows, each where its assumptions hold."""
+    """The other estimators with 2,000 rows. The counts' overdispersion is gamma, not lognormal."""
 
     def riv(latent=None, **settings):
         def fit(d):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +22,6 @@ class Row(NamedTuple):
     published: str | None
     recipe: Any
     default: Any = None
-    #: The share of the table's replications that the recipe gets.
-    share: float = 1
 
 
 @dataclass(frozen=True)
@@ -65,14 +62,16 @@ class Table:
         estimators = defaultdict(dict)
         for place, row in enumerate(self.rows):
             if row.recipe:
-                estimators[row.design, ceil(row.share * replications)][place, "recipe"] = row.recipe
+                estimators[row.design][place, "recipe"] = row.recipe
             if row.default:
-                estimators[row.design, replications][place, "default"] = row.default
+                estimators[row.design][place, "default"] = row.default
         wanted = [*self.metrics, "failed", *["coverage"] * self.coverage]
         terms = sorted({metric.partition(":")[2] for metric in wanted} - {""})
         scores = {}
-        for (design, count), cells in estimators.items():
-            for cell, fits in simulate.replicate(design, cells, count, n_jobs=n_jobs).items():
+        for design, cells in estimators.items():
+            for cell, fits in simulate.replicate(
+                design, cells, replications, n_jobs=n_jobs
+            ).items():
                 found = {
                     f"{row.metric}:{row.term}".removesuffix(":all"): (row.value, row.mc_error)
                     for row in fits.score(terms).itertuples()

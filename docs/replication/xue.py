@@ -77,17 +77,8 @@ def recipes(penalty="SCAD", criterion="BIC"):
 def rows(labels, simulated, published, defaults=DEFAULTS, **tuning):
     """Return a row for each of the last fits in FITS, as many as there are published cells."""
     recipe = recipes(**tuning)
-    # At full size, the two-step objective would take as long as all the rest of the page.
-    shares = {} if simulated.family == "gaussian" else {"RIV": 0.2}
     return [
-        Row(
-            (*labels, name),
-            simulated,
-            figures,
-            recipe[name],
-            defaults.get(name),
-            shares.get(name, 1),
-        )
+        Row((*labels, name), simulated, figures, recipe[name], defaults.get(name))
         for name, figures in zip(FITS[-len(published) :], published, strict=True)
     ]
 

@@ -12,6 +12,7 @@ import numpy as np
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.table import Table
 from mepenal.core.terms import Terms
+from mepenal.exceptions import DataError
 
 if TYPE_CHECKING:
     from mepenal.design.reevaluation import Recipe
@@ -179,6 +180,14 @@ class Design:
 
     def require_rows(self, purpose: str) -> None:
         """Refuse a purpose if the rows are not in memory."""
+
+    def require_unedited(self) -> None:
+        """Refuse to go on if a large array, which was not copied, has since been overwritten."""
+        if self.exog.edited or self.instruments.edited:
+            raise DataError(
+                "An array that this model reads has been edited since the model was built. Build "
+                "it again, from a copy if the array will change."
+            )
 
     @property
     def measured(self) -> Table:

@@ -98,6 +98,7 @@ class Model:
 
     def run(self, options: Options) -> Results:
         """Fit with checked options, and warn of anything doubtful."""
+        self.design.require_unedited()
         estimate = self.estimate(self.design, options)
         for note in estimate.notes:
             if note.category is not None:

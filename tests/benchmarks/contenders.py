@@ -159,7 +159,7 @@ def skglm(job):
     return path
 
 
-def adelie(job):
+def adelie(job, by_gram=False):
     import adelie as ad
 
     settings = {"min_ratio": job.ratio, "lmda_path_size": LEVELS, "progress_bar": False}
@@ -168,7 +168,7 @@ def adelie(job):
         x, glm = standardised_columns(job), getattr(ad.glm, job.family)(job.y)
         if job.task == "cv":
             return ad.cv_grpnet(x, glm, n_folds=10, seed=0, **settings).best_idx
-        if job.family == "gaussian" and not job.wide:
+        if by_gram:
             gram, y = x.T @ x, job.y - job.y.mean()
             state = ad.gaussian_cov(gram.T / job.n, y @ x / job.n, **settings)
             return best_by_gram(job, state.betas.toarray().T, gram, y @ x, y)
@@ -177,6 +177,11 @@ def adelie(job):
         return state.betas[least_bic(job, deviance, np.diff(state.betas.indptr))]
 
     return path
+
+
+def adelie_by_gram(job):
+    """An expert's call: one Gram matrix for the path and BIC."""
+    return adelie(job, by_gram=True)
 
 
 def linearmodels(job):
@@ -192,6 +197,16 @@ def linearmodels_bootstrap(job):
     blocks = job.y, np.column_stack([np.ones(job.n), job.z]), job.x, job.w
     resamples = np.random.default_rng(0).integers(job.n, size=(REPLICATES, job.n))
     return lambda: [IV2SLS(*(block[rows] for block in blocks)).fit().params for rows in resamples]
+
+
+def linearmodels_formula_bootstrap(job):
+    from linearmodels.iv import IV2SLS
+
+    frame, x, z, w = frame_and_terms(job)
+    formula = f"y ~ 1 + {z} + [{x} ~ {w}]"
+    resamples = np.random.default_rng(0).integers(job.n, size=(REPLICATES, job.n))
+    frames = [frame.iloc[rows].reset_index(drop=True) for rows in resamples]
+    return lambda: [IV2SLS.from_formula(formula, resample).fit().params for resample in frames]
 
 
 def main(contender, folder, budget):

@@ -35,10 +35,12 @@ LABELS = {
     "glm_formula": "PenalizedGLM, formula",
     "simex": "SIMEX",
     "scikit_learn": "scikit-learn",
-    "scikit_learn_unchecked": "scikit-learn unchecked",
+    "scikit_learn_unchecked": "scikit-learn by Gram",
+    "adelie_by_gram": "adelie by Gram",
     "aer": "AER",
     "simex_loop": "R loop",
-    "linearmodels_bootstrap": "linearmodels",
+    "linearmodels_bootstrap": "linearmodels by arrays",
+    "linearmodels_formula_bootstrap": "linearmodels by formula",
 }
 LASSO = ("scikit_learn", "adelie", "glmnet", "skglm")
 SLOPES = {"gaussian": 1.0, "binomial": 0.5, "poisson": 0.25}
@@ -61,7 +63,7 @@ class Job:
 
 def gaussian(n, k, target, title="Gaussian", **more):
     ours = {"riv_arrays": target, "riv_formula": target}
-    expert = () if k > n or "task" in more else ("scikit_learn_unchecked",)
+    expert = () if k > n or "task" in more else ("scikit_learn_unchecked", "adelie_by_gram")
     return Job(f"{title} {n:,} x {k:,}", ours, LASSO + expert, (n, k), **more)
 
 
@@ -96,7 +98,9 @@ JOBS = {
     "simex-gaussian": simex("Gaussian", "gaussian"),
     "simex-logit": simex("logit", "binomial"),
     "bootstrap": Job(
-        "1,000 resamples, diabetes", {"riv_bootstrap": 5}, ("linearmodels_bootstrap",)
+        "1,000 resamples, diabetes",
+        {"riv_bootstrap": 5},
+        ("linearmodels_bootstrap", "linearmodels_formula_bootstrap"),
     ),
     "start": Job(
         "New process", {"riv_formula": 1}, ("linearmodels", "skglm"), (200, 7), measure="process"
@@ -145,7 +149,7 @@ def launch(contender, folder, budget, options, **variables):
         program = ["Rscript", HERE / "contenders.R"]
     else:
         program = [
-            options.adelie if contender == "adelie" else sys.executable,
+            options.adelie if contender.startswith("adelie") else sys.executable,
             HERE / "contenders.py",
         ]
     environment = single_thread_environment() | variables

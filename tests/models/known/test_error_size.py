@@ -69,7 +69,7 @@ def test_each_source_matches_its_textbook_estimate(noisy):
     [
         (Replicates({"m": ["first", "nothing"]}), IdentificationError, "two or more readings"),
         (Validation({"m": "nothing"}), IdentificationError, "a true value"),
-        (Known({"m": "u"}), DataError, "not negative"),
+        (Known({"m": "u"}), DataError, "cannot be negative"),
     ],
 )
 def test_data_that_cannot_size_the_error_are_refused(errors, error, message, noisy):

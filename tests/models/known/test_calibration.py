@@ -10,7 +10,13 @@ from scipy import stats
 import mepenal
 from mepenal import Calibration, simulate
 from mepenal.errors import Berkson, Known, Reliability, Replicates, Validation
-from mepenal.exceptions import DataError, EstimationError, IdentificationError, SeparationWarning
+from mepenal.exceptions import (
+    DataError,
+    EstimationError,
+    IdentificationError,
+    SeparationWarning,
+    UnstableEstimateWarning,
+)
 from mepenal.simulate import song
 
 KNOWN, LAPLACE = Known({"x": 0.5}), Known({"x": 0.5}, dist="laplace")
@@ -177,6 +183,12 @@ def test_no_solution_is_never_a_number(noisy):
         assert not fit(
             data.assign(flag=data.y * (data.u > 0)), KNOWN, "y ~ x + flag", family="binomial"
         ).converged
+
+
+def test_a_mean_too_steep_for_the_sample_is_flagged():
+    draw = simulate.design("P1", n=1000)(2)
+    with pytest.warns(UnstableEstimateWarning, match="too rare"):
+        Calibration(draw.endog, draw.observed, Known({"x1": 5}), family="poisson").fit()
 
 
 def test_settings_that_make_no_sense_are_refused(noisy):

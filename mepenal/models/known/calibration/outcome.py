@@ -9,9 +9,10 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.averaged import LARGEST_S2, average
-from mepenal.core.families import Binomial, Family, Gaussian, Poisson
+from mepenal.core.estimate import Note
+from mepenal.core.families import Binomial, Family, Gaussian, LogLink, Poisson
 from mepenal.core.linalg import cholesky, cholesky_solve
-from mepenal.exceptions import EstimationError
+from mepenal.exceptions import EstimationError, UnstableEstimateWarning
 from mepenal.models.known.calibration.mean import CalibratedMean, Fitted
 from mepenal.models.known.calibration.stage import Stage
 from mepenal.models.known.problem import Solution
@@ -67,7 +68,19 @@ class Outcome:
         point = self._maximise()
         cov = self._covariance(point) if self.problem.options.covariance else None
         dispersion = self._dispersion(point) if isinstance(self.family, Gaussian) else 1.0
-        return Solution(point.coef, cov, dispersion)
+        return Solution(point.coef, cov, dispersion, notes=self._doubts(point))
+
+    def _doubts(self, point: Point) -> list[Note]:
+        # The average of a lognormal is near normal only among more than exp(2 variance) rows.
+        blur = point.fitted.blur.mean()
+        if not isinstance(self.family, LogLink) or 2 * blur < np.log(len(self.y)):
+            return []
+        text = (
+            f"Given the readings, the log of the mean still has a variance of {blur:.3g}. Its "
+            f"average then rests on values too rare for {len(self.y):,} rows, so the slopes may "
+            "be too small and the intervals too narrow."
+        )
+        return [Note(text, UnstableEstimateWarning)]
 
     def _mean_at(self, params: Floats, size: ErrorSize, nudge: Floats) -> CalibratedMean:
         parts = self.stage.parts(params, size, nudge)
@@ -90,10 +103,14 @@ class Outcome:
             if decrement <= _TOLERANCE**2 * max(dispersion, 1e-8) and np.abs(step).max() < 0.01:
                 return point
             point = self._descend(point, step, decrement < 0.1 * dispersion)
+        cause = (
+            "the readings predict the outcome better than an error of this size allows"
+            if isinstance(self.family, Binomial)
+            else "a few rows dominate a mean this steep, with an error this large"
+        )
         raise EstimationError(
-            "The calibrated likelihood has no finite optimum: the readings predict the outcome "
-            "better than an error of this size allows. Check that size, or fit fewer terms; "
-            "integrate=False gives the approximate fit."
+            f"The calibrated likelihood has no finite optimum within reach: {cause}. Check the "
+            "error's size, or fit fewer terms; integrate=False gives the approximate fit."
         )
 
     def _descend(self, point: Point, step: Floats, near: bool) -> Point:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mepenal.report.results import Results
 
 _KNOTS, _MOST_KNOTS = 25, 500
+_FARTHEST = 1000.0
 
 
 class LocalPolynomial(KnownErrorModel):
@@ -140,8 +141,14 @@ class LocalPolynomial(KnownErrorModel):
         design, options = regression.design, regression.options
         settings = {**self.settings, **options.settings}
         weights = np.ones(design.nobs) if design.weights is None else design.weights
-        z, centre, scale = _standard(design.measured.take()[:, 0], weights)
-        y, level, unit = _standard(design.endog, weights)
+        # An outlying reading must not set the unit, which bounds the bandwidth from below.
+        z = design.measured.take()[:, 0]
+        low, centre, high = np.quantile(z, [0.025, 0.5, 0.975])
+        scale = (high - low) / 4 or z.std()
+        z = ((z - centre) / scale).clip(-_FARTHEST, _FARTHEST)
+        level = weights @ design.endog / design.nobs
+        unit = np.sqrt(weights @ (design.endog - level) ** 2 / design.nobs) or 1.0
+        y = (design.endog - level) / unit
 
         def noise(entries: Floats) -> Noise:
             return Noise.by_row(
@@ -178,9 +185,3 @@ class LocalPolynomial(KnownErrorModel):
         extras = {"curve": curve, "bandwidth": bandwidth * scale}
         support = np.arange(len(knots))
         return Estimate(level + unit * fit.curve, support, cov, facts=facts, extras=extras)
-
-
-def _standard(values: Floats, weights: Floats) -> tuple[Floats, float, float]:
-    centre = weights @ values / len(values)
-    scale = np.sqrt(weights @ (values - centre) ** 2 / len(values)) or 1.0
-    return (values - centre) / scale, centre, scale

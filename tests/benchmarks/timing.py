@@ -5,12 +5,17 @@ import re
 import time
 from pathlib import Path
 
-THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+THREAD_VARIABLES = (
+    "OPENBLAS_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
 TUNING_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def single_thread_environment():
-    """Return an environment in which BLAS uses one thread and picks its own kernels."""
+    """Return an environment with one thread, in which BLAS picks its own kernels."""
     kept = {name: value for name, value in os.environ.items() if name not in TUNING_VARIABLES}
     return kept | dict.fromkeys(THREAD_VARIABLES, "1")
 

@@ -49,11 +49,11 @@ def estimator(model, source="known", dist="normal", **keywords):
             frame["second"] = np.where(row % 5 == 0, draw.instruments[:, 0], np.nan)
             frame, errors = (
                 frame.rename(columns={"x1": "first"}),
-                Replicates({"x1": ["first", "second"]}),
+                Replicates({"x1": ["first", "second"]}, dist),
             )
         else:
             frame["true"] = np.where(row % 5 == 0, draw.latent[:, 0], np.nan)
-            errors = Validation({"x1": "true"})
+            errors = Validation({"x1": "true"}, dist)
         return model(draw.endog, frame, errors, family=draw.family, groups=draw.groups).fit(
             **keywords
         )

@@ -201,9 +201,8 @@ def test_pure_noise_among_many_columns_mostly_gives_the_empty_model():
 
 def test_variance_adjustment_removes_false_terms_that_depend_on_the_error():
     estimators = {"default": sim.naive(), "plain": sim.naive(criterion=criteria.EBIC(adjust=False))}
-    scores = (
-        sim.run(["S2-setting1"], estimators, 15, n_jobs=1).set_index(["estimator", "metric"]).value
-    )
+    scores = sim.run(["S2-setting1"], estimators, 15, n_jobs=1).query("term == 'all'")
+    scores = scores.set_index(["estimator", "metric"]).value
     assert scores["default", "pdr"] > 0.97
     assert scores["default", "fdr"] < 0.12
     assert scores["plain", "fdr"] > 0.35

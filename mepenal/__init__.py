@@ -1,17 +1,23 @@
 """Penalised regression when covariates are measured with error."""
 
-from mepenal import criteria, datasets, errors, exceptions, penalties, tweedie
-from mepenal.models.known.calibration import Calibration
-from mepenal.models.known.corrected import CorrectedGLM
-from mepenal.models.known.laplace.local_polynomial import LocalPolynomial
-from mepenal.models.known.laplace.moments import ModifiedMoments
-from mepenal.models.known.quantile import OrthogonalQuantile
-from mepenal.models.known.simex import SIMEX
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mepenal import criteria, datasets, errors, exceptions, penalties
 from mepenal.models.penalized_glm import PenalizedGLM
 from mepenal.models.riv import RIV
-from mepenal.report.compare import compare
 from mepenal.report.results import Results
-from mepenal.report.storage import load
+
+if TYPE_CHECKING:
+    from mepenal import simulate, tweedie
+    from mepenal.models.known.calibration import Calibration
+    from mepenal.models.known.corrected import CorrectedGLM
+    from mepenal.models.known.laplace.local_polynomial import LocalPolynomial
+    from mepenal.models.known.laplace.moments import ModifiedMoments
+    from mepenal.models.known.quantile import OrthogonalQuantile
+    from mepenal.models.known.simex import SIMEX
+    from mepenal.report.compare import compare
+    from mepenal.report.storage import load
 
 __version__ = "0.1.0"
 
@@ -32,5 +38,30 @@ __all__ = [
     "exceptions",
     "load",
     "penalties",
+    "simulate",
     "tweedie",
 ]
+
+# These load on first use, which spares a script that needs none of them their time and memory.
+_MODULES = {
+    "SIMEX": "models.known.simex",
+    "Calibration": "models.known.calibration",
+    "CorrectedGLM": "models.known.corrected",
+    "LocalPolynomial": "models.known.laplace.local_polynomial",
+    "ModifiedMoments": "models.known.laplace.moments",
+    "OrthogonalQuantile": "models.known.quantile",
+    "compare": "report.compare",
+    "load": "report.storage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return getattr(import_module(f"mepenal.{_MODULES[name]}"), name)
+    if name in __all__:
+        return import_module(f"mepenal.{name}")
+    raise AttributeError(f"module 'mepenal' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

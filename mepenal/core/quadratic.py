@@ -15,7 +15,7 @@ from mepenal.core.sweep import sweep_fits
 # A smaller pivot marks a column that nearly repeats others, which sweeping passes over.
 _DISTINCT = 1e-5
 # Among many columns, the path runs on three for each that may enter, and looks this far ahead.
-_LOOK_AHEAD = 80
+_LOOK_AHEAD = 30
 
 
 class Quadratic(Loss):

@@ -6,7 +6,7 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.first_stage import FirstStage, Projection
-from mepenal.core.linalg import cholesky, cholesky_solve, squared_norms
+from mepenal.core.linalg import cholesky, cholesky_solve, invert, squared_norms
 
 #: The rule of thumb of Staiger and Stock (1997).
 WEAK_F = 10.0
@@ -45,8 +45,8 @@ def _f_statistics(
     df = count
     if conditional and n_targets > 1:
         # Each column of this inverse is one variable less its two-stage fit on the others.
-        scale = 1 / np.sqrt(squared_norms(loadings))
-        contrasts = scale[:, None] * np.linalg.inv((loadings * scale).T @ (loadings * scale))
+        contrasts = invert(loadings.T @ loadings)
+        assert contrasts is not None  # The first stage was checked to identify them.
         loadings, errors, df = loadings @ contrasts, errors @ contrasts, count - n_targets + 1
     if cov_type == "nonrobust":
         variances = squared_norms(sample.values(errors)) / (sample.nobs - n_predictors)

@@ -107,7 +107,7 @@ class Regression:
             return []
         given = np.arange(len(self.design.names), self.outcome)
         lost = {
-            "Left out": np.setdiff1d(self._wanted, self.regressors),
+            "Left out": np.setdiff1d(self._wanted, self.regressors, assume_unique=True),
             "Instruments left out": np.setdiff1d(given, self.instruments),
         }
         return [

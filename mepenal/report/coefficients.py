@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -205,7 +205,7 @@ class Coefficients:
 
     @cached_property
     def _names(self) -> pd.Index:
-        return pd.Index(self.model.exog_names)
+        return _index(tuple(self.model.exog_names)).view()
 
     @property
     def has_intercept(self) -> bool:
@@ -213,3 +213,9 @@ class Coefficients:
         # A model with parameters of its own need not have the design's intercept among them.
         design = self.model.design
         return design.intercept and self.model.exog_names[:1] == [design.names[0]]
+
+
+@lru_cache(maxsize=4)
+def _index(names: tuple[str, ...]) -> pd.Index:
+    """Index some names once for a loop of like fits, as that is a tenth of a small one's time."""
+    return pd.Index(names, tupleize_cols=False)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mepenal.models.known.laplace.moments import ModifiedMoments
     from mepenal.models.known.quantile import OrthogonalQuantile
     from mepenal.models.known.simex import SIMEX
-    from mepenal.report.compare import compare
+    from mepenal.report.comparison import compare
     from mepenal.report.storage import load
 
 __version__ = "0.1.0"
@@ -50,7 +50,7 @@ _MODULES = {
     "LocalPolynomial": "models.known.laplace.local_polynomial",
     "ModifiedMoments": "models.known.laplace.moments",
     "OrthogonalQuantile": "models.known.quantile",
-    "compare": "report.compare",
+    "compare": "report.comparison",
     "load": "report.storage",
 }
 

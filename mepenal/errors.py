@@ -26,8 +26,8 @@ from mepenal.core.laplace import multivariate_laplace
 
 __all__ = [
     "Berkson",
+    "ErrorModel",
     "Known",
-    "MeasurementError",
     "Reliability",
     "Replicates",
     "Validation",
@@ -37,7 +37,7 @@ __all__ = [
 _LAWS = ("normal", "laplace", "multivariate_laplace")
 
 
-class MeasurementError:
+class ErrorModel:
     """Which variables are mismeasured, and how the size of their error is known.
 
     Attributes
@@ -62,7 +62,7 @@ class MeasurementError:
         return f"<{type(self).__name__}: {self.dist} error in {', '.join(self.variables)}>"
 
 
-class _Given(MeasurementError):
+class _Given(ErrorModel):
     """An error whose size the user states."""
 
     def __init__(
@@ -126,7 +126,7 @@ class Berkson(_Given):
     """
 
 
-class Reliability(MeasurementError):
+class Reliability(ErrorModel):
     """Classical error, given as the share of the measured variance that is real.
 
     Parameters
@@ -147,7 +147,7 @@ class Reliability(MeasurementError):
         super().__init__(list(self.ratios), dist)
 
 
-class Replicates(MeasurementError):
+class Replicates(ErrorModel):
     """Classical error, estimated from repeated readings.
 
     Each variable is defined as the mean of the readings present in its row. The errors of two
@@ -176,7 +176,7 @@ class Replicates(MeasurementError):
         super().__init__(list(self.readings), dist)
 
 
-class Validation(MeasurementError):
+class Validation(ErrorModel):
     """Classical error, estimated from the rows where the true value is known too.
 
     Parameters

@@ -11,10 +11,10 @@ from mepenal.core.basis import Basis
 from mepenal.core.families import Family, RowLoss
 from mepenal.core.linalg import occupied
 from mepenal.core.loss import VarianceRatios
-from mepenal.core.products import products
+from mepenal.core.newton import Point
+from mepenal.core.products import weighted_products
 from mepenal.core.sandwich import Meat
-from mepenal.core.smooth import Point, SmoothLoss
-from mepenal.core.table import Table
+from mepenal.core.smooth import SmoothLoss
 
 _ROWS_PER_COLUMN = 5
 
@@ -196,12 +196,3 @@ class GLMPoint(Point):
     def distance(self, other: Point) -> float:
         assert isinstance(other, GLMPoint)
         return np.abs(self.loss.weigh(self.eta - other.eta)).max()
-
-
-def weighted_products(values: Floats, weights: Floats) -> Floats:
-    """Return ``values.T @ diag(weights) @ values``, with no copy of `values`."""
-    shift, negative = np.zeros(values.shape[1]), (weights < 0).nonzero()[0]
-    total = products(Table(len(values), [values]), shift, np.sqrt(np.abs(weights)))
-    if len(negative):
-        total -= 2 * (values[negative].T * -weights[negative]) @ values[negative]
-    return total

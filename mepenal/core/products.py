@@ -77,6 +77,15 @@ def products(
     return np.where(order[:, None] >= order, lower, lower.T)
 
 
+def weighted_products(values: Floats, weights: Floats) -> Floats:
+    """Return ``values.T @ diag(weights) @ values``, with no copy of `values`."""
+    shift, negative = np.zeros(values.shape[1]), (weights < 0).nonzero()[0]
+    total = products(Table(len(values), [values]), shift, np.sqrt(np.abs(weights)))
+    if len(negative):
+        total -= 2 * (values[negative].T * -weights[negative]) @ values[negative]
+    return total
+
+
 def thin_product(few: Floats, matrix: Floats) -> Floats:
     """Return ``few @ matrix``, for a few rows and a large column-major matrix."""
     if not 1 < len(few) <= _FEW_ROWS or not matrix.flags.f_contiguous:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -111,12 +110,6 @@ class Model:
         This changes nothing and warns of nothing; doubts go in the estimate's notes.
         """
         raise NotImplementedError
-
-    def with_design(self, design: Design) -> Self:
-        """Return the same model on another design."""
-        model = copy.copy(self)
-        model.design = design
-        return model
 
     def uncorrected(self) -> Model:
         """Return the model that takes the same rows at face value."""

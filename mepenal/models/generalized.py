@@ -12,12 +12,14 @@ from mepenal.core.basis import Basis
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.families import Family
-from mepenal.core.glm import GLMLoss, GLMPoint, weighted_products
+from mepenal.core.glm import GLMLoss, GLMPoint
 from mepenal.core.linalg import occupied
+from mepenal.core.products import weighted_products
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection
 from mepenal.exceptions import ConvergenceWarning, SeparationWarning
-from mepenal.models.regression import TOO_DENSE, Regression, covariance
+from mepenal.models.covariance import TOO_DENSE, covariance
+from mepenal.models.regression import Regression
 
 
 def glm_estimate(

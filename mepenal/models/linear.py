@@ -21,7 +21,8 @@ from mepenal.core.least_squares import (
 from mepenal.core.linalg import occupied
 from mepenal.core.rows import Rows, Tile
 from mepenal.core.selection import Selection
-from mepenal.models.regression import TOO_DENSE, Regression, covariance
+from mepenal.models.covariance import TOO_DENSE, covariance
+from mepenal.models.regression import Regression
 
 #: A model's loss on training rows and, if it has a refit of its own, a function from rows of
 #: supports to the combinations that give their residuals.

@@ -19,13 +19,12 @@ from mepenal.core.first_stage import FirstStage
 from mepenal.core.options import Options
 from mepenal.core.rows import Rows
 from mepenal.core.sample import Sample
-from mepenal.core.sandwich import Meat, sandwich
 from mepenal.core.selection import Selection
 from mepenal.core.table import Table
 from mepenal.criteria import CV
 from mepenal.design.design import Design
 from mepenal.design.messages import listing
-from mepenal.exceptions import CovarianceWarning, DataError, EstimationError
+from mepenal.exceptions import DataError, EstimationError
 from mepenal.models.partitioned import PartitionedRows
 
 
@@ -224,32 +223,3 @@ def rows_of(design: Design, clustered: bool) -> tuple[Rows, Ints]:
         blocks.append(roles.values.take(others))
     table = Table(design.nobs, blocks)
     return Rows(table, design.weights, design.groups if clustered else None), variables
-
-
-def covariance(
-    basis: Basis, curvature: Floats, meat: Meat, cov_type: str, penalty: Floats | None = None
-) -> tuple[Floats | None, list[Note]]:
-    """Return the sandwich of the coefficients on an orthonormal basis's shifted columns.
-
-    `curvature` is the mean derivative of the equations in its coordinates, and `penalty` holds
-    the penalty's second derivatives among the coefficients.
-    """
-    to_params = basis.params(np.eye(basis.width))[:, basis.blocks.columns]
-    if penalty is not None and penalty.any():
-        curvature = curvature + to_params @ penalty @ to_params.T
-        if not np.linalg.eigvals(curvature).real.min() > 0:
-            text = (
-                "There are no standard errors: the penalised objective is not convex at this "
-                "estimate. Use refit=True."
-            )
-            return None, [Note(text, CovarianceWarning)]
-    cov = sandwich(basis.sample.nobs * curvature, meat, cov_type)
-    if cov is None:
-        return None, [Note("There are no standard errors: the fit is singular.", CovarianceWarning)]
-    return to_params.T @ cov @ to_params, []
-
-
-TOO_DENSE = Note(
-    "There are no standard errors: the model has more columns than the rows can support.",
-    CovarianceWarning,
-)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.core.arrays import Floats
+from mepenal.core.differences import differences
 from mepenal.core.families import Family, Gaussian
 from mepenal.core.table import Table
 from mepenal.exceptions import ConvergenceWarning
@@ -118,9 +119,7 @@ def spline_basis(knots: Floats, points: Floats) -> Floats:
 
 def _differences(mean: Callable[[Floats], Floats], results: Results) -> Floats:
     """Differentiate a mean in the fitted coefficients, with steps set by their standard errors."""
-    params, columns = results.estimate.params, []
-    for j in results.estimate.support:
-        step = np.zeros(len(params))
-        step[j] = 1e-4 * (results.bse.iloc[j] if results.bse.iloc[j] > 0 else 1.0)
-        columns.append((mean(params + step) - mean(params - step)) / (2 * step[j]))
-    return np.column_stack(columns)
+    params, support = results.estimate.params, results.estimate.support
+    places, errors = np.eye(len(params))[support], results.bse.to_numpy()[support]
+    scale = np.where(errors > 0, 10 * errors, 10.0)
+    return differences(lambda values: mean(values @ places), params[support], scale)

@@ -14,7 +14,8 @@ from mepenal.core.basis import Basis
 from mepenal.core.options import Options
 from mepenal.core.sandwich import Meat
 from mepenal.exceptions import CovarianceWarning, IdentificationError, WeakInstrumentWarning
-from mepenal.models.regression import Regression, covariance
+from mepenal.models.covariance import covariance
+from mepenal.models.regression import Regression
 
 
 def blocks(draw):

@@ -1,10 +1,9 @@
-"""Accuracy, selection, coverage and speed of RIV outside the Gaussian family.
+"""Accuracy, selection and coverage of RIV outside the Gaussian family.
 
-Usage: python tests/studies/riv_glm.py {small,coverage,variants,speed} [REPLICATIONS [SEED]]
+Usage: python tests/studies/riv_glm.py {small,coverage,variants} [REPLICATIONS [SEED]]
 """
 
 import sys
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,7 @@ import pandas as pd
 from scipy import stats
 from statsmodels.genmod import families
 
-from mepenal import RIV, PenalizedGLM, simulate
+from mepenal import RIV, simulate
 
 BASE = simulate.MeasurementError(
     n=2000,
@@ -105,29 +104,7 @@ def variants(replications, seed):
     return covered(cases, replications, seed)
 
 
-def speed(*_):
-    """CPU time of the default fit, against that of the naive penalised fit."""
-
-    def least_time(model, *data):
-        times = []
-        for _ in range(8):
-            start = time.process_time()
-            model(*data).fit()
-            times.append(time.process_time() - start)
-        return 1000 * min(times)
-
-    slopes = {"x_params": (0.5, -0.5, 0.5), "z_params": (0.4, 0, 0, -0.4, 0, 0, 0.4)}
-    rows = {}
-    for family in "binomial", "poisson":
-        for n, width in (5000, 200), (100_000, 50):
-            d = simulate.design("wide", n=n, n_exact=width, family=family, **slopes)(0)
-            ours = least_time(RIV, d.endog, d.exog, d.mismeasured, d.instruments, family)
-            naive = least_time(PenalizedGLM, d.endog, d.observed, family)
-            rows[family, n, width] = {"RIV ms": ours, "naive ms": naive, "ratio": ours / naive}
-    return pd.DataFrame(rows).T.round(2)
-
-
 if __name__ == "__main__":
-    study = {f.__name__: f for f in (small, coverage, variants, speed)}[sys.argv[1]]
+    study = {f.__name__: f for f in (small, coverage, variants)}[sys.argv[1]]
     replications, seed = (int(text) for text in [*sys.argv[2:], *[1000, 1][len(sys.argv) - 2 :]])
     print(study(replications, seed).to_string())

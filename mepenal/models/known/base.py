@@ -12,7 +12,7 @@ from mepenal.core.options import Options
 from mepenal.design import build
 from mepenal.design.design import Design
 from mepenal.design.messages import listing
-from mepenal.errors import Berkson, Known, MeasurementError, Replicates
+from mepenal.errors import Berkson, ErrorModel, Known, Replicates
 from mepenal.models.base import Model
 from mepenal.models.known.flow import Flow
 from mepenal.models.known.measure import Rescaled, error_size
@@ -29,11 +29,11 @@ class KnownErrorModel(Model):
 
     Attributes
     ----------
-    errors : MeasurementError
+    errors : ErrorModel
         What is known of the error.
     """
 
-    errors: MeasurementError
+    errors: ErrorModel
     #: Whether ``cov_type="nonrobust"`` can have a meaning.
     model_based = False
     #: Whether the error must be classical: of mean zero, whatever the true value.
@@ -45,7 +45,7 @@ class KnownErrorModel(Model):
         self,
         endog: Any,
         exog: Any,
-        errors: MeasurementError,
+        errors: ErrorModel,
         *,
         family: Any = "gaussian",
         intercept: bool = True,
@@ -75,7 +75,7 @@ class KnownErrorModel(Model):
         cls,
         formula: str,
         data: Any,
-        errors: MeasurementError,
+        errors: ErrorModel,
         *,
         family: Any = "gaussian",
         weights: Any = None,
@@ -93,7 +93,7 @@ class KnownErrorModel(Model):
             In patsy's language.
         data : pandas.DataFrame
             The columns that the formula and `errors` name.
-        errors : MeasurementError
+        errors : ErrorModel
             An object from `mepenal.errors`.
         family, weights, groups, offset, exposure, missing, **keywords
             As in the constructor. A string names a column of `data`.
@@ -115,8 +115,8 @@ class KnownErrorModel(Model):
         )
         return model
 
-    def _describe(self, errors: MeasurementError, family: Any, keywords: Mapping[str, Any]) -> None:
-        if not isinstance(errors, MeasurementError):
+    def _describe(self, errors: ErrorModel, family: Any, keywords: Mapping[str, Any]) -> None:
+        if not isinstance(errors, ErrorModel):
             raise TypeError(
                 "errors must be an object from mepenal.errors, such as Known(var={'sbp': 0.01}), "
                 f"not a {type(errors).__name__}."

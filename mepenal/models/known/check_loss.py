@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
-from mepenal.core.glm import weighted_products
+from mepenal.core.products import weighted_products
 from mepenal.exceptions import EstimationError
+from mepenal.models.known.covariance import with_error
 from mepenal.models.known.loadings import Loadings
-from mepenal.models.known.problem import Problem, with_error
+from mepenal.models.known.problem import Problem
 
 _SMOOTH_STEPS, _MOST_PROGRAMMES, _MOST_HALVINGS = 30, 100, 20
 

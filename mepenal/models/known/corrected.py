@@ -37,7 +37,7 @@ class CorrectedGLM(KnownErrorModel):
     exog : array-like
         The regressors as measured, with any further columns that `errors` names. The columns of
         a plain array are named x1, x2 and so on.
-    errors : MeasurementError
+    errors : ErrorModel
         An object from `mepenal.errors`.
     family : str or statsmodels family, default "gaussian"
         ``"gaussian"``, ``"binomial"``, ``"poisson"`` or ``"gamma"``.

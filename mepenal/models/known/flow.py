@@ -16,11 +16,12 @@ from mepenal.core.sandwich import Meat
 from mepenal.core.selection import MANY_COLUMNS, Selection, select
 from mepenal.design.design import Design
 from mepenal.exceptions import CovarianceWarning, EstimationError
+from mepenal.models.covariance import TOO_DENSE, covariance
 from mepenal.models.generalized import glm_estimate
 from mepenal.models.known.problem import NoNaiveFit, Problem, Solution
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.wald import Wald
-from mepenal.models.regression import TOO_DENSE, Regression, covariance
+from mepenal.models.regression import Regression
 
 Solver = Callable[[Problem], Solution]
 

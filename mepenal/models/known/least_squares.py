@@ -20,10 +20,11 @@ from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, has_many_columns, select
 from mepenal.design.design import Design
 from mepenal.exceptions import IdentificationError
+from mepenal.models.covariance import TOO_DENSE, covariance
 from mepenal.models.known.error_sums import ErrorSums
 from mepenal.models.known.problem import NO_VARIANCE
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.regression import TOO_DENSE, Regression, covariance
+from mepenal.models.regression import Regression
 
 # Where the loss is unbounded, a candidate must keep this share of its variance in every direction.
 _LEAST_RELIABILITY = 0.05

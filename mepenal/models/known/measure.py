@@ -14,7 +14,7 @@ import numpy as np
 
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.design.design import Design
-from mepenal.errors import Berkson, Known, MeasurementError, Reliability, Replicates, Validation
+from mepenal.errors import Berkson, ErrorModel, Known, Reliability, Replicates, Validation
 from mepenal.exceptions import DataError, IdentificationError
 from mepenal.models.known.size import ErrorSize
 
@@ -25,10 +25,10 @@ Sizer = Callable[[Design], ErrorSize]
 _MOST_ENTRIES = 2**28
 
 
-class Rescaled(MeasurementError):
+class Rescaled(ErrorModel):
     """Another description, with the errors of some variables scaled to given reliabilities."""
 
-    def __init__(self, errors: MeasurementError, ratios: Mapping[str, float]) -> None:
+    def __init__(self, errors: ErrorModel, ratios: Mapping[str, float]) -> None:
         if unknown := ratios.keys() - set(errors.variables):
             raise ValueError(
                 f"{min(unknown)!r} is not mismeasured; choose from {list(errors.variables)}."
@@ -46,14 +46,14 @@ class _Evidence(NamedTuple):
     counts: Floats | None = None
 
 
-def error_size(errors: MeasurementError, design: Design) -> ErrorSize:
+def error_size(errors: ErrorModel, design: Design) -> ErrorSize:
     """Find the size of the error from a design's own rows, so that a resample repeats it."""
     sizer = _sizer(errors, design)
     return replace(sizer(design.head), sizer=sizer)
 
 
 @singledispatch
-def _sizer(errors: MeasurementError, design: Design) -> Sizer:
+def _sizer(errors: ErrorModel, design: Design) -> Sizer:
     raise NotImplementedError
 
 
@@ -211,7 +211,7 @@ def _at_reliability(
     return sizer
 
 
-def _blank(errors: MeasurementError, linked: Flags | None = None) -> ErrorSize:
+def _blank(errors: ErrorModel, linked: Flags | None = None) -> ErrorSize:
     """List the variances, and then the covariances of the pairs that are linked, as ones."""
     first: Ints = np.arange(len(errors.variables))
     second = first
@@ -221,7 +221,7 @@ def _blank(errors: MeasurementError, linked: Flags | None = None) -> ErrorSize:
     return ErrorSize(errors.variables, first, second, np.ones(len(first)), errors.dist, berkson)
 
 
-def _blank_to_estimate(errors: MeasurementError, design: Design) -> ErrorSize:
+def _blank_to_estimate(errors: ErrorModel, design: Design) -> ErrorSize:
     k = len(errors.variables)
     if errors.dist == "laplace":
         return _blank(errors)

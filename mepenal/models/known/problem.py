@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,12 +13,13 @@ from mepenal.core.arrays import Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.estimate import Note
 from mepenal.core.families import Family
-from mepenal.core.glm import GLMLoss, weighted_products
+from mepenal.core.glm import GLMLoss
 from mepenal.core.linalg import cholesky, cholesky_solve, orthonormalize
 from mepenal.core.options import Options
-from mepenal.core.sandwich import Meat, sandwich
+from mepenal.core.products import weighted_products
 from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError, IdentificationError
+from mepenal.models.known.covariance import robust_covariance
 from mepenal.models.known.loadings import Loadings
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
@@ -28,7 +28,6 @@ NO_VARIANCE = (
     "Once the error is taken out, the columns have no variance left in some direction. Check the "
     "size of the error, or fit fewer terms."
 )
-_STEP = 1e-5
 
 
 class NoNaiveFit(EstimationError):
@@ -227,41 +226,6 @@ class Problem:
         p = len(self.columns)
         cov = robust_covariance(self.design, self.options.cov_type, scores, jacobian, p)
         return None if cov is None else cov[:p, :p]
-
-
-def error_effect(size: ErrorSize, total: Callable[[Floats], Floats], step: float = _STEP) -> Floats:
-    """Return the derivative of some summed equations in the entries of D."""
-    spread = np.sqrt(size.params[size.first] * size.params[size.second])
-    return differences(total, size.params, spread * step / _STEP)
-
-
-def with_error(scores: Floats, size: ErrorSize, total: Callable[[Floats], Floats]) -> Floats:
-    """Add to each row's equations its effect on them through an estimated D.
-
-    Stacked with the equations for D they are block triangular, so this gives the same sandwich.
-    `total` returns the weighted sum of the equations at other values of ``size.params``.
-    """
-    if size.influence is None or not len(size.params):
-        return scores
-    return scores + (error_effect(size, total) @ size.influence.T).T
-
-
-def robust_covariance(
-    design: Design, cov_type: str, scores: Floats, jacobian: Floats, n_params: int | None = None
-) -> Floats | None:
-    """Return the sandwich of unweighted row scores, with the design's weights and clusters."""
-    meat = Meat(scores, design.weights, design.groups if cov_type == "cluster" else None)
-    return sandwich(jacobian, meat, cov_type, n_params)
-
-
-def differences(function: Callable[[Floats], Floats], at: Floats, scale: Any = 1.0) -> Floats:
-    """Return a Jacobian by central differences; `scale` is a large change in each argument."""
-    steps = _STEP * np.broadcast_to(scale, at.shape)
-    columns = [
-        (function(at + step) - function(at - step)) / (2 * length or 1)
-        for step, length in zip(np.diag(steps), steps, strict=True)
-    ]
-    return np.column_stack(columns)
 
 
 def linear_variables(design: Design, size: ErrorSize) -> Ints:

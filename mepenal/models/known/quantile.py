@@ -15,8 +15,9 @@ from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.base import KnownErrorModel, refuse_curved
 from mepenal.models.known.check_loss import CheckLoss
+from mepenal.models.known.covariance import with_error
 from mepenal.models.known.measure import Rescaled
-from mepenal.models.known.problem import Problem, Solution, with_error
+from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.scores import NO_SCATTER
 from mepenal.models.known.size import ErrorSize
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.core.glm import weighted_products
+from mepenal.core.products import weighted_products
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.problem import Problem
 from mepenal.models.known.size import ErrorSize

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.core.glm import weighted_products
+from mepenal.core.differences import differences
+from mepenal.core.products import weighted_products
 from mepenal.core.sandwich import Meat, sandwich
 from mepenal.exceptions import EstimationError
+from mepenal.models.known.covariance import with_error
 from mepenal.models.known.loadings import Loadings
-from mepenal.models.known.problem import Problem, Solution, differences, with_error
+from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.roots import Evaluation, follow_root
 
 NO_SCATTER = (

@@ -8,7 +8,8 @@ import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.crossvalidation import folds_of
-from mepenal.models.known.problem import Problem, Solution, with_error
+from mepenal.models.known.covariance import with_error
+from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.roots import Evaluation, follow_root
 from mepenal.models.known.size import ErrorSize
 

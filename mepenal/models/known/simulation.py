@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.models.known.covariance import error_effect
 from mepenal.models.known.extrapolation import Curve, Polynomial, Rational
-from mepenal.models.known.problem import Problem, error_effect
+from mepenal.models.known.problem import Problem
 from mepenal.models.known.remeasure import Draws, Refitter, remeasure, spread_out
 from mepenal.models.known.size import ErrorSize
 

@@ -14,7 +14,7 @@ from mepenal.core.sample import Sample
 from mepenal.core.selection import MANY_COLUMNS
 from mepenal.design.design import Design
 from mepenal.design.messages import listing
-from mepenal.errors import MeasurementError, Validation
+from mepenal.errors import ErrorModel, Validation
 from mepenal.exceptions import IdentificationError, UnstableEstimateWarning
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
@@ -59,7 +59,7 @@ def check_spread(
     return _facts(size, ratios), {"reliability": reliability}
 
 
-def validation_doubts(errors: MeasurementError, design: Design) -> list[Note]:
+def validation_doubts(errors: ErrorModel, design: Design) -> list[Note]:
     """Warn of each error that the validation rows show to be off centre, or tied to the truth."""
     if not isinstance(errors, Validation):
         return []

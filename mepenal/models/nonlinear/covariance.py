@@ -8,11 +8,11 @@ from mepenal.core.arrays import Floats
 from mepenal.core.basis import Basis
 from mepenal.core.estimate import Note
 from mepenal.core.sandwich import Meat
+from mepenal.models.covariance import covariance
 from mepenal.models.nonlinear.alternation import Method, Solution
 from mepenal.models.nonlinear.iterated import Iterated
 from mepenal.models.nonlinear.stages import Stage
 from mepenal.models.nonlinear.thesis import Objective
-from mepenal.models.regression import covariance
 
 _STEP = 1e-3
 

@@ -20,6 +20,7 @@ from mepenal.core.selection import Selection, select
 from mepenal.core.smooth import ENOUGH
 from mepenal.design.design import Design
 from mepenal.exceptions import UnstableEstimateWarning
+from mepenal.models.covariance import TOO_DENSE
 from mepenal.models.first_stage import fit_stage, plan, variables_of
 from mepenal.models.generalized import flag_separation, glm_estimate
 from mepenal.models.nonlinear.alternation import Method, Solution
@@ -29,7 +30,7 @@ from mepenal.models.nonlinear.problem import Problem
 from mepenal.models.nonlinear.recipe import Recipe
 from mepenal.models.nonlinear.stages import Stage
 from mepenal.models.nonlinear.thesis import Objective
-from mepenal.models.regression import TOO_DENSE, Regression
+from mepenal.models.regression import Regression
 
 # The thesis's weightings stray when they are this many standard errors from the default.
 _STRAY = 3.0

@@ -14,10 +14,11 @@ from mepenal.core.basis import Basis
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Note
 from mepenal.core.families import RowLoss
-from mepenal.core.glm import GLMLoss, weighted_products
+from mepenal.core.glm import GLMLoss
 from mepenal.core.lognormal import GammaLognormal, PoissonLognormal
 from mepenal.core.loss import Fits
 from mepenal.core.options import Options
+from mepenal.core.products import weighted_products
 from mepenal.core.selection import Selection, has_many_columns, select
 from mepenal.exceptions import ConvergenceWarning
 from mepenal.models.first_stage import opening_stage

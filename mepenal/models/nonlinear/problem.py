@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.differences import STEP
 from mepenal.core.families import Family
-
-_STEP = 1e-5
 
 
 class Point(NamedTuple):
@@ -157,5 +156,5 @@ def difference(
     function: Callable[[Point], Floats], at: Point, name: str, unit: Any = 1.0
 ) -> Floats:
     """Return each row's derivative as one field of the point moves along `unit`."""
-    up, down = (at._replace(**{name: getattr(at, name) + h * unit}) for h in (_STEP, -_STEP))
-    return (function(up) - function(down)) / (2 * _STEP)
+    up, down = (at._replace(**{name: getattr(at, name) + h * unit}) for h in (STEP, -STEP))
+    return (function(up) - function(down)) / (2 * STEP)

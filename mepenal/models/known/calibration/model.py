@@ -47,7 +47,7 @@ class Calibration(KnownErrorModel):
         The outcome.
     exog : array_like
         The regressors as measured, and any further columns that `errors` names.
-    errors : MeasurementError
+    errors : ErrorModel
         An object from `mepenal.errors`.
     family : str or statsmodels family, default "gaussian"
         ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"`` or a probit family.

@@ -9,18 +9,15 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.differences import differences
 from mepenal.core.linalg import cholesky, invert_upper
 from mepenal.core.options import Options
 from mepenal.core.sandwich import Meat
 from mepenal.design.design import Design
 from mepenal.exceptions import DataError, EstimationError, IdentificationError
+from mepenal.models.known.covariance import robust_covariance, with_error
 from mepenal.models.known.laplace.stencil import stencil, step_sizes
-from mepenal.models.known.problem import (
-    Solution,
-    differences,
-    robust_covariance,
-    with_error,
-)
+from mepenal.models.known.problem import Solution
 from mepenal.models.known.size import ErrorSize
 
 #: From parameters and regressors to the moments, one row an observation.

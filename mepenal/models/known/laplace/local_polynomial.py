@@ -13,12 +13,12 @@ from mepenal.core.arrays import Floats
 from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
 from mepenal.design.design import Design
-from mepenal.errors import MeasurementError
+from mepenal.errors import ErrorModel
 from mepenal.exceptions import DataError, EstimationError
 from mepenal.models.known.base import KnownErrorModel, check_choice
+from mepenal.models.known.covariance import robust_covariance, with_error
 from mepenal.models.known.laplace.smoother import LocalFit, Smoother
 from mepenal.models.known.laplace.stencil import require_laplace
-from mepenal.models.known.problem import robust_covariance, with_error
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
 from mepenal.tweedie.noise import Noise, finite
@@ -44,7 +44,7 @@ class LocalPolynomial(KnownErrorModel):
         The outcome.
     exog : array_like
         The one regressor as measured, and any further columns that `errors` names.
-    errors : MeasurementError
+    errors : ErrorModel
         An object from `mepenal.errors`, with ``dist="laplace"``.
     weights, groups, missing
         As in `RIV`.
@@ -73,7 +73,7 @@ class LocalPolynomial(KnownErrorModel):
 
     settings: ClassVar[Mapping[str, Any]] = {"degree": 2, "bandwidth": None}
 
-    def _describe(self, errors: MeasurementError, family: Any, keywords: Mapping[str, Any]) -> None:
+    def _describe(self, errors: ErrorModel, family: Any, keywords: Mapping[str, Any]) -> None:
         keywords = dict(keywords)
         grid = keywords.pop("grid", None)
         super()._describe(errors, family, keywords)

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.differences import differences
 from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
 from mepenal.design.design import Design
-from mepenal.errors import MeasurementError
+from mepenal.errors import ErrorModel
 from mepenal.models.base import Model
 from mepenal.models.known.base import KnownErrorModel
 from mepenal.models.known.laplace.gmm import GMM, Modified, Moments, natural_scale
 from mepenal.models.known.laplace.score import ModifiedScore
 from mepenal.models.known.laplace.stencil import require_laplace
-from mepenal.models.known.problem import Problem, Solution, differences
+from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
 
@@ -41,7 +42,7 @@ class ModifiedMoments(KnownErrorModel):
         The outcome.
     exog : array_like
         The regressors as measured, and any further columns that `errors` names.
-    errors : MeasurementError
+    errors : ErrorModel
         An object from `mepenal.errors`, with a Laplace law.
     family : str or statsmodels family, default "gaussian"
         With neither `mean` nor `moments`, the moments are this family's score.
@@ -83,7 +84,7 @@ class ModifiedMoments(KnownErrorModel):
 
     settings: ClassVar[Mapping[str, Any]] = {"two_step": True}
 
-    def _describe(self, errors: MeasurementError, family: Any, keywords: Mapping[str, Any]) -> None:
+    def _describe(self, errors: ErrorModel, family: Any, keywords: Mapping[str, Any]) -> None:
         keywords = dict(keywords)
         self.mean, self.moments = keywords.pop("mean", None), keywords.pop("moments", None)
         start, self.estimate_error = (

@@ -8,9 +8,10 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.families import RowLoss
-from mepenal.core.glm import weighted_products
+from mepenal.core.products import weighted_products
+from mepenal.models.known.covariance import with_error
 from mepenal.models.known.laplace.stencil import stencil, step_sizes
-from mepenal.models.known.problem import Problem, Solution, with_error
+from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.roots import Evaluation, follow_root
 from mepenal.models.known.size import ErrorSize
 

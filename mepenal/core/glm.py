@@ -114,19 +114,30 @@ class GLMLoss(SmoothLoss):
         return (moves > 1e-3 * moves.max()).nonzero()[0]
 
     @cached_property
+    def concentrated(self) -> bool:
+        return self.family.name == "poisson" and self.rests_on_few(self._full_rows)
+
+    def rests_on_few(self, rows: RowLoss) -> bool:
+        """Whether the rows that carry a fit's curvature are few for its columns."""
+        effective = self.nobs * self.mean(rows.curvature) ** 2 / self.mean(rows.curvature**2)
+        return bool(effective < _ROWS_PER_COLUMN * self.basis.width)
+
+    @cached_property
     def design_effect(self) -> float | None:
         effect = super().design_effect
-        if effect is None:
-            return None
-        rows = self.family.loss(self.endog, self.predictor(self.full_fit.coefs[0]))
-        if (
-            self.mean(rows.curvature) ** 2 / self.mean(rows.curvature**2) * self.nobs
-            > _ROWS_PER_COLUMN * self.basis.width
-        ):
+        if effect is None or not self.concentrated:
             return effect
-        # A few rows carry the fit, as large counts do, and their residuals are all but zero.
-        pearson = self.mean(rows.score**2 / np.maximum(rows.curvature, 1e-100))
-        return max(effect, min(float(pearson), 1.0))
+        return max(effect, self._least_dispersion(self._full_rows))
+
+    def _least_dispersion(self, rows: RowLoss) -> float:
+        """Return a floor for counts, as those that carry a fit have residuals of all but zero."""
+        if self.family.name != "poisson":
+            return 0.0
+        return min(float(self.mean(rows.score**2 / np.maximum(rows.curvature, 1e-100))), 1.0)
+
+    @cached_property
+    def _full_rows(self) -> RowLoss:
+        return self.family.loss(self.endog, self.predictor(self.full_fit.coefs[0]))
 
     def first_stage_share(self, values: Floats, rows: RowLoss, coef: Floats) -> Floats | None:
         """Return what a first stage adds to the rows' scores along some directions, if any.
@@ -159,6 +170,7 @@ class GLMLoss(SmoothLoss):
             total = Meat(scores, self.weights, self.groups, diagonal=True).total()
             curvature = self.weigh(rows.curvature)
             average = (self.weigh(rows.score) ** 2).sum() / curvature.sum()
+            average = max(average, self._least_dispersion(rows))
             curvatures = curvature @ values**2 + 1e-300
             ratios.append([np.full(len(part), average), own / curvatures, total / curvatures])
         return VarianceRatios(*np.concatenate(ratios, axis=1))

@@ -175,6 +175,11 @@ class Loss:
         # Nothing is left to measure the effect by if the fit is perfect.
         return max(effect, self.least_effect) if effect > 1e-6 or not self.profiled else 1.0
 
+    @property
+    def concentrated(self) -> bool:
+        """Whether a few rows carry the fit with all the columns, as large counts do."""
+        return False
+
     def check_penalty(self, code: int, label: str) -> None:
         """Refuse a penalty that has no meaning for this loss."""
 

@@ -103,11 +103,15 @@ class Search:
         loss, candidates, walk = self.loss, self.candidates, self.walk
         n_levels, extends, ladder = len(walk.alphas), options.alphas is None, None
         effect: float | None = 1.0
-        if self.criterion.adjust and self.setting.candidates:
+        if adjusts := self.criterion.adjust and self.setting.candidates > 0:
             effect = None if self.many or loss.n_groups else loss.design_effect
         if effect is None:
             ladder = self._ladder(extends)
             effect = float(ladder.effects.mean()) if ladder and len(ladder.effects) else 1.0
+        elif adjusts and candidates.refit and extends and loss.concentrated:
+            # Under such curvature every penalty acts as the lasso, whose path can miss the model.
+            support = np.ones(loss.basis.width, dtype=bool)
+            ladder = climb(loss, loss.full_fit, support, self.criterion, self.setting, effect)
         if options.full_path:
             self._advance_fully()
         if ladder is not None and candidates.refit:
@@ -195,10 +199,7 @@ class Search:
         while not (holds := walk.supports[:, support].all(axis=1)).any() and not walk.finished:
             candidates.advance(walk.sizes[-1] + _FIRST_STRETCH if len(walk) else support.sum())
         level = int(holds.argmax()) if holds.any() else len(walk) - 1
-        note = Note(
-            "Terms were ordered by backward elimination from the largest candidate, and each "
-            "was judged against its own robust variance."
-        )
+        note = Note("Terms were chosen by backward elimination from the largest candidate.")
         values = self._values(candidates.deviances, effect)
         return Choice(
             support, ladder.fits.coefs[rung], level, True, values, sizes[:0], notes=[note]

@@ -44,9 +44,17 @@ class Ladder(NamedTuple):
 
 
 def climb(
-    loss: Loss, top: Fits, support: Flags, criterion: InformationCriterion, setting: Setting
+    loss: Loss,
+    top: Fits,
+    support: Flags,
+    criterion: InformationCriterion,
+    setting: Setting,
+    effect: float | None = None,
 ) -> Ladder:
-    """Order the blocks of a support, whose unpenalised fit is `top`, and weigh each one."""
+    """Order the blocks of a support, whose unpenalised fit is `top`, and weigh each one.
+
+    Each has a design effect of its own, unless one is given for all.
+    """
     used = support.nonzero()[0]
     leaves, coefs, deviances, directions = _eliminate(loss, used, top)
     steps = np.sort(leaves[leaves >= 0])
@@ -57,6 +65,8 @@ def climb(
     supports[:, used], full[:, used] = leaves < np.arange(len(coefs))[:, None], coefs
     fits = Fits(full, deviances, np.ones(len(coefs), dtype=bool))
     gains = np.maximum(-np.diff(criterion.misfit(fits.deviances, setting)), 0.0)
+    if effect is not None:
+        return Ladder(supports, fits, gains / effect, np.full(len(gains), effect))
     # A score test uses the smaller model's residuals. Under clusters it could never exceed
     # their number, so there it is the Wald test, with the larger model's.
     clusters = loss.n_groups

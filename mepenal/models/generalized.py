@@ -17,9 +17,15 @@ from mepenal.core.linalg import occupied
 from mepenal.core.products import weighted_products
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection
-from mepenal.exceptions import ConvergenceWarning, SeparationWarning
+from mepenal.exceptions import ConvergenceWarning, CovarianceWarning, SeparationWarning
 from mepenal.models.covariance import TOO_DENSE, covariance
 from mepenal.models.regression import Regression
+
+_FEW_COUNTS = Note(
+    "A few large counts carry this fit, so its robust standard errors are too small. See "
+    "bootstrap().",
+    CovarianceWarning,
+)
 
 
 def glm_estimate(
@@ -44,9 +50,13 @@ def glm_estimate(
     if not converged and not len(separating):
         notes = [Note("Newton's method did not converge.", ConvergenceWarning)]
     elif options.covariance and not len(separating):
-        curvature, meat = _equations(loss.at(everything, coef), options.cov_type)
+        point = loss.at(everything, coef)
+        curvature, meat = _equations(point, options.cov_type)
         penalty = None if penalised is None else penalised.curvature
         cov, notes = covariance(basis, curvature, meat, options.cov_type, penalty)
+        robust = options.cov_type != "nonrobust"
+        if robust and family.name == "poisson" and loss.rests_on_few(point.rows):
+            notes.append(_FEW_COUNTS)
     estimate = regression.report(selection, columns, basis.params(coef), cov, notes, False)
     estimate.converged &= converged
     return flag_separation(regression, estimate, separating)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from mepenal import PenalizedGLM
 from mepenal import simulate as sim
-from mepenal.exceptions import EstimationError, SeparationWarning
+from mepenal.exceptions import CovarianceWarning, EstimationError, SeparationWarning
 
 FAMILIES = ["gaussian", "binomial", "poisson", "gamma"]
 
@@ -35,6 +35,15 @@ def test_overdispersion_lets_in_no_false_terms():
         counts = rng.poisson(rng.gamma(1, np.exp(3 + 0.5 * exog[:, 0])))
         sizes.append(len(PenalizedGLM(counts, exog, "poisson").fit().selected))
     assert 1 <= np.mean(sizes) < 1.6
+
+
+def test_huge_counts_let_in_few_false_terms_and_warn_of_their_standard_errors():
+    false = 0
+    for draw in map(sim.design("P2"), range(20)):
+        model = PenalizedGLM(draw.endog, np.hstack([draw.latent, draw.exog]), "poisson")
+        with pytest.warns(CovarianceWarning, match="few large counts"):
+            false += len(model.fit().selected) - 3
+    assert 0 <= false <= 10
 
 
 def separated():

@@ -59,6 +59,7 @@ class Frame:
         self.index, self.labelled = self._find_index()
         self.missing: dict[str, Flags] = {}
         self._blocks: list[Any] = []
+        self._finite: set[int] = set()
         self._place: dict[str, tuple[int, int | None]] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -94,7 +95,9 @@ class Frame:
             number = len(self._blocks)
             self._blocks.append(block)
             self._place.update({name: (number, j) for j, name in enumerate(run)})
-            if not is_finite(block):
+            if is_finite(block):
+                self._finite.add(number)
+            else:
                 gaps = np.isnan(block)
                 self.missing.update({run[j]: gaps[:, j] for j in np.flatnonzero(gaps.any(axis=0))})
 
@@ -132,7 +135,7 @@ class Frame:
                 block = as_floats(Column(block, gaps), names[start])[:, None]
             else:
                 block = block[:, j + 1 - (stop - start) : j + 1]
-            if complete:
+            if complete and number not in self._finite:
                 check_finite(block, names[start:stop], self.index)
             yield block
             start = stop

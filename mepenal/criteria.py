@@ -215,7 +215,7 @@ class GCV(InformationCriterion):
         n = setting.nobs
         if self.adjust and not setting.profiled:
             # GCV already divides by the dispersion, which kappa includes.
-            effect = effect * n / max(float(np.min(deviance)), 1e-300)
+            effect = effect * n / max(np.fmin.reduce(np.ravel(deviance), initial=np.inf), 1e-300)
         return deviance / n / np.maximum(1 - (effect * df + setting.intercept) / n, 1e-8) ** 2
 
     def cost(self, df: Floats, setting: Setting) -> Floats:

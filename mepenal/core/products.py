@@ -47,6 +47,8 @@ def products(
     """
     width = table.width
     size = sum(len(part.columns) for part in parts) or width
+    if not table.nobs:
+        return np.zeros((size, size))
     if size > _MOST_COLUMNS or table.nobs * size**2 < _LEAST_WORK:
         return _by_blas(table, shift, factors, parts, dtype)
     if parts:

@@ -64,9 +64,11 @@ class Plan:
                 f"{stage.names[c]} (F = {f:.3g})"
                 for c, f in zip(stage.columns[weak], strength[weak], strict=True)
             ]
+            picked = len(stage.instruments) < len(regression.instruments)
+            allowing = ", allowing for their selection" if picked else ""
             text = (
-                f"The instruments are weak for {listing(figures)}: with a conditional F below "
-                f"{WEAK_F:g}, estimates and intervals are unreliable. See anderson_rubin()."
+                f"The instruments are weak for {listing(figures)}{allowing}: with a conditional F "
+                f"below {WEAK_F:g}, estimates and intervals are unreliable. See anderson_rubin()."
             )
             notes.append(Note(text, WeakInstrumentWarning))
         return notes

@@ -236,3 +236,13 @@ def test_senseless_arguments_are_refused(keywords, message):
 def test_least_squares_selectors_refuse_other_families(penalty):
     with pytest.raises(ValueError, match="Gaussian"):
         PenalizedGLM.from_formula("event ~ a + b", structured_data(), "binomial").fit(penalty)
+
+
+def test_gcv_passes_over_fits_too_large_to_choose():
+    rng = np.random.default_rng(0)
+    exog = rng.normal(size=(60, 100))
+    results = PenalizedGLM(rng.poisson(np.exp(exog[:, 0])), exog, "poisson").fit(
+        "lasso", "gcv", refit=False
+    )
+    assert results.converged
+    assert "x1" in results.selected

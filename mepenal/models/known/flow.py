@@ -15,7 +15,7 @@ from mepenal.core.linalg import squared_norms
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import MANY_COLUMNS, Selection, select
 from mepenal.design.design import Design
-from mepenal.exceptions import CovarianceWarning, EstimationError
+from mepenal.exceptions import ConvergenceWarning, CovarianceWarning, EstimationError
 from mepenal.models.covariance import TOO_DENSE, covariance
 from mepenal.models.generalized import glm_estimate
 from mepenal.models.known.problem import NoNaiveFit, Problem, Solution
@@ -50,6 +50,9 @@ class Flow:
             estimate = glm_estimate(regression, problem.family, None, problem.columns)
             estimate.params[estimate.support], estimate.converged = np.nan, False
             estimate.cov = None
+            if not any(note.category for note in estimate.notes):
+                text = "Part of the rows has no finite fit even without the correction."
+                estimate.notes.append(Note(text, ConvergenceWarning))
             return estimate
 
     def _estimate(self, problem: Problem) -> Estimate:

@@ -17,6 +17,8 @@ from mepenal.models.known.problem import Problem, Solution
 
 # A statistic of this many times BIC's cost of a column settles that the column belongs.
 _DECISIVE = 3.0
+# A share of the typical variance that no direction of the orthonormal columns really has.
+_BLIND = 1e-5
 
 
 class Wald(Quadratic):
@@ -31,16 +33,23 @@ class Wald(Quadratic):
 
     def __init__(self, problem: Problem, solution: Solution, basis: Basis) -> None:
         cov, n_groups = solution.cov, basis.sample.rows.n_groups
-        if cov is None or cholesky(cov) is None or (n_groups or np.inf) <= len(cov):
+        factor = None
+        if (
+            cov is not None
+            and len(cov) < (n_groups or np.inf)
+            and cholesky(cov := _filled(cov)) is not None
+        ):
+            factor = cholesky(
+                _for_testing(problem, solution.coef, cov) if problem.options.refit else cov
+            )
+        if factor is None:
             raise EstimationError(
                 "Selection needs the covariance of the fit with all the terms, which is singular"
                 + (f" with only {n_groups} clusters" if n_groups else "")
                 + ". Fit fewer terms, or use penalty=None."
             )
-        if problem.options.refit:
-            cov = _for_testing(problem, solution.coef, cov)
         self.problem, self.dispersion, self.n_groups = problem, solution.dispersion, n_groups
-        self.whiten = invert_upper(np.linalg.cholesky(cov).T)
+        self.whiten = invert_upper(factor)
         self.whiten *= np.sqrt(self.dispersion / basis.sample.nobs)
         self.target = solution.coef @ self.whiten
         root = self.root(basis.params(np.eye(basis.width)))
@@ -64,6 +73,17 @@ class Wald(Quadratic):
 
     def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
         return VarianceRatios(*np.full((3, len(directions)), self.dispersion))
+
+
+def _filled(cov: Floats) -> Floats:
+    """Give the typical variance to directions in which the sandwich sees none.
+
+    A level with one row is fitted exactly, so its residual says nothing of its error.
+    """
+    variances, axes = np.linalg.eigh(cov)
+    typical = np.median(variances)
+    blind = axes[:, np.abs(variances) < _BLIND * typical]
+    return cov + typical * blind @ blind.T
 
 
 def _for_testing(problem: Problem, coef: Floats, cov: Floats) -> Floats:

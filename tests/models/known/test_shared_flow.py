@@ -198,3 +198,13 @@ def test_what_makes_no_sense_is_refused(noisy):
     rng = np.random.default_rng(0)
     with pytest.raises(EstimationError, match="too many for 40 rows"):
         SIMEX(rng.normal(size=40), rng.normal(size=(40, 60)), Known({"x1": 0.1})).fit()
+
+
+@pytest.mark.parametrize("model", [SIMEX, OrthogonalQuantile])
+def test_a_level_with_one_row_neither_stops_selection_nor_wins_it(model):
+    rng = np.random.default_rng(0)
+    true, exact, error, noise = rng.normal(size=(4, 300))
+    data = {"x": true + error / 2, "a": exact, "y": true + exact + noise}
+    data["g"] = ["lone", *rng.choice(["p", "q"], 299)]
+    results = model.from_formula("y ~ x + a + g", data, Known(var={"x": 0.25})).fit()
+    assert results.selected == ["x", "a"]

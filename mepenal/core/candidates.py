@@ -53,6 +53,11 @@ class Candidates:
             refits = walk.loss.refit(walk.supports[levels], walk.fits.coefs[levels])
             self.fits = Fits.stack([self.fits, refits], walk.loss.basis.width) if first else refits
 
+    def finish(self) -> None:
+        """Follow the path as far as a candidate can be chosen; under ridge, to its end."""
+        walk = self.walk
+        self.advance(self.most_columns if walk.shrinkage.shape > 0 else walk.loss.basis.width)
+
     @property
     def deviances(self) -> Floats:
         """Each level's deviance; NaN if its candidate is too large or did not converge."""

@@ -81,7 +81,7 @@ def levels_to_validate(candidates: Candidates, shortcut: bool) -> Iterator[float
             if candidates.deviances[-1] - least < noise * (left - _MARGIN * np.sqrt(2 * left)):
                 yield noise * np.sqrt(2 * left) / loss.nobs
                 break
-    candidates.advance(candidates.most_columns if selects else width)
+    candidates.finish()
     yield 0.0
 
 
@@ -93,17 +93,15 @@ def held_out_errors(
     for fold in folds:
         walk = start(fold.loss)
         walk.alphas = walk.alphas[:n_levels]
-        error = np.full(n_levels, np.nan)
-        error[: len(walk.alphas)] = _fold_errors(fold, walk, refit)
-        errors.append(error)
+        errors.append(_fold_errors(fold, walk, refit, n_levels))
         weights.append(fold.weight)
     shares, table = np.array(weights) / sum(weights), np.array(errors)
     mean = shares @ table
     return mean, np.sqrt(shares @ (table - mean) ** 2 / (len(shares) - 1))
 
 
-def _fold_errors(fold: Fold, walk: Walk, refit: bool) -> Floats:
-    errors, most = np.full(len(walk.alphas), np.nan), fold.loss.nobs - 2
+def _fold_errors(fold: Fold, walk: Walk, refit: bool, n_levels: int) -> Floats:
+    errors, most = np.full(n_levels, np.nan), fold.loss.nobs - 2
     by_support = fold.support_error is not None
     candidates = Candidates(walk, refit and not by_support, most)
     candidates.advance(most if refit or by_support else fold.loss.basis.width)

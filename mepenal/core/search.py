@@ -110,10 +110,9 @@ class Search:
             effect = float(ladder.effects.mean()) if ladder and len(ladder.effects) else 1.0
         elif adjusts and candidates.refit and extends and loss.concentrated:
             # Under such curvature every penalty acts as the lasso, whose path can miss the model.
-            support = np.ones(loss.basis.width, dtype=bool)
-            ladder = climb(loss, loss.full_fit, support, self.criterion, self.setting, effect)
+            ladder = self._full_ladder(effect)
         if options.full_path:
-            self._advance_fully()
+            candidates.finish()
         if ladder is not None and candidates.refit:
             choice = self._best_rung(ladder, effect)
         else:
@@ -132,15 +131,11 @@ class Search:
         sizes = self.candidates.sizes if sizes is None else sizes
         return self.criterion.value(deviances, sizes - self.setting.intercept, effect, self.setting)
 
-    def _advance_fully(self) -> None:
-        selects = self.walk.shrinkage.shape > 0
-        self.candidates.advance(self.candidates.most_columns if selects else self.loss.basis.width)
-
     def _advance(self, effect: float, patience: int | None) -> Floats:
         """Follow the path while a better model may come, and return the criterion along it."""
         candidates, walk, most = self.candidates, self.walk, self.n_free + _FIRST_STRETCH
         if walk.shrinkage.shape == 0 or (self.many and patience is None):
-            self._advance_fully()
+            candidates.finish()
         while True:
             candidates.advance(min(most, candidates.most_columns))
             values = self._values(candidates.deviances, effect)
@@ -168,15 +163,18 @@ class Search:
             return walk.sizes[level] == walk.sizes[-1]
         return self._largest_hopeful(values, effect) > walk.sizes[-1]
 
+    def _full_ladder(self, effect: float | None = None) -> Ladder:
+        support = np.ones(self.loss.basis.width, dtype=bool)
+        return climb(self.loss, self.loss.full_fit, support, self.criterion, self.setting, effect)
+
     def _ladder(self, extends: bool) -> Ladder | None:
         """Order the terms of the largest sound support: all of them, where the rows allow."""
         candidates, loss, walk = self.candidates, self.loss, self.walk
         if not self.many and extends and loss.full_fit.converged[0]:
-            support = np.ones(loss.basis.width, dtype=bool)
-            return climb(loss, loss.full_fit, support, self.criterion, self.setting)
-        self._advance_fully()
+            return self._full_ladder()
+        candidates.finish()
         while extends and len(walk) and walk.sizes[-1] < candidates.most_columns and walk.extend():
-            self._advance_fully()
+            candidates.finish()
         sound = (~np.isnan(candidates.deviances)).nonzero()[0]
         if not len(sound):
             return None

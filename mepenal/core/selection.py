@@ -97,7 +97,7 @@ def select(
         choice, label = _only_choice(candidates), None
     else:
         if many:
-            most = min(most, n_free + int(loss.nobs / math.log(loss.nobs)))
+            most = min(most, _size_cap(walk))
             notes.append(Note(_many_columns_note(loss, most - n_free, criterion)))
         candidates, label = Candidates(walk, options.refit, most), str(criterion)
         if isinstance(criterion, CV):
@@ -111,6 +111,12 @@ def select(
     if options.full_path:
         selection.path = _whole_path(walk, choice, options)
     return selection
+
+
+def _size_cap(walk: Walk) -> int:
+    """Return the most columns that a model may have among many: the free ones and n / log n."""
+    nobs = walk.loss.nobs
+    return int(walk.blocks.free.sum()) + int(nobs / math.log(nobs))
 
 
 def _usual(many: bool) -> InformationCriterion:
@@ -133,8 +139,7 @@ def _pilot(loss: Loss, options: Options) -> Floats:
     if not has_many_columns(loss.basis) and loss.full_fit.converged[0]:
         return loss.full_fit.coefs[0]
     walk = _start(loss, replace(options, penalty=Lasso()), None, PRECISE)
-    n_free = int(walk.blocks.free.sum())
-    walk.advance(n_free + int(loss.nobs / math.log(loss.nobs)))
+    walk.advance(_size_cap(walk))
     sound = walk.fits.converged.nonzero()[0]
     return walk.fits.coefs[sound[-1]] if len(sound) else walk.null.coefs[0]
 

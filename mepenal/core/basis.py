@@ -13,7 +13,6 @@ from mepenal.core.first_stage import FirstStage
 from mepenal.core.linalg import occupied, orthonormalize
 from mepenal.core.sample import Sample
 from mepenal.core.table import Table
-from mepenal.core.terms import Terms
 
 _TILE_ROWS = 1024
 
@@ -66,10 +65,16 @@ class Basis:
     @classmethod
     def orthonormal(cls, sample: Sample, columns: Ints, stage: FirstStage | None = None) -> Basis:
         """Return orthonormal coordinates for some columns, none of them penalised."""
-        width = len(columns)
-        blocks = Blocks(columns, Terms((), np.arange(width + 1)), np.zeros(width), [])
         _, upper = orthonormalize(stand_in_columns(sample, columns, stage))
-        return cls(sample, blocks, stage, np.zeros(width), [_Patch(slice(None), columns, upper)])
+        return cls.dense(sample, Blocks.single(columns), stage, columns, upper)
+
+    @classmethod
+    def dense(
+        cls, sample: Sample, blocks: Blocks, stage: FirstStage | None, sources: Ints, matrix: Floats
+    ) -> Basis:
+        """Return the coordinates whose values are those of some columns, times a matrix."""
+        patch = _Patch(slice(None), sources, matrix)
+        return cls(sample, blocks, stage, np.zeros(matrix.shape[1]), [patch])
 
     @property
     def width(self) -> int:
@@ -93,10 +98,11 @@ class Basis:
         right = right[singular > 1e-7 * singular[0]] * scale
         coefs = np.zeros((len(free) + len(right), self.width))
         coefs[np.arange(len(free)), free], coefs[len(free) :, shrunk] = 1.0, right
-        width, weights = len(coefs), np.repeat([0.0, 1.0], [len(free), len(right)])
-        components = Blocks(blocks.columns[:width], Terms((), np.arange(width + 1)), weights, [])
-        patch = _Patch(slice(None), blocks.columns, self.params(coefs)[:, blocks.columns].T)
-        return Basis(self.sample, components, self.stage, np.zeros(width), [patch], blocks.columns)
+        weights = np.repeat([0.0, 1.0], [len(free), len(right)])
+        components = Blocks.single(blocks.columns[: len(coefs)], weights)
+        matrix = self.params(coefs)[:, blocks.columns].T
+        rotated = Basis.dense(self.sample, components, self.stage, blocks.columns, matrix)
+        return replace(rotated, covers=blocks.columns)
 
     def narrowed(self, coordinates: Ints, outcome: int) -> tuple[Basis, Ints]:
         """Return some coordinates over just the sample's columns that they and an outcome need."""
@@ -109,18 +115,18 @@ class Basis:
         sample, matrix = self.sample.narrowed(columns), np.zeros((len(columns), width))
         own = columns.searchsorted(own)
         matrix[own, np.arange(width)], matrix[:, mixed] = scale, params[:, columns].T
-        blocks = Blocks(own, Terms((), np.arange(width + 1)), np.zeros(width), [])
-        patch = _Patch(slice(None), np.arange(len(columns)), matrix)
         stage = None if stage is None else stage.narrowed(sample, columns)
-        return Basis(sample, blocks, stage, np.zeros(width), [patch]), columns
+        return Basis.dense(
+            sample, Blocks.single(own), stage, np.arange(len(columns)), matrix
+        ), columns
 
     def params(self, coefs: Floats) -> Floats:
         """Convert coordinates to coefficients on the sample's shifted columns."""
-        params = np.zeros((*coefs.shape[:-1], self.sample.width))
-        params[..., self.blocks.columns] = coefs * self.scale
+        params = np.zeros((self.sample.width, *coefs.shape[:-1]))
+        params[self.blocks.columns] = (coefs * self.scale).T
         for coordinates, sources, matrix in self.patches:
-            params[..., sources] += coefs[..., coordinates] @ matrix.T
-        return params
+            params[sources] += matrix @ coefs.T[coordinates]
+        return params.T
 
     def coordinates(self, params: Floats) -> Floats:
         """Invert `params`, where there are as many coordinates as columns."""
@@ -158,6 +164,13 @@ class Basis:
         for coordinates, sources, matrix in self.patches:
             result[..., coordinates] = values[..., sources] @ matrix
         return result
+
+    def products(self) -> Floats:
+        """Return the mean products of the coordinates."""
+        if self.sample.gram is None:
+            values = self.standardize(self.sample.root)
+            return values.T @ values
+        return np.ascontiguousarray(self.standardize(self.standardize(self.sample.gram.T).T).T)
 
     def matrix(self, table: Table | None = None) -> Floats:
         """Return the standardised values of the sample's own rows, or of others like them."""
@@ -197,5 +210,5 @@ def stand_in_columns(sample: Sample, columns: Ints, stage: FirstStage | None) ->
     values = sample.root[:, columns]
     if stage is not None:
         here, there = (columns[:, None] == stage.columns).nonzero()
-        values[:, here] = sample.values(stage.fitted[:, there])
+        values[:, here] = stage.values[:, there]
     return values

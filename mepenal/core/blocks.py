@@ -46,7 +46,7 @@ class Blocks:
         for term in options.keep:
             weights[term] = 0.0
         if not (parents or options.term_groups) and len(terms) == terms.bounds[-1]:
-            return cls(columns, Terms((), np.arange(len(columns) + 1)), weights[columns], [])
+            return cls.single(columns, weights[columns])
         leader = np.arange(len(terms))
         for group in options.term_groups:
             leader[list(group)], weights[list(group)] = min(group), weights[list(group)].min()
@@ -64,6 +64,12 @@ class Blocks:
             blocks = Terms((), bounds, _block_parents(products, blocks.of_column))
             weights[blocks.with_parents(weights == 0)] = 0.0
         return cls(columns, blocks, weights, products)
+
+    @classmethod
+    def single(cls, columns: Ints, weights: Floats | None = None) -> Blocks:
+        """Make each column a block; by default they are all free."""
+        weights = np.zeros(len(columns)) if weights is None else weights
+        return cls(columns, Terms((), np.arange(len(columns) + 1)), weights, [])
 
     @cached_property
     def free(self) -> Flags:
@@ -87,8 +93,7 @@ class Blocks:
 
     def supports(self, coefs: Floats) -> Flags:
         """Mark the coordinates of the non-zero blocks, their parents and the free blocks."""
-        chosen = (coefs if self.all_single else self.norms(coefs)) != 0
-        chosen |= self.weights == 0
+        chosen = np.logical_or(coefs if self.all_single else self.norms(coefs), self.weights == 0)
         return self.spread_over(self.terms.with_parents(chosen) if self.products else chosen)
 
 

@@ -112,9 +112,14 @@ class FirstStage:
         return self.sample.unit(self.columns) - self.fitted
 
     @cached_property
+    def values(self) -> Floats:
+        """The stand-in rows of the fitted columns."""
+        return self.sample.values(self.fitted)
+
+    @cached_property
     def spread(self) -> Floats:
         """The spread of each fitted column."""
-        return np.sqrt(squared_norms(self.sample.values(self.fitted)))
+        return np.sqrt(squared_norms(self.values))
 
     @property
     def params(self) -> Floats:
@@ -143,4 +148,4 @@ class FirstStage:
 
     def substitute(self, combinations: Floats) -> Floats:
         """Put the fits in place of the measured columns, in combinations of the regressors."""
-        return combinations - self.residuals @ combinations[self.columns]
+        return combinations - self.residuals.dot(combinations.take(self.columns, axis=0))

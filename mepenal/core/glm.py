@@ -82,8 +82,7 @@ class GLMLoss(SmoothLoss):
         assert isinstance(point, GLMPoint)
         if len(coordinates) < self.basis.width or point.coef[1:].any():
             return point.curvature()
-        columns = self.basis.standardize(self.basis.sample.root)
-        return self.mean(point.rows.curvature) * (columns.T @ columns)
+        return self.mean(point.rows.curvature) * self.basis.products()
 
     def steepness(self, coef: Floats) -> Floats:
         curvature = self.mean(self.family.loss(self.endog, self.predictor(coef)).curvature)

@@ -35,14 +35,10 @@ class Gram:
         """Return the mean products of a basis's columns."""
         if basis.width > len(basis.sample.root):
             return _WideGram(basis)
-        values = basis.standardize(basis.sample.root)
-        matrix = values.T @ values
-        orthonormal = basis.covers is None
-        return (
-            Gram(matrix, np.ones(len(basis.blocks.weights)))
-            if orthonormal
-            else Gram.whole(matrix, basis)
-        )
+        matrix = basis.products()
+        if basis.covers is not None:
+            return Gram.whole(matrix, basis)
+        return Gram(matrix, np.ones(len(basis.blocks.weights)))  # Each block is orthonormal.
 
     def block(self, coordinates: Ints) -> Floats:
         """Return the square part for some coordinates."""

@@ -66,7 +66,7 @@ def _shrink_bridge(code: int, shape: float, level: float, v: float, z: float, no
     return t
 
 
-@compiled
+@inlined
 def _shrink(code: int, shape: float, level: float, v: float, z: float, now: float) -> float:
     """Minimise ``v t^2 / 2 - z t + penalty(t)`` over t >= 0, descending from `now`."""
     if level == 0.0:

@@ -13,13 +13,13 @@ def cholesky(matrix: Floats) -> Floats | None:
     """Return the upper Cholesky factor, or None unless the matrix is positive definite."""
     if not len(matrix):
         return matrix
-    factor, failed = lapack.dpotrf(matrix)
-    return None if failed or not factor[-1, -1] > 0 else factor
+    lower, failed = lapack.dpotrf(matrix.T, True)  # OpenBLAS is quicker at the lower one.
+    return None if failed or not lower[-1, -1] > 0 else lower.T
 
 
 def cholesky_solve(factor: Floats, right: Floats) -> Floats:
     """Solve a system, given the upper Cholesky factor of its matrix."""
-    return lapack.dpotrs(factor, right)[0] if len(factor) else right
+    return lapack.dpotrs(factor.T, right, True)[0] if len(factor) else right
 
 
 def invert_upper(factor: Floats) -> Floats:
@@ -37,8 +37,8 @@ def invert(matrix: Floats) -> Floats | None:
 
 def trace_of_ratio(matrix: Floats, factor: Floats) -> float:
     """Return the trace of ``inv(H) @ matrix``, given the upper Cholesky factor of H."""
-    upper = lapack.dpotri(factor)[0]
-    return 2 * np.einsum("ij,ij", upper, matrix) - upper.diagonal() @ matrix.diagonal()
+    upper = lapack.dpotri(factor.T, True)[0].T
+    return 2 * np.vdot(upper, matrix) - upper.diagonal() @ matrix.diagonal()
 
 
 def orthonormalize(matrix: Floats) -> tuple[Floats, Floats]:

@@ -98,7 +98,7 @@ class Fits(NamedTuple):
     @property
     def runs_off(self) -> Flags:
         """Marks the fits that have no finite minimum."""
-        return np.zeros_like(self.converged) if self.diverging is None else self.diverging
+        return np.zeros(len(self.coefs), bool) if self.diverging is None else self.diverging
 
 
 class VarianceRatios(NamedTuple):
@@ -153,6 +153,11 @@ class Loss:
         return self.refit(np.ones((1, self.basis.width), dtype=bool))
 
     @cached_property
+    def full_factor(self) -> Floats | None:
+        """The upper Cholesky factor of that fit's curvature, if it has one."""
+        return cholesky(self.curvature(np.arange(self.basis.width), self.full_fit.coefs[0]))
+
+    @cached_property
     def design_effect(self) -> float | None:
         """The mean ratio of the score's variance to the curvature; None without a full fit."""
         fit, width, intercept = self.full_fit, self.basis.width, self.basis.sample.intercept
@@ -161,13 +166,11 @@ class Loss:
         covariance = self.score_covariance(fit.coefs[0])
         if covariance is None:
             return 1.0
-        curvature = self.curvature(np.arange(width), fit.coefs[0])
-        factor = cholesky(curvature)
-        if factor is None:
+        if (factor := self.full_factor) is None:
             return None
         trace = trace_of_ratio(covariance, factor)
         if intercept:
-            trace -= covariance[0, 0] / curvature[0, 0]
+            trace -= covariance[0, 0] / factor[0, 0] ** 2
         count = width - intercept
         effect = trace / count * self.nobs / (self.nobs - count)
         if self.profiled:

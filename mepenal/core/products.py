@@ -11,14 +11,14 @@ import numba
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
-from mepenal.core.strided import add_products, cross_products
+from mepenal.core.strided import add_products, cross_products, mirrored
 from mepenal.core.table import Table, ones
 
 # Beyond this many columns a tile outgrows the cache, and BLAS is quicker.
 _MOST_COLUMNS = 320
 # So it is below this many multiplications, as it needs nothing set up.
 _LEAST_WORK = 2**20
-# A tile gets a cache line more than this, so that its columns do not compete for the same ones.
+# A tile of this many rows stays in the second-level cache; narrow ones take twice as many.
 _TILE_ROWS = 256
 # A thread's share: enough multiplications to repay it, and few enough to let Ctrl-C through.
 _CHUNK_WORK = 2**28
@@ -60,13 +60,14 @@ def products(
         ends = np.array([] if factors is None else [width], dtype=np.int64)
     by_row = Table(table.nobs, [ones(table.nobs) if factors is None else factors])
     layout, shift = np.concatenate([table.layout, by_row.layout]), np.append(shift, 0.0)
-    height, chunk = _TILE_ROWS * (1 if size > 100 else 2) + 8, _CHUNK_WORK // (size + 8) ** 2
+    height = _TILE_ROWS * (1 if size > 100 and dtype is np.float64 else 2)
+    chunk = _CHUNK_WORK // (size + 8) ** 2
 
     def add_up(first: int) -> Floats:
         tile, out = _aligned(width + 2, height, np.float64), np.zeros((size + 3, size + 3))
         in_place = not parts and dtype is np.float64
-        scaled = tile[:size] if in_place else _aligned(size, height + 8, dtype)
-        last, work = min(first + chunk, table.nobs), (tile, scaled, tile[-1])
+        scaled = tile[:size] if in_place else _aligned(size, height, dtype)
+        last, work = min(first + chunk, table.nobs), (tile, scaled, tile[-1], height)
         cross_products(layout, shift, first, last, sources, scales, multipliers, ends, *work, out)
         return out
 
@@ -75,8 +76,7 @@ def products(
     else:
         with ThreadPoolExecutor(vars(numba.config)["NUMBA_NUM_THREADS"]) as pool:
             lower = reduce(np.add, pool.map(add_up, range(0, table.nobs, chunk)))
-    lower, order = lower[:size, :size], np.arange(size)
-    return np.where(order[:, None] >= order, lower, lower.T)
+    return mirrored(lower, np.empty((size, size)))
 
 
 def weighted_products(values: Floats, weights: Floats) -> Floats:
@@ -99,6 +99,7 @@ def thin_product(few: Floats, matrix: Floats) -> Floats:
 
 def _aligned(count: int, height: int, dtype: Any) -> Floats:
     """Return work space whose rows start on a cache line."""
+    height += 64 // np.dtype(dtype).itemsize  # So that the rows do not compete for the same lines.
     size = count * height * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, dtype=np.uint8)
     return np.ndarray((count, height), dtype, raw, -raw.__array_interface__["data"][0] % 64)

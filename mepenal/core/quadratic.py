@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from mepenal.core import kernel
@@ -96,25 +98,30 @@ class Quadratic(Loss):
         return Fits.stack(parts, len(start))
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
-        coefs, factor = np.zeros(supports.shape), None
-        used = occupied(supports)
-        block, linear = self.gram.block(used), self.linear[used]
-        if len(coefs) == 1 and len(used):
-            factor = cholesky(block)
-        if factor is not None and factor.diagonal().min() > _DISTINCT:
-            coefs[0, used] = cholesky_solve(factor, linear)
-            squares = self.total - coefs @ self.linear
+        if self.gram.matrix is not None:
+            coefs, squares = self._sweep(self.gram.matrix, self.linear, supports)
         else:
-            size = len(used)
-            products = np.empty((size + 1, size + 1))
-            products[:size, :size], products[size, :size], products[size, size] = (
-                block,
-                linear,
-                self.total,
-            )
-            swept, residuals = sweep_fits(products, supports.take(used, axis=1))
-            coefs[:, used], squares = swept[:, 0], residuals[:, 0, 0]
+            used, coefs = occupied(supports), np.zeros(supports.shape)
+            gram, linear = self.gram.block(used), self.linear[used]
+            coefs[:, used], squares = self._sweep(gram, linear, supports[:, used])
         return Fits(coefs, self.deviances(squares), np.isfinite(squares))
+
+    def _sweep(self, gram: Floats, linear: Floats, supports: Flags) -> tuple[Floats, Floats]:
+        coefs, residuals = sweep_fits(gram, linear[None], np.array([[self.total]]), supports)
+        return coefs[:, 0], residuals[:, 0, 0]
+
+    @cached_property
+    def full_factor(self) -> Floats | None:
+        matrix = self.gram.matrix
+        return cholesky(self.gram.block(np.arange(self.basis.width)) if matrix is None else matrix)
+
+    @cached_property
+    def full_fit(self) -> Fits:
+        factor = None if self.gram.matrix is None else self.full_factor
+        if factor is None or factor.diagonal().min() < _DISTINCT:
+            return super().full_fit
+        coefs = cholesky_solve(factor, self.linear)[None]
+        return Fits(coefs, self.deviances(self.total - coefs @ self.linear), np.array([True]))
 
     def deviances(self, squares: Floats) -> Floats:
         """Convert twice the mean loss to a deviance."""

@@ -45,6 +45,8 @@ class Sample:
     root : ndarray
         ``root.T @ root`` is the weighted mean of the products of the shifted columns. It is
         triangular when rows outnumber columns.
+    gram : ndarray or None
+        That mean itself, where it keeps enough digits.
     """
 
     rows: Rows
@@ -52,14 +54,15 @@ class Sample:
     intercept: bool
     shift: Floats
     root: Floats
+    gram: Floats | None = None
 
     @classmethod
     def of(cls, rows: Rows, intercept: bool, nobs: int | None = None) -> Sample:
         """Summarise rows, in one pass if they are well conditioned; `nobs` have a weight."""
         shift, nobs = _rough_centre(rows, intercept), nobs or rows.nobs
         with np.errstate(over="ignore", invalid="ignore"):
-            root = None if rows.width >= nobs else _gram_root(rows.products(shift) / nobs)
-            sample = _centred(rows, nobs, intercept, shift, root)
+            gram = None if rows.width >= nobs else rows.products(shift) / nobs
+            sample = _centred(rows, nobs, intercept, shift, gram)
             if not np.isfinite(sample.spread).all():
                 raise DataError("Some values are too large to square; rescale them below 1e150.")
         return sample
@@ -174,20 +177,17 @@ class Sample:
         test, nobs = self.rows.take(held_out), self.nobs - len(held_out)
         weights = np.ones(self.nobs) if self.rows.weights is None else self.rows.weights.copy()
         weights[held_out] = 0.0
-        total, root = weights.sum(), None
-        if self.well_conditioned and nobs > self.width:
-            gram = (self._products - test.products(self.shift)) / total
-            root = _gram_root(gram, self.spread**2)
+        total, gram = weights.sum(), None
+        if self.gram is not None and nobs > self.width:
+            gram = test.products(self.shift)
+            gram *= -1 / total
+            gram += self.gram * (self.nobs / total)
         train = replace(self.rows, weights=weights * (nobs / total))
-        sample = _centred(train, nobs, self.intercept, self.shift, root)
+        sample = _centred(train, nobs, self.intercept, self.shift, gram, self.spread**2)
         # Of a column that varies only in the held-out rows, rounding error is all that is left.
         constant = sample.spread < 100 * _ROUNDING_SHARE * self.spread
         sample.root[:, constant] = sample.spread[constant] = 0.0
         return sample, test
-
-    @cached_property
-    def _products(self) -> Floats:
-        return self.root.T @ self.root * self.nobs
 
 
 def _rough_centre(rows: Rows, intercept: bool) -> Floats:
@@ -207,15 +207,6 @@ def _weighted(tile: Tile) -> Floats:
     return values
 
 
-def _gram_root(gram: Floats, scale: Floats | None = None) -> Floats | None:
-    """Factor a Gram matrix, unless that would lose too many digits."""
-    root = cholesky(gram)
-    scale = gram.diagonal() if scale is None else scale
-    if root is None or not (root.diagonal() ** 2 > _GRAM_SHARE**2 * scale).all():
-        return None
-    return root
-
-
 class _Stack:
     """Rows that are replaced by their QR factor whenever they outnumber the columns."""
 
@@ -227,18 +218,32 @@ class _Stack:
         return _Stack(np.concatenate([self.values, other.values]))
 
 
-def _centred(rows: Rows, nobs: int, intercept: bool, shift: Floats, root: Floats | None) -> Sample:
-    """Move the shift to the means, first taking the root from the rows if there is none."""
-    scale = 1.0
-    if root is None:
-        root, scale = (
-            rows.reduce(lambda tile: _Stack(_weighted(tile)), None, shift).values,
-            nobs**-0.5,
-        )
+def _centred(
+    rows: Rows,
+    nobs: int,
+    intercept: bool,
+    shift: Floats,
+    gram: Floats | None,
+    scale: Floats | None = None,
+) -> Sample:
+    """Move the shift to the means. The root comes from the rows unless `gram` is sound.
+
+    `scale` holds the squares against which its rounding error counts, if not its own.
+    """
+    if gram is not None and (root := cholesky(gram)) is not None:
+        scale = gram.diagonal() if scale is None else scale
+        if (root.diagonal() ** 2 > _GRAM_SHARE**2 * scale).all():
+            if intercept:  # The factor's first step has centred the rest.
+                means = root[0].copy()
+                means[0] = root[0, 1:] = gram[0, 1:] = gram[1:, 0] = 0.0
+                gram = blas.dger(-1.0, means, means, a=gram.T, overwrite_a=True).T
+                shift = shift + means / root[0, 0]
+            return Sample(rows, nobs, intercept, shift, np.asfortranarray(root), gram)
+    root, unit = rows.reduce(lambda tile: _Stack(_weighted(tile)), None, shift).values, nobs**-0.5
     if not intercept:
-        return Sample(rows, nobs, intercept, shift, root * scale)
+        return Sample(rows, nobs, intercept, shift, root * unit)
     ones = root[:, :1].copy()
     centre = shift + ones[:, 0] @ root / squared_norms(ones)
     centre[0] = 0.0
-    root = blas.dgemm(-scale, ones, (centre - shift)[None], scale, root, overwrite_c=True)
+    root = blas.dgemm(-unit, ones, (centre - shift)[None], unit, root, overwrite_c=True)
     return Sample(rows, nobs, intercept, centre, root)

@@ -41,12 +41,43 @@ def _prefetch(context: Any, address: Any) -> Any:
 
 
 @compiled
-def gather(layout: Ints, first: int, count: int, shift: Floats, out: Floats) -> None:
-    """Copy `count` rows from `first` on, less `shift`; each column fills a row of `out`."""
-    strip = max(count, 1)
+def by_column(blocks: Ints, layout: Ints) -> None:
+    """Fill a layout from each block's address, its two strides and its width."""
+    column = 0
+    for b in range(len(blocks)):
+        for j in range(blocks[b, 3]):
+            layout[column, 0], layout[column, 1] = blocks[b, 0] + j * blocks[b, 2], blocks[b, 1]
+            column += 1
+
+
+@inlined
+def _strip(layout: Ints, count: int) -> int:
+    """Return how many of `count` rows to copy at a time."""
     for j in range(len(layout)):
         if abs(layout[j, 1]) > 8:
-            strip = _STRIP
+            return _STRIP
+    return max(count, 1)
+
+
+@compiled
+def pick(layout: Ints, nobs: int, rows: Ints, out: Floats) -> None:
+    """Copy the rows at some positions; each column fills a row of `out`."""
+    for row in rows:
+        if not 0 <= row < nobs:
+            raise IndexError("A position lies outside the rows.")
+    strip = _strip(layout, len(rows))
+    for start in range(0, len(rows), strip):
+        part = rows[start : start + strip]
+        for j in range(len(layout)):
+            address, step, target = layout[j, 0], layout[j, 1], out[j, start:]
+            for i in range(len(part)):
+                target[i] = _pointer(address + part[i] * step)[0]
+
+
+@compiled
+def gather(layout: Ints, first: int, count: int, shift: Floats, out: Floats) -> None:
+    """Copy `count` rows from `first` on, less `shift`; each column fills a row of `out`."""
+    strip = _strip(layout, count)
     for start in range(0, count, strip):
         height = min(strip, count - start)
         for j in range(len(layout)):
@@ -122,14 +153,15 @@ def cross_products(
     tile: Floats,
     scaled: Floats,
     factor: Floats,
+    height: int,
     out: Floats,
 ) -> None:
     """Add to `out` the cross-products of some rows; see `mepenal.core.products`.
 
     The last column of `layout` multiplies each row, and that of `multipliers` is a constant.
-    `tile`, `scaled` and `factor` are work space.
+    `tile`, `scaled` and `factor` are work space for `height` rows.
     """
-    height, width = tile.shape[1], len(shift) - 1
+    width = len(shift) - 1
     for start in range(first, last, height):
         count = min(height, last - start)
         gather(layout, start, count, shift, tile)
@@ -149,3 +181,12 @@ def cross_products(
                     scaled[c, i] = tile[source, i] * scale * factor[i]
             begin = ends[m]
         add_products(scaled, scaled, count, True, out, layout, start + height)
+
+
+@compiled
+def mirrored(lower: Floats, out: Floats) -> Floats:
+    """Fill a symmetric matrix from the lower triangle of one that is at least as large."""
+    for i in range(len(out)):
+        for j in range(i + 1):
+            out[i, j] = out[j, i] = lower[i, j]
+    return out

@@ -9,16 +9,18 @@ from mepenal.core.compiled import compiled
 _COLLINEAR = 1e-11
 
 
-def sweep_fits(products: Floats, supports: Flags) -> tuple[Floats, Floats]:
+def sweep_fits(
+    gram: Floats, crosses: Floats, totals: Floats, supports: Flags
+) -> tuple[Floats, Floats]:
     """Regress some targets on each of several sets of predictors.
 
-    Each column that enters or leaves between one set and the next costs one pass over
-    `products`. A predictor that adds nothing to the others gets a zero.
+    Each column that enters or leaves between one set and the next costs one pass over the
+    products of those that are ever used. A predictor that adds nothing to the others gets a zero.
 
     Parameters
     ----------
-    products : ndarray
-        The cross-products of the predictors and then the targets. It is overwritten.
+    gram, crosses, totals : ndarray
+        The products of the predictors, of the targets (rows) with them, and of the targets.
     supports : ndarray
         One row a set, one column a predictor.
 
@@ -29,14 +31,11 @@ def sweep_fits(products: Floats, supports: Flags) -> tuple[Floats, Floats]:
     residuals : ndarray
         By set, the cross-products of the targets' residuals.
     """
-    count, width = supports.shape
-    n_targets = len(products) - width
-    coefs, residuals = np.zeros((count, n_targets, width)), np.empty((count, n_targets, n_targets))
-    floors, inside = _COLLINEAR * products.diagonal(), np.zeros(width, dtype=bool)
-    products, supports = np.ascontiguousarray(products), np.ascontiguousarray(supports)
-    done = 0
+    count, done = len(supports), 0
+    coefs, residuals = np.zeros((count, *crosses.shape)), np.empty((count, *totals.shape))
+    given = [np.ascontiguousarray(array) for array in (gram, crosses, totals, supports)]
     while done < count:  # The compiled loop pauses now and then, so that Ctrl-C is heard.
-        done = _sweep_through(products, supports, floors, inside, done, coefs, residuals)
+        done = _sweep_through(*given, done, coefs, residuals)
     return coefs, residuals
 
 
@@ -57,30 +56,41 @@ def _sweep(products: Floats, k: int, sign: float, line: Floats) -> None:
 
 @compiled
 def _sweep_through(
-    products: Floats,
+    gram: Floats,
+    crosses: Floats,
+    totals: Floats,
     supports: Flags,
-    floors: Floats,
-    inside: Flags,
     first: int,
     coefs: Floats,
     residuals: Floats,
 ) -> int:
-    size, width = len(products), len(inside)
-    line, work = np.empty(size), 0.0
+    used, inside, width = np.empty(len(gram), np.int64), np.zeros(len(gram), np.int64), 0
+    for k in range(len(gram)):
+        for s in range(first, len(supports)):
+            if supports[s, k]:
+                used[width], width = k, width + 1
+                break
+    size, work = width + len(totals), 0.0
+    products, line = np.empty((size, size)), np.empty(size)
+    for i in range(size):
+        for j in range(min(i + 1, width)):
+            products[i, j] = gram[used[i], used[j]] if i < width else crosses[i - width, used[j]]
+        for j in range(width, i + 1):
+            products[i, j] = totals[i - width, j - width]
     for s in range(first, len(supports)):
-        for entering in (False, True):
+        for entering in range(2):
             for k in range(width):
-                due = supports[s, k] == entering and inside[k] != entering
-                if due and (not entering or products[k, k] > floors[k]):
+                due = supports[s, used[k]] == entering and inside[k] != entering
+                if due and (not entering or products[k, k] > _COLLINEAR * gram[used[k], used[k]]):
                     _sweep(products, k, 1.0 if entering else -1.0, line)
                     inside[k] = entering
-                    work += size * size
-        for t in range(size - width):
+                    work += size * size * (s > first)
+        for t in range(len(totals)):
             for k in range(width):
                 if inside[k]:
-                    coefs[s, t, k] = products[width + t, k]
+                    coefs[s, t, used[k]] = products[width + t, k]
             for u in range(t + 1):
                 residuals[s, t, u] = residuals[s, u, t] = products[width + t, width + u]
-        if work > 1e9:
+        if work > max(1e9, 2.0 * size**3):  # Resuming sweeps every column in again.
             return s + 1
     return len(supports)

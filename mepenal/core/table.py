@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Flags, Floats, Ints
-from mepenal.core.strided import gather
+from mepenal.core.strided import by_column, gather, pick
 
 _WATCHED_SIZE = 2**16
 
@@ -39,13 +39,8 @@ class Table:
     def layout(self) -> Ints:
         """Each column's first address and its step between rows, in bytes."""
         layout = np.empty((self.width, 2), dtype=np.int64)
-        start = 0
-        for block in self.blocks:
-            stop = start + block.shape[1]
-            layout[start:stop] = block.__array_interface__["data"][0], block.strides[0]
-            if stop > start + 1:
-                layout[start:stop, 0] += np.arange(stop - start) * block.strides[1]
-            start = stop
+        facts = [(block.ctypes.data, *block.strides, block.shape[1]) for block in self.blocks]
+        by_column(np.array(facts, dtype=np.int64).reshape(-1, 4), layout)
         return layout
 
     def take(
@@ -74,8 +69,10 @@ class Table:
 
     def rows(self, index: Ints | Flags) -> Table:
         """Copy the rows at some positions, or under a mask."""
-        nobs = int(index.sum()) if index.dtype == bool else len(index)
-        return Table(nobs, [block[index] for block in self.blocks])
+        index = index.nonzero()[0] if index.dtype == bool else index
+        out = np.empty((self.width, len(index)))
+        pick(self.layout, self.nobs, index, out)
+        return Table(len(index), [out.T])
 
     def dot(self, coef: Floats) -> Floats:
         """Multiply by a vector of coefficients."""

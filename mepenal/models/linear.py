@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from mepenal.core.arrays import Flags, Floats, Ints
-from mepenal.core.basis import Basis
+from mepenal.core.basis import Basis, stand_in_columns
+from mepenal.core.blocks import Blocks
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate
 from mepenal.core.first_stage import FirstStage
@@ -18,7 +19,7 @@ from mepenal.core.least_squares import (
     linear_meat,
     residual_combinations,
 )
-from mepenal.core.linalg import occupied
+from mepenal.core.linalg import occupied, orthonormalize
 from mepenal.core.rows import Rows, Tile
 from mepenal.core.selection import Selection
 from mepenal.models.covariance import TOO_DENSE, covariance
@@ -38,15 +39,14 @@ def linear_estimate(
     penalised = selection if selection is not None and not options.refit else None
     if penalised is not None and not regression.can_cover(penalised):
         return regression.report(selection, columns, penalised.params, None, [TOO_DENSE])
-    basis, directions = Basis.orthonormal(sample, columns, stage), np.eye(len(columns))
+    span, upper = orthonormalize(stand_in_columns(sample, columns, stage))
+    params = np.zeros(sample.width) if penalised is None else penalised.params
     if penalised is None:
-        params = basis.params(
-            sample.root[:, outcome] @ sample.values(basis.combinations(directions))
-        )
-    else:
-        params = penalised.params
+        params[columns] = upper @ (sample.root[:, outcome] @ span)
     if not options.covariance:
         return regression.report(selection, columns, params, None)
+    basis = Basis.dense(sample, Blocks.single(columns), stage, columns, upper)
+    directions = np.eye(len(columns))
     equations = linear_equations(basis, outcome, directions, params[:, None])
     meat = linear_meat(basis, equations, robust=options.cov_type != "nonrobust")
     penalty = None if penalised is None else penalised.curvature

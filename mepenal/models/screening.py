@@ -82,13 +82,11 @@ def _worth_searching(losses: list[LeastSquares]) -> list[LeastSquares]:
     blocks, gram, nobs = losses[0].basis.blocks, losses[0].gram.matrix, losses[0].nobs
     if gram is None or np.count_nonzero(blocks.weights) > _FEW_BLOCKS:
         return losses
-    width, each = len(gram), blocks.spread_over(np.eye(len(blocks.weights), dtype=bool))
-    supports = np.concatenate([each, np.ones((1, width), bool), blocks.free[None]]) | blocks.free
-    products = np.zeros((width + len(losses), width + len(losses)))
-    products[:width, :width] = gram
-    for row, loss in enumerate(losses, width):
-        products[row, :width], products[row, row] = loss.linear, loss.total
-    squares = sweep_fits(products, supports)[1].diagonal(axis1=1, axis2=2)
+    each = blocks.spread_over(np.eye(len(blocks.weights), dtype=bool))
+    supports = np.concatenate([each, [~blocks.free, blocks.free]]) | blocks.free
+    crosses = np.array([loss.linear for loss in losses])
+    totals = np.diag([loss.total for loss in losses])
+    squares = sweep_fits(gram, crosses, totals, supports)[1].diagonal(axis1=1, axis2=2)
     shares = nobs ** (-1 / nobs)  # Of the residual sum of squares, after a gain of log n.
     hopeful = (squares[:-2].min(axis=0) < shares * squares[-1]) | (
         squares[-2] < shares**2 * squares[-1]

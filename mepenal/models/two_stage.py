@@ -110,7 +110,9 @@ def _refit_residuals(regression: Regression, basis: Basis, kept: Ints, supports:
     used = np.concatenate([exact, targets])
     scale = sample.spread[used] + 1e-300
     values = sample.root[:, used] / scale
-    coefs, residuals = sweep_fits(values.T @ values, sets[:, exact])
+    products, swept, rest = values.T @ values, slice(len(exact)), slice(len(exact), None)
+    parts = products[swept, swept], products[rest, swept], products[rest, rest]
+    coefs, residuals = sweep_fits(*parts, sets[:, exact])
 
     # With the exact columns swept out, all that remains is small.
     ridge = 1e-12 * np.eye(count)

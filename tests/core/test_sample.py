@@ -76,7 +76,8 @@ def test_root_holds_the_weighted_covariance_with_and_without_a_fold(nobs, width)
 def test_sweeping_in_and_out_gives_each_regression():
     rng = np.random.default_rng(0)
     values, supports = rng.normal(size=(50, 10)), rng.random((12, 8)) < 0.5
-    coefs, residuals = sweep_fits(values.T @ values, supports)
+    gram = values.T @ values
+    coefs, residuals = sweep_fits(gram[:8, :8], gram[8:, :8], gram[8:, 8:], supports)
     for support, coef, squares in zip(supports, coefs, residuals, strict=True):
         fit = np.linalg.lstsq(values[:, :8][:, support], values[:, 8:], rcond=None)[0]
         errors = values[:, 8:] - values[:, :8][:, support] @ fit

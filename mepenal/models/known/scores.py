@@ -10,12 +10,13 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
 from mepenal.core.products import weighted_products
+from mepenal.core.roots import Evaluation
 from mepenal.core.sandwich import Meat, sandwich
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.loadings import Loadings
 from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.roots import Evaluation, follow_root
+from mepenal.models.known.roots import follow_root
 
 NO_SCATTER = (
     "The measurement error accounts for all the scatter about the line, and leaves none for the "
@@ -24,9 +25,9 @@ NO_SCATTER = (
 
 
 class Scores(NamedTuple):
-    """Equations whose row i is ``residual[i] * exog[i] + G_i' pull[i]``, and their Jacobian.
+    """Equations whose row i is ``residual[i] * exog[i] + G_i' pull[i]``.
 
-    Where the model gives their variance, `variance` returns its sum.
+    `jacobian` returns minus their derivative, and `variance` their variance if the model gives it.
     """
 
     residual: Floats
@@ -52,10 +53,10 @@ def corrected_score(problem: Problem, loadings: Loadings, coef: Floats) -> Score
         weights, tilt = problem.weights * term, loadings.back(gradient)
         rooted = (problem.exog - sign * tilt) * np.sqrt(weights)[:, None]
         entries, outer = size.cumulant_curvature(slopes)
-        total = loadings.total(weights, entries) - rooted.T @ rooted
+        total = rooted.T @ rooted - loadings.total(weights, entries)
         if outer is not None:
             tilt = np.broadcast_to(tilt, rooted.shape)
-            total += (tilt.T * (weights * outer)) @ tilt
+            total -= (tilt.T * (weights * outer)) @ tilt
         return total
 
     return Scores(residual, term[:, None] * gradient, jacobian)
@@ -77,7 +78,7 @@ def conditional_score(problem: Problem, loadings: Loadings, coef: Floats) -> Sco
         left, right = pieces * y, pieces * (2 * y - 1)
         total = rooted.T @ rooted + (right @ rooted).T @ matrix
         total += matrix.T @ (left @ rooted + (left @ right.T) @ matrix)
-        return loadings.total(problem.weights * residual * y) - total
+        return total - loadings.total(problem.weights * residual * y)
 
     def variance() -> Floats:
         given = problem.exog + loadings.back(y[:, None] * shift)
@@ -149,7 +150,7 @@ def solve_gaussian_conditional(problem: Problem) -> Solution:
 
     def evaluate(share: float, params: Floats) -> Evaluation:
         scaled = loadings.at(share * loadings.size.params)
-        return total(scaled, params), lambda: differences(lambda at: total(scaled, at), params)
+        return total(scaled, params), lambda: -differences(lambda at: total(scaled, at), params)
 
     naive = problem.naive / unit
     spread = np.log(weights @ (y / unit - exog @ naive) ** 2 / len(y))

@@ -8,9 +8,10 @@ import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.crossvalidation import folds_of
+from mepenal.core.roots import Evaluation
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.roots import Evaluation, follow_root
+from mepenal.models.known.roots import follow_root
 from mepenal.models.known.size import ErrorSize
 
 #: Log densities that may be posited for the true value given the exact columns, standardised.
@@ -91,7 +92,7 @@ def solve_semiparametric(problem: Problem) -> Solution:
 
         def derivative(direction: Floats | float, step: float) -> Floats:
             moved = _multipliers(problem, grid, scaled, eta + step * direction)
-            return rows(moved - base) * (weights / step)[:, None]
+            return rows(base - moved) * (weights / step)[:, None]
 
         def jacobian() -> Floats:
             # The exact columns all move a row's predictors alike, so one difference serves them.

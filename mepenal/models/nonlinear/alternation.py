@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,10 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.averaged import LARGEST_S2, Averaged, average
 from mepenal.core.families import Family
+from mepenal.core.roots import Evaluation, find_root
 from mepenal.models.nonlinear.problem import Linearized, Problem
 
 _MOST_ROUNDS = 100
-_MOST_STEPS = 60
 # In units of the variance of the link's own noise. A predictor with twice that noise's standard
 # deviation already puts most risks below 5% or above 95%.
 _PRIOR_VARIANCE = 4.0
@@ -92,7 +93,10 @@ class Method:
             centre = -problem.offset * problem.weights @ problem.exog / problem.weights.sum()
 
         def root(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
-            return find_root(problem, family, coef, precision, centre, tolerance)
+            equations = partial(_equations, problem, family, precision, centre)
+            # The error after a Newton step is about the square of its length.
+            found = find_root(equations, coef, np.sqrt(tolerance / 100))
+            return found.coef, found.inverse is not None
 
         return self.alternate(start, root, tolerance)
 
@@ -143,40 +147,14 @@ class Method:
         return (2 / max(r + np.hypot(r, 2 * se), 1e-6) - 1) / self.flattening
 
 
-def find_root(
-    problem: Problem,
-    family: Averaged,
-    coef: Floats,
-    precision: Floats,
-    centre: Floats,
-    tolerance: float,
-) -> tuple[Floats, bool]:
-    """Solve the equations for the coefficients by Newton's method; say whether that worked.
+def _equations(
+    problem: Problem, family: Averaged, precision: Floats, centre: Floats, coef: Floats
+) -> Evaluation:
+    """Return the equations for the coefficients, with a normal prior's share."""
+    _, score, curvature = family.loss(problem.y, problem.predictor(coef))
 
-    With projected multipliers they are not the gradient of any loss, so a step is accepted when
-    the next one, from the same Jacobian, is shorter.
-    """
-
-    def equations(at: Floats) -> tuple[Floats, Floats]:
-        _, score, curvature = family.loss(problem.y, problem.predictor(at))
-        return problem.weights * score @ problem.multipliers - precision * (at - centre), curvature
-
-    value, curvature = equations(coef)
-    for _ in range(_MOST_STEPS):
+    def derivative() -> Floats:
         jacobian = problem.multipliers.T * (problem.weights * curvature) @ problem.exog
-        try:
-            inverse = np.linalg.inv(jacobian + np.diag(precision))
-        except np.linalg.LinAlgError:
-            break
-        step = inverse @ value
-        length = float(np.linalg.norm(step))
-        if length**2 < tolerance / 100:
-            return coef + step, True
-        for share in 3 / max(length, 3) * 0.5 ** np.arange(20):
-            value, curvature = equations(coef + share * step)
-            if np.linalg.norm(inverse @ value) < length:
-                break
-        else:
-            break
-        coef = coef + share * step
-    return coef, False
+        return jacobian + np.diag(precision)
+
+    return problem.weights * score @ problem.multipliers - precision * (coef - centre), derivative

@@ -9,10 +9,11 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.families import RowLoss
 from mepenal.core.products import weighted_products
+from mepenal.core.roots import Evaluation
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.laplace.stencil import stencil, step_sizes
 from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.roots import Evaluation, follow_root
+from mepenal.models.known.roots import follow_root
 from mepenal.models.known.size import ErrorSize
 
 
@@ -37,7 +38,7 @@ class ModifiedScore:
         def evaluate(share: float, coef: Floats) -> Evaluation:
             at = size.at(share * size.params)
             total = problem.weights @ self._rows(unit * coef, at)
-            return total, lambda: -unit * self._curvature(unit * coef, at)
+            return total, lambda: unit * self._curvature(unit * coef, at)
 
         start = None if problem.start is None else problem.start / unit
         coef = unit * follow_root(

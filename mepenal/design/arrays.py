@@ -19,6 +19,7 @@ from mepenal.design.encoder import Encoder
 from mepenal.design.frame import Frame
 from mepenal.design.instrumented import check_identified
 from mepenal.design.layout import INTERCEPT
+from mepenal.design.loans import Loans
 from mepenal.design.matrix import Matrix, name_of, numbered, read_matrix
 from mepenal.design.messages import listing, unknown_column
 from mepenal.design.outcome import read_outcome
@@ -70,16 +71,19 @@ def from_arrays(
     if is_partitioned(endog) or is_partitioned(exog):
         raise TypeError("For a Dask DataFrame, use from_formula; or call .compute() first.")
     labels = next((each.index for each in given if isinstance(each, _PANDAS)), None)
-    outcome, outcome_name = read_column(endog, "endog"), name_of(endog) or "y"
+    loans = Loans()
+    outcome, outcome_name = read_column(endog, "endog", loans), name_of(endog) or "y"
     nobs = len(outcome.values)
 
     exog = align(exog, labels, "exog")
     carried: dict[str, Floats] = {}
     if means or extra:
         exog, carried = _set_aside(exog, means or {}, extra)
-    exact = read_matrix(exog, "exog", "x" if mismeasured is None else "z", nobs)
-    measured = read_matrix(align(mismeasured, labels, "mismeasured"), "mismeasured", "x", nobs)
-    excluded = read_matrix(align(instruments, labels, "instruments"), "instruments", "w", nobs)
+    mismeasured = align(mismeasured, labels, "mismeasured")
+    instruments = align(instruments, labels, "instruments")
+    exact = read_matrix(exog, "exog", "x" if mismeasured is None else "z", nobs, loans)
+    measured = read_matrix(mismeasured, "mismeasured", "x", nobs, loans)
+    excluded = read_matrix(instruments, "instruments", "w", nobs, loans)
     matrices = {"mismeasured": measured, "exog": exact, "instruments": excluded}
     if exact.named or measured.named or excluded.named:
         _check_names(matrices)
@@ -95,6 +99,8 @@ def from_arrays(
         for name, mask in matrix.gaps().items():
             gaps[name] = gaps.get(name, False) | mask
     rows, found = select_rows(gaps, per_row, carried, missing, family, index)
+    if rows is not None:
+        loans.release()
     fields = design_fields(found)
     index = fields["index"]
     nobs = len(index)
@@ -124,16 +130,17 @@ def from_arrays(
     return Design(
         endog,
         outcome_name,
-        table.watch(),
+        table,
         names,
         Terms.single(names),
         bool(first),
         roles,
-        Table(nobs, excluded.blocks).watch(),
+        Table(nobs, excluded.blocks),
         excluded.names,
         Terms.single(excluded.names) if excluded.names else NO_TERMS,
         event=event,
         encoder=Encoder(bool(first), regressors, {}, means or {}, {}, True, constant),
+        loans=loans,
         **fields,
     )
 

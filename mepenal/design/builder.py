@@ -64,10 +64,9 @@ class Builder:
         """Load the columns used and drop incomplete rows. Return what `select_rows` finds."""
         carried = read_extra(frame, self.means, self.extra)
         per_row = read_per_row(self.per_row, frame.index, frame, frame.labelled)
-        used = formula.used
-        for name in self.means.keys() & used:
+        for name in filter(formula.used.__contains__, self.means):
             frame.define_mean(name, self.means[name])
-        frame.load(used)
+        frame.load(formula.used)
         gaps = frame.missing | required_gaps(carried, self.required)
         rows, fields = select_rows(gaps, per_row, carried, self.missing, self.family, frame.index)
         frame.keep(rows)
@@ -109,6 +108,7 @@ class Builder:
             excluded.terms,
             formula=self.text,
             encoder=replace(regressors.encoder, means=self.means, per_row=offsets),
+            loans=frame.loans,
             **{**fields, "notes": fields["notes"] + notes},
         )
 

@@ -13,7 +13,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.design import limits
 from mepenal.design.factors import Factor, Learnt
-from mepenal.design.syntax import Term
+from mepenal.design.term import Term, factors_of
 from mepenal.exceptions import DataError
 
 #: Factors to multiply, each with whether it is coded in full. The first varies fastest.
@@ -32,9 +32,10 @@ class Coder:
 
     def code(self, terms: Iterable[Term]) -> dict[Term, list[Product]]:
         """Return the products that make up each term. Lower orders are coded first."""
-        return {term: self._products(term) for term in sorted(terms, key=len)}
+        ordered = sorted(terms, key=lambda term: len(factors_of(term)))
+        return {term: self._products(factors_of(term)) for term in ordered}
 
-    def _products(self, term: Term) -> list[Product]:
+    def _products(self, term: tuple[str, ...]) -> list[Product]:
         categorical = [name for name in term if self._factors[name].levels is not None]
         numeric = frozenset(term).difference(categorical)
         spanned = self._spanned[numeric]
@@ -107,7 +108,7 @@ def check_size(
     else:
         return
     raise DataError(
-        f"The term {':'.join(coded[widths.index(widest)][0])} would expand to {widest:,} columns, "
+        f"The term {coded[widths.index(widest)][0]} would expand to {widest:,} columns, "
         f"and all the terms to {size / 2**30:,.1f} GiB; the limit is {limit}. Merge levels, "
         "drop interactions, or pass cluster labels as groups= rather than as a factor."
     )

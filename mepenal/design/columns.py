@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +10,10 @@ from pandas.api.extensions import ExtensionArray
 from pandas.api.types import infer_dtype
 
 from mepenal.core.arrays import Flags, Floats
+from mepenal.design.loans import Loans, is_finite
 from mepenal.design.messages import row_label
 from mepenal.exceptions import DataError
 
-# Data this small are copied, so that editing them later does not change the model.
-_COPIED_CELLS = 250_000
 _INFERRED = {
     "boolean": "b",
     "integer": "i",
@@ -33,23 +31,26 @@ class Column(NamedTuple):
     """Values, and which of them are missing; None if none is.
 
     Numbers are a NumPy array of float64, int64 or bool. Anything else is a pandas array or an
-    array of objects.
+    array of objects. `finite` is true if the values are known to be finite numbers.
     """
 
     values: Any
     missing: Flags | None
+    finite: bool = False
 
 
-def read_column(values: Any, name: str) -> Column:
-    """Read a Series, a list or a one-dimensional array of any library and type."""
+def read_column(values: Any, name: str, loans: Loans | None = None) -> Column:
+    """Read a Series, a list or a one-dimensional array of any library and type.
+
+    The result may share the user's memory, unless `loans` is there to hold it.
+    """
     if isinstance(values, _LABELLED):
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
     elif not isinstance(values, ExtensionArray):
         values = _as_array(values, name)
     kind = values.dtype.kind
     if isinstance(values, np.ndarray) and kind in _PLAIN:
-        values = own(values.astype(_plain_type(values), copy=False))
-        return Column(values, None if kind != "f" or is_finite(values) else _mask(np.isnan(values)))
+        return read_numbers(values, loans)
     missing = np.asarray(pd.isna(values))
     if kind == "O" and not isinstance(values.dtype, pd.CategoricalDtype | pd.StringDtype):
         values = np.asarray(values, dtype=object)
@@ -62,6 +63,15 @@ def read_column(values: Any, name: str) -> Column:
     return Column(numbers, _mask(np.isnan(numbers) if kind == "f" else missing))
 
 
+def read_numbers(values: Floats, loans: Loans | None) -> Column:
+    """Read a column or a matrix of any of NumPy's numeric types."""
+    plain = values.astype(_plain_type(values), copy=False)
+    if plain.dtype.kind != "f":
+        return Column(plain, None, True)
+    plain, finite = loans.hold(plain) if loans and plain is values else (plain, is_finite(plain))
+    return Column(plain, None if finite else _mask(np.isnan(plain)), finite)
+
+
 def is_numeric(values: Any) -> bool:
     """Whether a column's values are numbers or booleans."""
     return isinstance(values, np.ndarray) and values.dtype.kind in _PLAIN
@@ -69,7 +79,7 @@ def is_numeric(values: Any) -> bool:
 
 def as_floats(column: Column, name: str) -> Floats:
     """Return a column that must be numeric, with NaN where it is missing."""
-    values, missing = column
+    values, missing, _ = column
     if not is_numeric(values):
         present = values if missing is None else values[~missing]
         example = f", such as {present[0]!r}" if len(present) else ""
@@ -97,21 +107,6 @@ def align(values: Any, index: pd.Index | None, name: str) -> Any:
         f"The index of {name} differs from that of the other data and {reason}, so the rows "
         "cannot be matched. Give them one index, or pass .to_numpy() to match by position."
     )
-
-
-def own(values: Floats) -> Floats:
-    """Copy a small array; return a large one as it is."""
-    return values.copy("K") if values.size <= _COPIED_CELLS else values
-
-
-def is_finite(values: Floats) -> bool:
-    """Whether no number is NaN or infinite; usually one pass, with no temporary."""
-    if values.flags.forc:
-        flat = values.ravel("K")
-        total = np.vdot(flat, flat)
-    else:
-        total = np.einsum(values, range(values.ndim), ())
-    return math.isfinite(total) or bool(np.isfinite(values).all())
 
 
 def check_finite(values: Floats, names: Any, index: pd.Index) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.table import Table
 from mepenal.core.terms import Terms
+from mepenal.design.loans import Loans
 from mepenal.exceptions import DataError
 
 if TYPE_CHECKING:
@@ -135,6 +136,8 @@ class Design:
         Lines for the summary.
     encoder : Encoder
         Turns new data into regressors.
+    loans : Loans
+        The user's arrays that it reads where they lie.
     """
 
     endog: Floats
@@ -158,6 +161,7 @@ class Design:
     event: str | None = None
     notes: tuple[str, ...] = ()
     encoder: Any = None
+    loans: Loans = field(default_factory=Loans)
 
     @property
     def nobs(self) -> int:
@@ -181,9 +185,13 @@ class Design:
     def require_rows(self, purpose: str) -> None:
         """Refuse a purpose if the rows are not in memory."""
 
-    def require_unedited(self) -> None:
-        """Refuse to go on if a large array, which was not copied, has since been overwritten."""
-        if self.exog.edited or self.instruments.edited:
+    def require_unedited(self, every_row: bool = False) -> None:
+        """Refuse to go on if a large array, which was not copied, has since been edited.
+
+        A fit checks a few rows, which catches a reused buffer. Whatever reads the data after the
+        fit checks `every_row`, so a fit and its results never describe different data.
+        """
+        if self.loans.edited(every_row):
             raise DataError(
                 "An array that this model reads has been edited since the model was built. Build "
                 "it again, from a copy if the array will change."

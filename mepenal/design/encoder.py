@@ -90,7 +90,7 @@ class Encoder:
             if has_readings and (name in readings or name not in frame.names):
                 frame.define_mean(name, readings)
         frame.load(self.columns)
-        gaps = {role: gap for role, (_, gap) in per_row.items() if gap is not None}
+        gaps = {role: gap for role, (_, gap, _) in per_row.items() if gap is not None}
         dropped = any_of({**frame.missing, **{f"{role}=": gap for role, gap in gaps.items()}})
         rows = None if dropped is None else ~dropped
         frame.keep(rows)

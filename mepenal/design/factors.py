@@ -115,7 +115,7 @@ class Factor:
             return value
         if np.shape(value)[:1] != (len(index),):
             raise FormulaError(f"{self.name} must give one value for each row.")
-        values, missing = read_column(value, self.name)
+        values, missing, _ = read_column(value, self.name)
         if missing is not None:
             raise not_finite(self.name, index, int(missing.argmax()))
         return values

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, filterfalse, pairwise
+from typing import Any
 
 from mepenal.design.expression import Expression, column_of, fingerprint
 from mepenal.design.factors import Factor
-from mepenal.design.syntax import SYMBOLS, Parser, Sum, Term, scan
+from mepenal.design.parents import powers
+from mepenal.design.syntax import Parser, Sum, Token, scan
+from mepenal.design.term import Term, factors_of
 from mepenal.exceptions import FormulaError
 
-_NUMBER = re.compile(r"\.|(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _SPELLINGS = "'y ~ x + age | w + age', 'y ~ age | x | w' or 'y ~ age + [x ~ w]'"
 
 
@@ -26,8 +27,12 @@ class Formula:
         Its factor.
     expressions : dict
         The code of each factor that is not simply the column of its name.
+    derived : set of Term
+        Those factors, and the interactions. Every other term is the name of a column.
     regressors, instruments : list of Term
         In the order written, without the intercept. The instruments are the excluded ones.
+    used : collection of str
+        All the columns that the formula reads.
     intercept : bool
         Whether the regressors include it.
     constant_instrument : bool
@@ -40,24 +45,26 @@ class Formula:
 
     outcome: str
     expressions: dict[str, Expression]
+    derived: set[Term]
     regressors: list[Term] = field(default_factory=list)
     instruments: list[Term] = field(default_factory=list)
+    used: Collection[str] = ()
     intercept: bool = True
     constant_instrument: bool = False
     mismeasured: set[str] = field(default_factory=set)
     brackets: list[tuple[Sum, Sum]] = field(default_factory=list)
 
-    @property
-    def used(self) -> list[str]:
-        """All the columns that the formula reads, perhaps with repeats."""
-        return self.columns([(self.outcome,), *self.regressors, *self.instruments])
-
-    def columns(self, terms: Iterable[Term]) -> list[str]:
-        """Return the columns that some terms read, in order, perhaps with repeats."""
-        names = [name for term in terms for name in term]
-        if not (code := self.expressions):
-            return names
-        return [c for name in names for c in (code[name].columns if name in code else (name,))]
+    def columns(self, terms: Iterable[Term]) -> Set[str]:
+        """Return the columns that some terms read, in a fixed order."""
+        found: dict[Any, None] = dict.fromkeys(terms)
+        code = self.expressions
+        derived = list(filter(self.derived.__contains__, found)) if self.derived else ()
+        for term in derived:
+            del found[term]
+        for term in derived:
+            for name in factors_of(term):
+                found.update(dict.fromkeys(code[name].columns if name in code else (name,)))
+        return found.keys()
 
     def factor(self, name: str) -> Factor:
         """Return a factor that has learnt nothing yet."""
@@ -74,22 +81,37 @@ def parse_formula(
     if not isinstance(text, str):
         raise TypeError(f"The formula must be a string, not {type(text).__name__}.")
     tokens = scan(" ".join(text.splitlines()))
-    outcome, right = _split_outcome(tokens)
-    factors, expressions = _read_factors([outcome, *right], available)
-    if outcome not in factors:
-        raise FormulaError(f"The outcome must be a column, not {outcome!r}.")
-    formula = Formula(factors[outcome], expressions)
+    tokens, expressions = _name_factors(_outcome_first(tokens), available)
+    outcome, right = tokens[0][0], tokens[1:]
+    if "." not in right:
+        return _expand(outcome, right, expressions, instruments, ())[0]
 
-    dot = Sum()
-    if "." in right:
-        named = {*reserved, *formula.columns(zip(factors.values()))}
-        dot = Sum.of([name for name in available if name not in named])
-    parser = Parser(right, factors, dot)
+    def expand(named: set[str]) -> tuple[Formula, list[Term]]:
+        dot = filterfalse(named.union(reserved).__contains__, available)
+        return _expand(outcome, right, expressions, instruments, dot)
+
+    named = set(Formula(outcome, expressions, set(expressions)).columns(_factors(tokens)))
+    formula, removed = expand(named)
+    if main_effects := named & _missing_main_effects(formula, removed):
+        formula = expand(named - main_effects)[0]
+    return formula
+
+
+def _expand(
+    outcome: str,
+    right: list[Token],
+    expressions: dict[str, Expression],
+    instruments: bool,
+    dot: Iterable[str],
+) -> tuple[Formula, list[Term]]:
+    """Return the formula with a meaning for its dot, and the terms that it takes away."""
+    parser = Parser(right, Sum(dot))
     parts = [parser.part()]
     while parser.accept("|"):
-        if len(parts) == 1 and _updates_regressors(right):
+        if len(parts) == 1 and "." in right and _updates_regressors(right):
             parser.dot = parts[0]
         parts.append(parser.part())
+    formula = Formula(outcome, expressions, parser.interactions.union(expressions))
     formula.brackets = parser.brackets
     formula.intercept = parts[0].intercept is not False
 
@@ -99,12 +121,12 @@ def parse_formula(
                 "This model takes no instruments, so its formula has no '|' or '[ ~ ]'. "
                 "Use RIV for instruments, and I(a | b) for a logical or."
             )
-        formula.regressors = list(parts[0].terms.values())
+        formula.regressors = list(parts[0].terms)
     elif len(parts) == 2 and not parser.brackets:
         _read_two_parts(formula, *parts)
     elif len(parts) == 3 and not parser.brackets:
         formula.intercept &= parts[1].intercept is not False
-        _read_roles(formula, Sum().add(parts[0]).add(parts[1]), [(parts[1], parts[2])])
+        _read_roles(formula, parts[0].add(parts[1]), [(parts[1], parts[2])])
     elif len(parts) == 1 and parser.brackets:
         _read_roles(formula, parts[0], parser.brackets)
     else:
@@ -112,11 +134,22 @@ def parse_formula(
             f"The formula must name the instruments, in one of three ways: {_SPELLINGS}, "
             "where x is mismeasured and w is its instrument."
         )
-    _check_outcome(formula)
-    return formula
+    used = formula.columns(formula.regressors + formula.instruments)
+    own = formula.columns([outcome])
+    if not (used or formula.intercept):
+        raise FormulaError("The formula has no terms and no intercept.")
+    # A part of the outcome may be on the right, as in I(after - base) ~ base.
+    if own <= used:
+        term = _first_user(formula, formula.regressors + formula.instruments, min(own))
+        raise FormulaError(
+            f"The outcome {outcome} is also used right of '~', in {term}. Remove it there."
+        )
+    formula.used = [*filterfalse(used.__contains__, own), *used]
+    return formula, parser.removed
 
 
-def _split_outcome(tokens: list[str]) -> tuple[str, list[str]]:
+def _outcome_first(tokens: list[Token]) -> list[Token]:
+    """Return the outcome, and then the tokens right of the tilde."""
     if "~" not in tokens:
         raise FormulaError("A formula has an outcome, a '~' and terms, as in 'y ~ x + z'.")
     split = tokens.index("~")
@@ -127,62 +160,80 @@ def _split_outcome(tokens: list[str]) -> tuple[str, list[str]]:
             "The formula needs one outcome left of '~'. Put arithmetic inside I(), and quote "
             'a name that holds symbols, as in Q("mg/dl").'
         )
-    return left[depth], tokens[split + 1 :]
+    if isinstance(left[depth], str):
+        raise FormulaError(f"The outcome must be a column, not {left[depth]!r}.")
+    return [left[depth], *tokens[split + 1 :]]
 
 
-def _read_factors(
-    tokens: Sequence[str], available: Collection[str]
-) -> tuple[dict[str, str], dict[str, Expression]]:
-    """Name the factor of each operand. Of several spellings of one, the first is its name."""
-    factors: dict[str, str] = {}
+def _factors(tokens: Iterable[Token]) -> Iterable[str]:
+    return chain.from_iterable([token for token in tokens if isinstance(token, tuple)])
+
+
+def _name_factors(
+    tokens: list[Token], available: Collection[str]
+) -> tuple[list[Token], dict[str, Expression]]:
+    """Spell each factor as patsy does. Of several spellings of one, the first is its name."""
+    if all(map(available.__contains__, _factors(tokens))):
+        return tokens, {}
+    from patsy import EvalFactor
+
+    names: dict[str, str] = {}
     expressions: dict[str, Expression] = {}
     first: dict[str, str] = {}
-    for text in dict.fromkeys(tokens):
-        if text in SYMBOLS or (not text.isidentifier() and _NUMBER.fullmatch(text)):
-            continue
-        if text in available:
-            factors[text] = first.setdefault(text, text)
-            continue
-        from patsy import EvalFactor
-
-        expression = Expression(text, available)
-        key = column_of(expression.tree) or fingerprint(expression.tree)
-        if key not in first:
-            first[key] = EvalFactor(text).name()
-            expressions[first[key]] = expression
-        factors[text] = first[key]
-    return factors, expressions
+    for text in dict.fromkeys(_factors(tokens)):
+        key = text
+        if text not in available:
+            expression = Expression(text, available)
+            key = column_of(expression.tree) or fingerprint(expression.tree)
+            if key not in first:
+                first[key] = EvalFactor(text).name()
+                expressions[first[key]] = expression
+        names[text] = first.setdefault(key, text)
+    renamed = [t if isinstance(t, str) else tuple(map(names.__getitem__, t)) for t in tokens]
+    return renamed, expressions
 
 
-def _updates_regressors(tokens: list[str]) -> bool:
+def _missing_main_effects(formula: Formula, removed: Sequence[Term]) -> set[str]:
+    """Return the exact columns that the regressors name only in interactions and powers.
+
+    The dot keeps them, as in R: whoever writes ``. + age:sex`` means to add a term.
+    """
+    code, written = formula.expressions, [*formula.regressors, *removed]
+    degrees = {term: powers(factors_of(term), code) for term in formula.derived}
+    higher = {term for term, degree in degrees.items() if degree.total() > 1}
+    within = {name for term in higher.intersection(written) for name in degrees[term]}
+    alone = set(written).union(formula.instruments) - higher
+    alone.update(name for name in code if name.startswith("C("))
+    return within.difference(formula.columns([formula.outcome, *alone]), formula.mismeasured)
+
+
+def _updates_regressors(tokens: list[Token]) -> bool:
     """Whether the dot is that of ivreg's ``y ~ x + z | . - x + w``: all the regressors."""
     bar = tokens.index("|")
     left, right = tokens[:bar], tokens[bar + 1 :]
     if "|" in right or "." in left:
         return False
-    removed = {after for before, after in pairwise(right) if before == "-"}
-    return bool(removed.intersection(left) - SYMBOLS - {"1"})
+    removed = _factors(after for before, after in pairwise(right) if before == "-")
+    return not set(removed).isdisjoint(_factors(left))
 
 
 def _read_two_parts(formula: Formula, left: Sum, right: Sum) -> None:
     if formula.intercept and right.intercept is False:
         raise FormulaError("The intercept is removed right of the bar only. Do so on both sides.")
     formula.constant_instrument = not formula.intercept and right.intercept is not False
-    formula.regressors = list(left.terms.values())
-    formula.instruments = [term for key, term in right.terms.items() if key not in left.terms]
-    formula.mismeasured = set(formula.columns(formula.regressors))
-    formula.mismeasured.difference_update(formula.columns(right.terms.values()))
+    formula.regressors = list(left.terms)
+    formula.instruments = list(filterfalse(left.terms.__contains__, right.terms))
+    exact = formula.columns(right.terms)
+    only_left = list(filterfalse(right.terms.__contains__, left.terms))
+    formula.mismeasured = set(filterfalse(exact.__contains__, formula.columns(only_left)))
 
     # A column whose only use right of the bar is inside an instrument could have either role.
-    settled = [
-        term for key, term in right.terms.items() if key in left.terms or _is_plain(formula, term)
-    ]
-    exact = set(formula.columns(settled))
-    for key, term in left.terms.items():
-        if key not in right.terms and formula.mismeasured.isdisjoint(
-            used := formula.columns([term])
-        ):
-            _check_instruments(formula, set(used) - exact, "put it on both sides of the bar")
+    reads = [formula.columns([term]) for term in only_left]
+    if doubtful := [used for used in reads if formula.mismeasured.isdisjoint(used)]:
+        exact = formula.columns(t for t in right.terms if t in left.terms or _is_plain(formula, t))
+        _check_instruments(
+            formula, set().union(*doubtful) - exact, "put it on both sides of the bar"
+        )
     if not formula.mismeasured:
         raise FormulaError(
             "Every column left of the bar is also used right of it, so none is mismeasured. "
@@ -198,48 +249,36 @@ def _read_roles(formula: Formula, regressors: Sum, pairs: list[tuple[Sum, Sum]])
             raise FormulaError(f"The formula names no mismeasured term. Write {_SPELLINGS}.")
         listed.add(terms)
         instruments.add(own_instruments)
-    formula.regressors = list(regressors.terms.values())
-    formula.instruments = list(instruments.terms.values())
-    others = [term for key, term in regressors.terms.items() if key not in listed.terms]
-    exact = set(formula.columns(others + formula.instruments))
-    for term in listed.terms.values():
-        used = set(formula.columns([term]))
-        formula.mismeasured |= used if len(used) == 1 else used - exact
-    for term in listed.terms.values():
-        if formula.mismeasured.isdisjoint(formula.columns([term])):
-            raise FormulaError(
-                f"{':'.join(term)} is listed as mismeasured, but all its columns are also used as "
-                "exact covariates or instruments. List the mismeasured variable itself too."
-            )
+    formula.regressors, formula.instruments = list(regressors.terms), list(instruments.terms)
+    reads = {term: formula.columns([term]) for term in formula.derived & listed.terms.keys()}
+    joint = {term: used for term, used in reads.items() if len(used) > 1}
+    formula.mismeasured = set(formula.columns(listed.terms.keys() - joint))
+    if joint:
+        exact = formula.columns(chain(regressors.terms.keys() - listed.terms, instruments.terms))
+        formula.mismeasured.update(*(used - exact for used in joint.values()))
+        for term in filter(joint.__contains__, listed.terms):
+            if formula.mismeasured.isdisjoint(joint[term]):
+                raise FormulaError(
+                    f"{term} is listed as mismeasured, but all its columns are also used as exact "
+                    "covariates or instruments. List the mismeasured variable itself too."
+                )
     _check_instruments(formula, formula.mismeasured, "list it with the exact covariates")
-    formula.instruments = [t for key, t in instruments.terms.items() if key not in regressors.terms]
+    formula.instruments = list(filterfalse(regressors.terms.__contains__, instruments.terms))
 
 
 def _is_plain(formula: Formula, term: Term) -> bool:
-    return len(term) == 1 and formula.factor(term[0]).code is None
+    return isinstance(term, str) and formula.factor(term).code is None
 
 
 def _check_instruments(formula: Formula, mismeasured: set[str], remedy: str) -> None:
-    if not mismeasured:
-        return
-    for term in formula.instruments:
-        if shared := mismeasured.intersection(formula.columns([term])):
-            raise FormulaError(
-                f"The instrument {':'.join(term)} is built from the mismeasured variable "
-                f"{min(shared)}, and so shares its error. Remove that instrument; or, if "
-                f"{min(shared)} is exact, {remedy}."
-            )
-
-
-def _check_outcome(formula: Formula) -> None:
-    """Refuse the outcome on the right. A part may be there, as in ``I(after - base) ~ base``."""
-    outcome = set(formula.columns([(formula.outcome,)]))
-    terms = formula.regressors + formula.instruments
-    if not terms and not formula.intercept:
-        raise FormulaError("The formula has no terms and no intercept.")
-    if outcome.issubset(formula.columns(terms)):
-        culprit = next(term for term in terms if not outcome.isdisjoint(formula.columns([term])))
+    if shared := mismeasured & formula.columns(formula.instruments):
+        name = min(shared)
         raise FormulaError(
-            f"The outcome {formula.outcome} is also used right of '~', in {':'.join(culprit)}. "
-            "Remove it there."
+            f"The instrument {_first_user(formula, formula.instruments, name)} is built from the "
+            f"mismeasured variable {name}, and so shares its error. Remove that instrument; or, "
+            f"if {name} is exact, {remedy}."
         )
+
+
+def _first_user(formula: Formula, terms: Iterable[Term], column: str) -> Term:
+    return next(term for term in terms if column in formula.columns([term]))

@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Flags, Floats
+from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.design.columns import (
     Column,
     align,
     as_floats,
     check_finite,
-    is_finite,
     is_numeric,
-    own,
     read_column,
+    read_numbers,
 )
+from mepenal.design.loans import COPIED_CELLS, Loans
 from mepenal.design.messages import unknown_column
 from mepenal.design.partitioned import is_partitioned
 from mepenal.exceptions import DataError
 
-# pandas takes as long to hand over one column as a block of adjacent ones.
-_SHORTEST_RUN = 16
-# Up to this size, adjacent columns are read as one block even if pandas must copy them.
+# pandas takes as long to hand over this many columns one by one as any number in one block.
+_SHORTEST_BLOCK = 8
+# Up to this size, columns that lie apart are copied into one block.
 _GATHERED_CELLS = 4_000_000
-_FLOAT = np.dtype(np.float64)
+_BLOCK_TYPES = frozenset(type(np.dtype(code)) for code in "efdbhilqBHI")
+# A column's slot is its block's number times this, plus its place in the block.
+_SLOTS = 2**32
 
 
 class Frame:
@@ -45,107 +47,146 @@ class Frame:
         Whether those are the user's own labels, and not mere positions.
     missing : dict
         The masks of the loaded columns that have missing values.
+    categorical : set of str
+        The loaded columns that hold neither floats nor integers.
+    loans : Loans
+        The loaded columns that were not copied.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, loans: Loans | None = None) -> None:
         self._source = data
         self._labels = _labels(data)
-        texts = list(map(str, self._labels))
+        self._texts = texts = list(map(str, self._labels))
         self._position = dict(zip(texts, range(len(texts)), strict=True))
-        self._repeated = set()
-        if len(self._position) < len(texts):
-            self._repeated = {name for name, count in Counter(texts).items() if count > 1}
         self.names: Collection[str] = self._position
         self.index, self.labelled = self._find_index()
         self.missing: dict[str, Flags] = {}
+        self.categorical: set[str] = set()
+        self.loans = loans or Loans()
         self._blocks: list[Any] = []
-        self._finite: set[int] = set()
-        self._place: dict[str, tuple[int, int | None]] = {}
+        self._finite: list[bool] = []
+        self._slot: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Any:
-        number, j = self._place[name]
-        return self._blocks[number] if j is None else self._blocks[number][:, j]
+        number, j = divmod(self._slot[name], _SLOTS)
+        block = self._blocks[number]
+        return block if block.ndim == 1 else block[:, j]
 
-    def numeric_names(self) -> set[str]:
-        """Return the loaded columns that hold floats or integers."""
-        numeric = [is_numeric(block) and block.dtype.kind != "b" for block in self._blocks]
-        return {name for name, (number, _) in self._place.items() if numeric[number]}
+    @property
+    def finite(self) -> bool:
+        """Whether all the loaded columns are known to hold finite numbers."""
+        return all(self._finite)
 
     def read(self, name: str) -> Column:
         """Read one column of the source, with all its rows."""
-        self._check_names([name])
-        values = self._source[self._labels[self._position[name]]]
-        if not isinstance(self._source, pd.DataFrame):
-            values = align(values, self.index, name)
-        column = read_column(values, name)
-        if len(column.values) != len(self.index):
-            raise DataError(f"{name} has {len(column.values)} rows, not {len(self.index)}.")
-        return column
+        return self._read(self._positions([name])[0], None)
 
-    def load(self, names: Iterable[str]) -> None:
-        """Read the columns that a model needs."""
-        wanted = [name for name in dict.fromkeys(names) if name not in self._place]
-        self._check_names(wanted)
-        for run in self._runs(wanted):
-            block = self._read_run(run) if len(run) >= _SHORTEST_RUN else None
+    def load(self, names: Collection[str]) -> None:
+        """Read the columns that a model needs, each of which is named once."""
+        wanted = [name for name in names if name not in self._slot] if self._slot else names
+        for positions, block in self._pieces(self._positions(wanted)):
             if block is None:
-                for name in run:
-                    self.define(name, self.read(name))
-                continue
-            number = len(self._blocks)
-            self._blocks.append(block)
-            self._place.update({name: (number, j) for j, name in enumerate(run)})
-            if is_finite(block):
-                self._finite.add(number)
+                for position in positions:
+                    self._add([self._texts[position]], self._read(position, self.loans))
             else:
-                gaps = np.isnan(block)
-                self.missing.update({run[j]: gaps[:, j] for j in np.flatnonzero(gaps.any(axis=0))})
-
-    def define(self, name: str, column: Column) -> None:
-        """Hold a column under a name, in place of any that the source has."""
-        self._place[name] = len(self._blocks), None
-        self._blocks.append(column.values)
-        if column.missing is not None:
-            self.missing[name] = column.missing
+                column = read_numbers(block, self.loans)
+                self._add([self._texts[position] for position in positions], column)
 
     def define_mean(self, name: str, readings: Sequence[str]) -> None:
-        """Hold the mean of the readings present in each row."""
+        """Hold the mean of the readings present in each row, in place of any such column."""
         values = np.column_stack([as_floats(self.read(each), each) for each in readings])
         present = ~np.isnan(values)
         with np.errstate(invalid="ignore"):
             mean = np.where(present, values, 0).sum(axis=1) / present.sum(axis=1)
-        self.define(name, read_column(mean, name))
+        self._add([name], read_column(mean, name))
 
     def keep(self, rows: Flags | None) -> None:
         """Drop the rows outside a mask from the loaded columns. Nothing can be read after."""
         if rows is not None:
             self._blocks = [block[rows] for block in self._blocks]
             self.index = self.index[rows]
+            self.loans.release()
 
-    def blocks(self, names: Sequence[str], complete: bool = True) -> Iterator[Floats]:
-        """Yield numeric columns as floats, adjacent ones in one piece; finite if `complete`."""
-        places = [self._place[name] for name in names]
-        start = 0
-        for stop, (number, j) in enumerate(places, 1):
-            if j is not None and stop < len(places) and places[stop] == (number, j + 1):
-                continue
-            block = self._blocks[number]
-            if j is None:
-                gaps = None if complete else self.missing.get(names[start])
-                block = as_floats(Column(block, gaps), names[start])[:, None]
+    def blocks(self, names: Sequence[str], complete: bool = True) -> list[Floats]:
+        """Return numeric columns as floats, adjacent ones in one piece; finite if `complete`."""
+        slots = np.fromiter(map(self._slot.__getitem__, names), np.int64, len(names))
+        return [self._floats(int(slots[run.start]), names[run], complete) for run in _runs(slots)]
+
+    def _floats(self, slot: int, names: Sequence[str], complete: bool) -> Floats:
+        """Return adjacent columns of one block."""
+        number, j = divmod(slot, _SLOTS)
+        block = self._blocks[number]
+        if block.ndim == 1:
+            gaps = None if complete else self.missing.get(names[0])
+            block = as_floats(Column(block, gaps), names[0])[:, None]
+        else:
+            block = block[:, j : j + len(names)].astype(np.float64, copy=False)
+        if complete and not self._finite[number]:
+            check_finite(block, names, self.index)
+        return block
+
+    def _add(self, names: list[str], column: Column) -> None:
+        values, missing, finite = column
+        first = len(self._blocks) * _SLOTS
+        self._slot.update(zip(names, range(first, first + len(names)), strict=True))
+        self._blocks.append(values)
+        self._finite.append(finite)
+        if not is_numeric(values) or values.dtype.kind == "b":
+            self.categorical.update(names)
+        if missing is not None:
+            missing = missing.reshape(len(missing), -1)
+            gappy = np.flatnonzero(missing.any(axis=0))
+            self.missing.update({names[j]: missing[:, j] for j in gappy})
+
+    def _read(self, position: int, loans: Loans | None) -> Column:
+        name, values = self._texts[position], self._source[self._labels[position]]
+        if not isinstance(self._source, pd.DataFrame):
+            values = align(values, self.index, name)
+        column = read_column(values, name, loans)
+        if len(column.values) != len(self.index):
+            raise DataError(f"{name} has {len(column.values)} rows, not {len(self.index)}.")
+        return column
+
+    def _positions(self, names: Collection[str]) -> list[int]:
+        if len(self._position) < len(self._texts):
+            for name, count in Counter(self._texts).items():
+                if count > 1 and name in names:
+                    raise DataError(f"The data have several columns named {name!r}. Rename them.")
+        try:
+            return list(map(self._position.__getitem__, names))
+        except KeyError as error:
+            raise DataError(unknown_column(error.args[0], self.names)) from None
+
+    def _pieces(self, positions: list[int]) -> Iterator[tuple[Iterable[int], Any]]:
+        """Group columns, with their values if pandas can give those as one array of numbers."""
+        if len(positions) < _SHORTEST_BLOCK or not isinstance(self._source, pd.DataFrame):
+            yield positions, None
+            return
+        by_type: dict[type, list[int]] = defaultdict(list)
+        for dtype, run in groupby(positions, self._source.dtypes.tolist().__getitem__):
+            by_type[type(dtype)] += run
+        for kind, alike in by_type.items():
+            if kind in _BLOCK_TYPES and len(alike) >= _SHORTEST_BLOCK:
+                yield from self._numeric_pieces(alike)
             else:
-                block = block[:, j + 1 - (stop - start) : j + 1]
-            if complete and number not in self._finite:
-                check_finite(block, names[start:stop], self.index)
-            yield block
-            start = stop
+                yield alike, None
 
-    def _check_names(self, names: Sequence[str]) -> None:
-        for name in names:
-            if name not in self._position:
-                raise DataError(unknown_column(name, self.names))
-            if name in self._repeated:
-                raise DataError(f"The data have several columns named {name!r}. Rename them.")
+    def _numeric_pieces(self, positions: list[int]) -> Iterator[tuple[Iterable[int], Any]]:
+        """Read columns of one NumPy type, copying no large data."""
+        source, numbers = self._source, np.array(positions)
+        cells, whole = len(positions) * len(source), len(positions) == len(self._texts)
+        scattered = len(_runs(numbers)) >= _SHORTEST_BLOCK
+        if cells <= (_GATHERED_CELLS if scattered else 0 if whole else COPIED_CELLS):
+            yield positions, source.take(numbers, axis=1).to_numpy()
+            return
+        numbers.sort()
+        for run in _runs(numbers):
+            first, stop = numbers[run.start], numbers[run.stop - 1] + 1
+            part = source if whole else source.iloc[:, first:stop]
+            in_one = (stop - first) * len(source) <= _GATHERED_CELLS or np.may_share_memory(
+                part.iloc[:1].to_numpy(), part.iloc[:, 0].to_numpy()
+            )
+            yield range(first, stop), part.to_numpy() if in_one else None
 
     def _find_index(self) -> tuple[pd.Index, bool]:
         if isinstance(self._source, pd.DataFrame):
@@ -159,27 +200,11 @@ class Frame:
             raise DataError(f"{self._labels[0]} must be a column of values, such as [{first!r}].")
         return pd.RangeIndex(len(first)), False
 
-    def _runs(self, names: list[str]) -> list[list[str]]:
-        """Group names into runs of adjacent columns that pandas holds as NumPy's floats."""
-        if len(names) < _SHORTEST_RUN or not isinstance(self._source, pd.DataFrame):
-            return [[name] for name in names]
-        names = sorted(names, key=self._position.__getitem__)
-        positions = np.array([self._position[name] for name in names])
-        floats = self._source.dtypes.to_numpy()[positions]
-        floats = np.array([dtype is _FLOAT or dtype == _FLOAT for dtype in floats])
-        joined = (np.diff(positions) == 1) & floats[1:] & floats[:-1]
-        cuts = [0, *(np.flatnonzero(~joined) + 1).tolist(), len(names)]
-        return [names[start:stop] for start, stop in pairwise(cuts)]
 
-    def _read_run(self, run: list[str]) -> Floats | None:
-        """Return adjacent columns as one block, unless that would copy large data."""
-        first = self._position[run[0]]
-        part = self._source.iloc[:, first : first + len(run)]
-        if part.size > _GATHERED_CELLS:
-            top = part.iloc[:1].to_numpy()
-            if not np.may_share_memory(top, part.iloc[:, 0].to_numpy()):
-                return None
-        return own(part.to_numpy())
+def _runs(numbers: Ints) -> list[slice]:
+    """Cut a sequence wherever it does not go up by one."""
+    cuts = ((numbers[1:] - numbers[:-1] != 1).nonzero()[0] + 1).tolist()
+    return [slice(*ends) for ends in pairwise([0, *cuts, len(numbers)]) if len(numbers)]
 
 
 def _labels(data: Any) -> list[Any]:

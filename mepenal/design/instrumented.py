@@ -13,6 +13,7 @@ from mepenal.design.layout import Layout
 from mepenal.design.messages import listing
 from mepenal.design.parents import powers
 from mepenal.design.splitter import Splitter
+from mepenal.design.term import factors_of
 from mepenal.exceptions import DataError, IdentificationError
 
 
@@ -27,9 +28,10 @@ def instrumented_roles(splitter: Splitter, instruments: Layout) -> Mismeasured:
         raise DataError(f"The mismeasured {listing(sorted(prone))} is constant in the rows used.")
 
     served = set()
-    offered = [powers(term, code) for term in instruments.written] if roles.modifiers else []
+    offered = [powers(factors_of(t), code) for t in instruments.written] if roles.modifiers else []
     for column in roles.modifiers:
-        modifier = powers(set(layout.written[layout.terms.of_column[column]]) - prone, code)
+        term = layout.written[layout.terms.of_column[column]]
+        modifier = powers(set(factors_of(term)) - prone, code)
         if any(modifier < instrument for instrument in offered):
             served.add(column)
     roles = replace(
@@ -65,7 +67,7 @@ def _nonlinear(splitter: Splitter) -> str | None:
     for variable, product in splitter.sources.items():
         if len(product) > 1:
             return f"{variable} is a product of mismeasured variables"
-        factor = splitter.learnt(product[0][0]).factor
+        factor = splitter.factor(product[0][0])
         if factor.levels is not None:
             return f"the mismeasured variable {factor.name} is categorical"
         for column in sorted(splitter.formula.mismeasured.intersection(factor.columns)):
@@ -76,11 +78,11 @@ def _nonlinear(splitter: Splitter) -> str | None:
 
 def _brackets(splitter: Splitter, instruments: Layout) -> Flags:
     formula = splitter.formula
-    reads = [formula.columns((name,) for name, _ in each) for each in splitter.sources.values()]
+    reads = [formula.columns(name for name, _ in each) for each in splitter.sources.values()]
     allowed = np.zeros((len(reads), len(instruments.names)), dtype=bool)
     for terms, own in formula.brackets:
-        columns = formula.mismeasured.intersection(formula.columns(terms.terms.values()))
-        has = np.array([frozenset(term) in own.terms for term in instruments.written], dtype=bool)
+        columns = formula.mismeasured & formula.columns(terms.terms)
+        has = np.array([term in own.terms for term in instruments.written], dtype=bool)
         allowed[[not columns.isdisjoint(each) for each in reads]] |= has[
             instruments.terms.of_column
         ]

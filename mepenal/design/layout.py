@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
+from itertools import compress, count, groupby
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +16,13 @@ from mepenal.design.factors import Learnt
 from mepenal.design.formula import Formula
 from mepenal.design.frame import Frame
 from mepenal.design.parents import find_parents
-from mepenal.design.syntax import Term
+from mepenal.design.term import Term, factors_of, term_of
 
 INTERCEPT = "Intercept"
+_CONSTANT = term_of(())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """The regressors or the instruments of a formula.
 
@@ -43,14 +46,14 @@ class Layout:
     terms: Terms
     encoder: Encoder
 
-    def products(self, factors: Collection[str]) -> Iterator[tuple[int, Product]]:
+    def products(self, factors: Set[str]) -> Iterator[tuple[int, Product]]:
         """Yield the products that hold any of some factors, each with its first column."""
-        for term, start in zip(self.written, self.terms.bounds.tolist(), strict=False):
+        wanted = {*factors, *(t for t in self.coded if not factors.isdisjoint(factors_of(t)))}
+        for t in compress(count(), map(wanted.__contains__, self.written)):
+            term, start = self.written[t], int(self.terms.bounds[t])
             if term not in self.coded:
-                if term and term[0] in factors:
-                    yield start, ((term[0], False),)
-                continue
-            for product in self.coded[term]:
+                yield start, ((str(term), False),)
+            for product in self.coded.get(term, ()):
                 if any(name in factors for name, _ in product):
                     yield start, product
                 start += width(product, self.encoder.factors)
@@ -58,34 +61,19 @@ class Layout:
 
 def factor_names(formula: Formula, frame: Frame) -> list[str]:
     """Return the factors of the terms that are more than a numeric column."""
-    plain = frame.numeric_names().difference(formula.expressions)
-    terms = formula.regressors + formula.instruments
-    built = (term for term in terms if len(term) > 1 or term[0] not in plain)
-    return list(dict.fromkeys(name for term in built for name in term))
+    if not (special := formula.derived | frame.categorical):
+        return []
+    built = filter(special.__contains__, formula.regressors + formula.instruments)
+    return list(dict.fromkeys(name for term in built for name in factors_of(term)))
 
 
 def lay_out(
     formula: Formula, learnt: Mapping[str, Learnt], nobs: int
 ) -> tuple[Layout, Layout, tuple[str, ...]]:
     """Return the regressors, the instruments, and notes on terms left out."""
-    factors = {name: each.factor for name, each in learnt.items()}
-    regressors = [term for term in formula.regressors if term[0] in learnt]
-    instruments = [term for term in formula.instruments if term[0] in learnt]
-    coded = Coder(factors, formula.intercept).code(regressors)
-    constant = formula.constant_instrument and not any(
-        all(factors[name].levels is not None for name in term) for term in regressors
-    )
-    coder = Coder(factors, formula.intercept or constant)
-    coder.code(t for t in regressors if formula.mismeasured.isdisjoint(formula.columns([t])))
-    coded |= coder.code(instruments)
-    # A numeric column's own term bears on how its interactions are coded, but needs no building.
-    for name, factor in factors.items():
-        if factor.levels is None and name not in formula.expressions:
-            coded.pop((name,), None)
-    check_size(list(coded.items()), factors, nobs)
-
+    coded, constant = _code(formula, learnt, nobs) if learnt else ({}, formula.constant_instrument)
     notes = tuple(
-        f"{':'.join(term)} is left out: a factor in it is constant in the rows used."
+        f"{term} is left out: a factor in it is constant in the rows used."
         for term, products in coded.items()
         if not products
     )
@@ -96,36 +84,59 @@ def lay_out(
     )
 
 
+def _code(
+    formula: Formula, learnt: Mapping[str, Learnt], nobs: int
+) -> tuple[dict[Term, list[Product]], bool]:
+    """Return the products of the terms that need them, and if the constant is an instrument."""
+    factors = {name: each.factor for name, each in learnt.items()}
+    built = formula.derived.union(learnt).__contains__
+    regressors = list(filter(built, formula.regressors))
+    coded = Coder(factors, formula.intercept).code(regressors)
+    constant = formula.constant_instrument and not any(
+        all(factors[name].levels is not None for name in factors_of(term)) for term in regressors
+    )
+    if instruments := list(filter(built, formula.instruments)):
+        coder = Coder(factors, formula.intercept or constant)
+        coder.code(t for t in regressors if formula.mismeasured.isdisjoint(formula.columns([t])))
+        coded |= coder.code(instruments)
+    # A numeric column's own term bears on how its interactions are coded, but needs no building.
+    for name, factor in factors.items():
+        if factor.levels is None and name not in formula.expressions:
+            coded.pop(name, None)
+    check_size(list(coded.items()), factors, nobs)
+    return coded, constant
+
+
 def _layout(
     formula: Formula,
-    terms: Iterable[Term],
+    terms: list[Term],
     intercept: bool,
     coded: Mapping[Term, list[Product]],
     learnt: Mapping[str, Learnt],
 ) -> Layout:
-    written: list[Term] = [()] * intercept
-    names, term_names, bounds = (
-        [INTERCEPT] * intercept,
-        [INTERCEPT] * intercept,
-        [0] + [1] * intercept,
-    )
+    written, names = [_CONSTANT] * intercept, [INTERCEPT] * intercept
     pieces: list[str | Product] = []
-    factors = {}
-    for term in terms:
-        products: Sequence[Product] | None = coded.get(term)
-        if products is None:
-            names += term
-            pieces += term
-        elif not products:
-            continue
-        else:
-            pieces += products
-            for product in products:
+    factors, widths = {}, {}
+    runs: Iterable[tuple[bool, Any]] = groupby(terms, coded.__contains__)
+    for is_coded, run in runs:
+        if not is_coded:
+            columns = list(run)
+            written += columns
+            names += columns
+            pieces += columns
+        for term in filter(coded.get, run):
+            start = len(names)
+            for product in coded[term]:
                 names += column_names(product, learnt)
                 factors.update({name: learnt[name].factor for name, _ in product})
-        written.append(term)
-        term_names.append(":".join(term))
-        bounds.append(len(names))
-    parents = find_parents(written, formula.expressions) if factors else {}
-    grouped = Terms(term_names, np.array(bounds), parents)
+            widths[len(written)] = len(names) - start
+            written.append(term)
+            pieces += coded[term]
+    grouped = Terms.single(names)
+    if widths:
+        sizes = np.ones(len(written), dtype=np.int64)
+        sizes[list(widths)] = list(widths.values())
+        labels = [*names[:intercept], *map(str, written[intercept:])]
+        parents = find_parents(written, formula.expressions)
+        grouped = Terms(labels, np.append(0, sizes.cumsum()), parents)
     return Layout(written, coded, names, grouped, Encoder(intercept, pieces, factors))

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from mepenal.core.arrays import Flags, Floats
-from mepenal.design.columns import as_floats, check_finite, is_finite, own, read_column
+from mepenal.design.columns import as_floats, check_finite, read_column, read_numbers
 from mepenal.design.frame import Frame
+from mepenal.design.loans import Loans
 from mepenal.exceptions import DataError
 
 
@@ -29,7 +30,7 @@ class Matrix:
     named : bool
         Whether the names are the user's.
     finite : bool
-        Whether every value is.
+        Whether every value is known to be.
     """
 
     blocks: list[Floats]
@@ -79,7 +80,7 @@ class Matrix:
         return block[0, position]
 
 
-def read_matrix(values: Any, role: str, prefix: str, nobs: int) -> Matrix:
+def read_matrix(values: Any, role: str, prefix: str, nobs: int, loans: Loans) -> Matrix:
     """Read an array, a Series or a DataFrame; columns without names are `prefix` and a number."""
     if values is None:
         return Matrix([], ())
@@ -89,21 +90,22 @@ def read_matrix(values: Any, role: str, prefix: str, nobs: int) -> Matrix:
         raise TypeError(f"{role} is a sparse matrix. Pass {role}.toarray().")
     names: tuple[str, ...] = ()
     if hasattr(values, "columns") or isinstance(values, Mapping):
-        frame = Frame(values)
+        frame = Frame(values, loans)
         frame.load(frame.names)
-        blocks = list(frame.blocks(list(frame.names), complete=False))
+        blocks, finite = frame.blocks(list(frame.names), complete=False), frame.finite
         if not isinstance(getattr(values, "columns", None), pd.RangeIndex):
             names = tuple(frame.names)
-    elif np.ndim(values) == 1:
+    elif (array := np.asanyarray(values)).ndim == 1:
         names = (name,) if (name := name_of(values)) else ()
-        blocks = [as_floats(read_column(values, role), name or role)[:, None]]
+        column = read_column(values, role, loans)
+        blocks, finite = [as_floats(column, name or role)[:, None]], column.finite
     else:
-        blocks = _array_blocks(np.asanyarray(values), role)
-    width, finite = 0, True
+        blocks, finite = _array_blocks(array, role, loans)
+    width = 0
     for block in blocks:
         if len(block) != nobs:
             raise DataError(f"{role} has {len(block):,} rows, but endog has {nobs:,}.")
-        width, finite = width + block.shape[1], finite and is_finite(block)
+        width += block.shape[1]
     return Matrix(blocks, names or numbered(prefix, width), bool(names), finite)
 
 
@@ -119,13 +121,15 @@ def numbered(prefix: str, count: int) -> tuple[str, ...]:
     return tuple([f"{prefix}{j}" for j in range(1, count + 1)])
 
 
-def _array_blocks(array: Any, role: str) -> list[Floats]:
+def _array_blocks(array: Any, role: str, loans: Loans) -> tuple[list[Floats], bool]:
     if array.ndim != 2:
         raise DataError(f"{role} must have rows and columns, but has the shape {array.shape}.")
     if array.dtype.kind in "fiub" and not hasattr(array, "mask"):
-        return [own(np.asarray(array, dtype=np.float64))]
+        numbers, _, finite = read_numbers(np.asarray(array), loans)
+        return [numbers.astype(np.float64, copy=False)], finite
     named = {f"Column {j} of {role}": column for j, column in enumerate(array.T, 1)}
-    return [as_floats(read_column(column, name), name)[:, None] for name, column in named.items()]
+    columns = [as_floats(read_column(each, name, loans), name) for name, each in named.items()]
+    return [column[:, None] for column in columns], False
 
 
 def _find(block: Floats, values: Floats | None) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 
 from mepenal.design.expression import Expression, column_of, fingerprint
-from mepenal.design.syntax import Term
+from mepenal.design.term import Term, factors_of
 
 # These change a variable's origin, unit or type, and leave it the same variable.
 _TRANSPARENT = ("I", "C", "center", "standardize", "scale")
@@ -27,13 +27,13 @@ def find_parents(
 ) -> dict[int, tuple[int, ...]]:
     """Map the position of each term to those of all the other terms that divide it."""
     built = {
-        t: powers(term, expressions)
+        t: powers(factors_of(term), expressions)
         for t, term in enumerate(terms)
-        if len(term) > 1 or (term and term[0] in expressions)
+        if term in expressions or (term and not isinstance(term, str))
     }
     if not built:
         return {}
-    monomials = [built.get(t) or dict.fromkeys(term, 1) for t, term in enumerate(terms)]
+    monomials = [built.get(t) or dict.fromkeys(factors_of(term), 1) for t, term in enumerate(terms)]
     by_variables = defaultdict(list)
     for t, monomial in enumerate(monomials):
         by_variables[frozenset(monomial)].append(t)

@@ -86,9 +86,6 @@ class PartitionedDesign(Design):
         apply = dask.delayed(partial(_apply, function), pure=False)
         return tree_reduce([apply(self.read, frame) for frame in self.frames], _add)
 
-    def require_unedited(self) -> None:
-        """Pass, as no array of the user's is held."""
-
     def require_rows(self, purpose: str) -> None:
         refuse(purpose)
 

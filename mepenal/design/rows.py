@@ -161,7 +161,7 @@ def subset(values: Any, rows: Flags | None) -> Any:
 
 
 def _numbers(column: Column, rows: Flags | None, role: str, index: pd.Index) -> Floats:
-    values = np.ascontiguousarray(subset(as_floats(column, role), rows))
+    values = subset(as_floats(column, role), rows).copy()
     check_finite(values, role, index)
     return values
 
@@ -196,7 +196,8 @@ def read_extra(
     frame: Frame, means: Mapping[str, Sequence[str]], extra: Sequence[str]
 ) -> dict[str, Floats]:
     """Read those columns, with NaN where they are missing."""
-    return {name: as_floats(frame.read(name), name) for name in carried_columns(means, extra)}
+    names = carried_columns(means, extra)
+    return {name: as_floats(frame.read(name), name).copy() for name in names}
 
 
 def required_gaps(carried: Mapping[str, Floats], required: Sequence[str]) -> dict[str, Flags]:

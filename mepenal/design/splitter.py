@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from mepenal.core.arrays import Floats
 from mepenal.core.table import Table
 from mepenal.design.coding import Product, column_names, multiply
 from mepenal.design.design import Mismeasured
-from mepenal.design.factors import Learnt, learn_factor
+from mepenal.design.factors import Factor, Learnt, learn_factor
 from mepenal.design.formula import Formula
 from mepenal.design.frame import Frame
 from mepenal.design.layout import Layout
@@ -42,7 +42,11 @@ class Splitter:
             self._learnt[name] = learn_factor(factor, self.frame, self.frame.index)
         return self._learnt[name]
 
-    def split(self, prone: Collection[str]) -> Mismeasured:
+    def factor(self, name: str) -> Factor:
+        """Return a factor, without evaluating a numeric column."""
+        return self._learnt[name].factor if name in self._learnt else self.formula.factor(name)
+
+    def split(self, prone: Set[str]) -> Mismeasured:
         """Describe the regressors that hold any of the factors in `prone`."""
         values: dict[str, Floats] = {}
         variables: dict[int, str] = {}

@@ -15,13 +15,14 @@ from mepenal.design.frame import Frame
 from mepenal.design.messages import listing
 from mepenal.design.reevaluation import Recipe
 from mepenal.design.splitter import Splitter
+from mepenal.design.term import factors_of
 from mepenal.exceptions import DataError, FormulaError
 
 
 def stated_roles(splitter: Splitter, names: Sequence[str]) -> Mismeasured:
     """Describe the regressors built from the named columns or factors."""
     formula, frame, written = splitter.formula, splitter.frame, splitter.layout.written
-    used = set(formula.columns(written))
+    used = formula.columns(filter(None, written))
     variables = [_variable(name, used, frame) for name in names]
     given = {each.name: each for each in variables if each.code is not None}
     # Code reads a variable under its key: its column, or else its own code.
@@ -30,7 +31,7 @@ def stated_roles(splitter: Splitter, names: Sequence[str]) -> Mismeasured:
 
     reads: dict[str, Sequence[str]] = {}
     same: dict[str, int] = {}
-    for name in dict.fromkeys(name for term in written for name in term):
+    for name in dict.fromkeys(name for term in written for name in factors_of(term)):
         reads[name], whole = (name,), name
         if name in formula.expressions:
             code = Expression(formula.expressions[name].code, used, tuple(given))
@@ -57,7 +58,7 @@ def stated_roles(splitter: Splitter, names: Sequence[str]) -> Mismeasured:
         {name: each.factor for name, each in learnt.items()},
         {name: each.values for name, each in learnt.items() if name not in prone},
         {
-            column: frame[column]
+            column: frame[column].copy()
             for name in prone
             for column in reads[name]
             if column not in position
@@ -79,8 +80,7 @@ def _variable(name: str, used: Collection[str], frame: Frame) -> Factor:
 
 
 def _values(variables: Sequence[Factor], frame: Frame) -> Table:
-    numeric = frame.numeric_names()
-    if all(each.code is None and each.columns[0] in numeric for each in variables):
+    if all(each.code is None and each.columns[0] not in frame.categorical for each in variables):
         return Table(len(frame.index), frame.blocks([each.columns[0] for each in variables]))
     blocks = [learn_factor(each, frame, frame.index).values for each in variables]
     for each in variables:

@@ -96,8 +96,8 @@ def from_partitions(builder: Builder, data: Any) -> PartitionedDesign:
             raise TypeError(f"With a Dask DataFrame, {role} must be the name of a column.")
     labels = {str(label): label for label in data.columns}
     formula = builder.parse(labels)
-    used = dict.fromkeys([*(n for n in formula.used if n not in builder.means), *builder.reserved])
-    for name in used.keys() - labels.keys():
+    used = set(formula.used).difference(builder.means).union(builder.reserved)
+    for name in sorted(used - labels.keys()):
         raise DataError(unknown_column(name, labels))
     frames = data[[label for name, label in labels.items() if name in used]].to_delayed()
 

@@ -8,46 +8,40 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from mepenal.design import limits
+from mepenal.design.term import Term, factors_of, term_of
 from mepenal.exceptions import FormulaError
 
-#: The names of the factors that are multiplied.
-Term: TypeAlias = tuple[str, ...]
+#: An operator, a number or a dot; or a tuple of factors that are added to each other.
+Token: TypeAlias = str | tuple[str, ...]
 
-# A run of added names is one match, as there can be thousands.
+# A run of added names is one match, as there can be thousands. A plus after a minus is idle.
 _TOKEN = re.compile(
     r"""
-    (?P<run> (?: \+ \s*+ \w++ \s*+ (?=\+) )++ )
+    [~|+] \s*+ (?P<run> [A-Za-z_][A-Za-z_0-9.]*+ (?: [ ]*+\+[ ]*+ [A-Za-z_][A-Za-z_0-9.]*+ )* )
+    (?= \s*+ (?:[-+|~)\]]|$) )
     | "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+'
-    | [\d.]++[eE][+-]\d+ | [\w.]+ | \*\* | \S
+    | [\d.]++[eE][+-]\d+ | [\w.]+ | \*\* | - \s*+ \+ | \S
     """,
     re.VERBOSE,
 )
+_NUMBER = re.compile(r"\.|(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _OPENING, _CLOSING = frozenset("([{"), frozenset(")]}")
-_ENDING = _CLOSING | {"+", "-", "*", "/", ":", "**", "~", "|"}
-#: Every other token is an operand: a number, a dot or a factor's code.
-SYMBOLS = _ENDING | _OPENING
+_ENDING = _CLOSING | {"+", "-", "*", "/", ":", "~", "|"}
 
 
-@dataclass
 class Sum:
-    """Terms in the order written, by their sets of factors; `intercept` is None if unsaid."""
+    """Terms in the order written, as the keys of a dictionary; `intercept` is None if unsaid."""
 
-    terms: dict[frozenset[str], Term] = field(default_factory=dict)
-    intercept: bool | None = None
-
-    @classmethod
-    def of(cls, names: Iterable[str]) -> Sum:
-        """Make each factor a term."""
-        return cls({frozenset(term): term for term in zip(names)})
+    def __init__(self, terms: Iterable[Term] = (), intercept: bool | None = None) -> None:
+        self.terms = dict.fromkeys(terms)
+        self.intercept = intercept
 
     def add(self, other: Sum) -> Sum:
         """Add the terms that are new, in place."""
-        for key, term in other.terms.items():
-            self.terms.setdefault(key, term)
+        self.terms.update(other.terms)
         _check_count(len(self.terms))
         if other.intercept is not None:
             self.intercept = other.intercept
@@ -55,49 +49,32 @@ class Sum:
 
     def remove(self, other: Sum) -> None:
         """Take terms away, in place."""
-        for key in other.terms:
-            self.terms.pop(key, None)
+        for term in other.terms:
+            self.terms.pop(term, None)
         if other.intercept is not None:
             self.intercept = not other.intercept
 
-    def times(self, other: Sum) -> Sum:
-        """Return the interactions of each term with each of the other's."""
-        if self.intercept or other.intercept:
-            raise FormulaError("The intercept, 1, cannot be part of an interaction.")
-        _check_count(len(self.terms) * len(other.terms) // 4)
-        product = Sum()
-        for left_key, left in self.terms.items():
-            for right_key, right in other.terms.items():
-                if (key := left_key | right_key) in product.terms:
-                    continue
-                if len(key) > limits.MAX_FACTORS_IN_TERM:
-                    raise FormulaError(
-                        f"The interaction of {':'.join(left)} and {':'.join(right)} is past the "
-                        f"limit of {limits.MAX_FACTORS_IN_TERM} factors. Use lower orders."
-                    )
-                product.terms[key] = tuple(dict.fromkeys(left + right))
-            _check_count(len(product.terms))
-        return product
 
-
-def scan(formula: str) -> list[str]:
+def scan(formula: str) -> list[Token]:
     """Cut a formula into operators and operands, leaving calls and quotes whole."""
     if len(formula) > limits.MAX_CHARACTERS:
         raise FormulaError(
             f"The formula is past the limit of {limits.MAX_CHARACTERS:,} characters. "
             "Write '.' for all the other columns."
         )
-    tokens = []
+    tokens: list[Token] = []
     start, depth = None, 0
     for match in _TOKEN.finditer(formula):
-        text = match[0]
+        text, run = match[0], match["run"]
         if text in ("'", '"'):
             raise FormulaError(f"The quote {text} in the formula is never closed.")
-        if depth == 0 and (text in _ENDING or match.lastgroup):
+        if depth == 0 and text[0] in _ENDING:
             if start is not None:
-                tokens.append(formula[start : match.start()].rstrip())
+                tokens.append(_operand(formula[start : match.start()]))
                 start = None
-            tokens += text.replace("+", " + ").split()
+            tokens.append(text if text == "**" else text[0])
+            if run:
+                tokens.append(tuple(run.replace("+", " ").split()))
         elif start is None and text in _OPENING:
             tokens.append(text)
         else:
@@ -106,8 +83,13 @@ def scan(formula: str) -> list[str]:
     if depth:
         raise FormulaError(f"A bracket in {formula[start:][:60]!r} is never closed.")
     if start is not None:
-        tokens.append(formula[start:].rstrip())
+        tokens.append(_operand(formula[start:]))
     return tokens
+
+
+def _operand(text: str) -> Token:
+    text = text.rstrip()
+    return text if _NUMBER.fullmatch(text) else (text,)
 
 
 class Parser:
@@ -119,99 +101,123 @@ class Parser:
         What a dot stands for.
     brackets : list
         The mismeasured terms and the instruments of each ``[x ~ w]`` met so far.
+    removed : list of Term
+        The terms that followed a minus sign.
+    interactions : set of Term
+        Every interaction met so far.
     """
 
-    def __init__(self, tokens: Sequence[str], factors: dict[str, str], dot: Sum) -> None:
+    def __init__(self, tokens: Sequence[Token], dot: Sum) -> None:
         self.dot = dot
         self.brackets: list[tuple[Sum, Sum]] = []
+        self.removed: list[Term] = []
+        self.interactions: set[Term] = set()
         self._pending = list(reversed(tokens))
-        self._factors = factors
         self._open: list[str] = []
 
     def part(self) -> Sum:
         """Read up to the next bar or the end."""
         terms = self._sum()
         if self._pending and self._pending[-1] != "|":
-            raise FormulaError(f"The formula has a stray {self._pending[-1]!r}.")
+            raise FormulaError(f"The formula has a stray {self._next()}.")
         return terms
 
-    def accept(self, *operators: str) -> str | None:
+    def accept(self, *operators: str) -> Token | None:
         """Pass the next token if it is one of these, and return it."""
         if self._pending and self._pending[-1] in operators:
             return self._pending.pop()
         return None
 
+    def _next(self) -> str:
+        """Name the next token in a message."""
+        if not self._pending:
+            return "the end"
+        token = self._pending[-1]
+        return repr(token if isinstance(token, str) else token[0])
+
     def _sum(self) -> Sum:
-        total = Sum()
-        sign: str | None = "+"
-        while sign:
-            if sign == "+":
-                total.add(Sum.of(self._lone_factors()))
-            unary = self.accept("+", "-")
-            terms = self._product()
-            if unary == "-":
-                if terms.terms:
-                    raise FormulaError("A minus sign needs terms on its left to take away from.")
-                terms.intercept = not terms.intercept
+        total = self._signed()
+        while sign := self.accept("+", "-"):
+            terms = self._signed()
             if sign == "+":
                 total.add(terms)
             else:
                 total.remove(terms)
-            sign = self.accept("+", "-")
+                self.removed += terms.terms
+        _check_count(len(total.terms))
         return total
 
-    def _lone_factors(self) -> list[str]:
-        """Pass the factors that are each followed by a plus."""
-        pending, names = self._pending, []
-        while len(pending) > 1 and pending[-2] == "+" and pending[-1] in self._factors:
-            names.append(self._factors[pending[-1]])
-            del pending[-2:]
-        return names
+    def _signed(self) -> Sum:
+        sign = self.accept("+", "-")
+        terms = self._product()
+        if sign == "-":
+            if terms.terms:
+                raise FormulaError("A minus sign needs terms on its left to take away from.")
+            terms.intercept = not terms.intercept
+        return terms
 
     def _product(self) -> Sum:
         left = self._interaction()
         while operator := self.accept("*", "/"):
             right = self._interaction()
             if operator == "*":
-                crossed = left.times(right)
+                crossed = self._times(left, right)
                 left.add(right).add(crossed)
             else:
-                whole = tuple(dict.fromkeys(name for term in left.terms.values() for name in term))
-                left.add(Sum({frozenset(whole): whole}, left.intercept).times(right))
+                whole = term_of(name for term in left.terms for name in factors_of(term))
+                left.add(self._times(Sum([whole], left.intercept), right))
             left.intercept = None
         return left
 
     def _interaction(self) -> Sum:
         left = self._power()
         while self.accept(":"):
-            left = left.times(self._power())
+            left = self._times(left, self._power())
         return left
 
     def _power(self) -> Sum:
         base = self._operand()
         while self.accept("**"):
             text = self._pending.pop() if self._pending else ""
-            if not re.fullmatch("[1-9][0-9]{0,5}", text):
+            if not (isinstance(text, str) and re.fullmatch("[1-9][0-9]{0,5}", text)):
                 raise FormulaError("'**' needs a positive integer. For arithmetic, use I(x**0.5).")
             total, highest = Sum().add(base), base
             for _ in range(1, min(int(text), len(base.terms))):
-                highest = base.times(highest)
+                highest = self._times(base, highest)
                 total.add(highest)
             base = total
         return base
+
+    def _times(self, left: Sum, right: Sum) -> Sum:
+        """Return the interactions of each term on the left with each on the right."""
+        if left.intercept or right.intercept:
+            raise FormulaError("The intercept, 1, cannot be part of an interaction.")
+        _check_count(len(left.terms) * len(right.terms) // 4)
+        product, seconds = Sum(), list(map(factors_of, right.terms))
+        for first in map(factors_of, left.terms):
+            for second in seconds:
+                term = term_of(first + second)
+                if len(factors_of(term)) > limits.MAX_FACTORS_IN_TERM:
+                    raise FormulaError(
+                        f"The interaction of {':'.join(first)} and {':'.join(second)} is past the "
+                        f"limit of {limits.MAX_FACTORS_IN_TERM} factors. Use lower orders."
+                    )
+                product.terms[term] = None
+            _check_count(len(product.terms))
+        self.interactions.update(term for term in product.terms if not isinstance(term, str))
+        return product
 
     def _operand(self) -> Sum:
         if not self._pending:
             raise FormulaError("The formula ends where a term should follow.")
         text = self._pending.pop()
-        if text in self._factors:
-            term = (self._factors[text],)
-            return Sum({frozenset(term): term})
+        if isinstance(text, tuple):
+            return Sum(text)
         if text == ".":
-            return Sum(dict(self.dot.terms))
+            return Sum(self.dot.terms)
         if text in ("0", "1"):
             return Sum(intercept=text == "1")
-        if text not in SYMBOLS:
+        if _NUMBER.fullmatch(text):
             raise FormulaError(f"The number {text} is not a term. Put arithmetic inside I().")
         if text not in ("(", "["):
             raise FormulaError(f"The formula has {text!r} where a term should be.")
@@ -228,10 +234,9 @@ class Parser:
             if not self.accept("~"):
                 raise FormulaError("Square brackets hold [mismeasured ~ instruments].")
             self.brackets.append((inner, self._sum()))
-            inner = Sum(dict(inner.terms))
+            inner = Sum(inner.terms)
         if not self.accept(")" if opening == "(" else "]"):
-            found = repr(self._pending[-1]) if self._pending else "the end"
-            raise FormulaError(f"A {opening!r} in the formula is not closed before {found}.")
+            raise FormulaError(f"A {opening!r} in the formula is not closed before {self._next()}.")
         self._open.pop()
         return inner
 

@@ -26,10 +26,11 @@ class FirstStageResults(Printable):
 
     def __init__(self, results: Results) -> None:
         self._model, self._estimate = results.model, results.estimate
-        self._stage: FirstStage = results.estimate.first_stage
         self._cov_type = results.cov_type
-        self._targets = [self._stage.names[column] for column in self._stage.columns]
-        self._predictors = np.concatenate([self._stage.exact, self._stage.instruments])
+        stage = results.estimate.first_stage
+        self._targets = [stage.names[column] for column in stage.columns]
+        self._predictors = np.concatenate([stage.exact, stage.instruments])
+        self._names = [stage.names[column] for column in self._predictors]
 
     @cached_property
     def params(self) -> pd.DataFrame:
@@ -103,6 +104,11 @@ class FirstStageResults(Printable):
             "among the regressors. See sensitivity()."
         ]
 
+    @property
+    def _stage(self) -> FirstStage:
+        self._model.design.require_unedited(every_row=True)
+        return self._estimate.first_stage
+
     @cached_property
     def _partial(self) -> list[Statistic]:
         return diagnostics.strength(self._stage, self._cov_type, conditional=False)
@@ -123,8 +129,7 @@ class FirstStageResults(Printable):
         return {f"{label} ({name})": test for name, test in zip(self._targets, tests, strict=True)}
 
     def _frame(self, values: np.ndarray) -> pd.DataFrame:
-        names = [self._stage.names[column] for column in self._predictors]
-        return pd.DataFrame(values[self._predictors], names, self._targets)
+        return pd.DataFrame(values[self._predictors], self._names, self._targets)
 
 
 def _row(name: str, test: Statistic) -> list[str]:

@@ -312,7 +312,7 @@ class Results(TableAdapters, Coefficients):
     def require_rows(self, purpose: str) -> Design:
         """Return the design, or say that a saved result has no rows for some purpose."""
         self.model.design.require_rows(purpose)
-        self.model.design.require_unedited()
+        self.model.design.require_unedited(every_row=True)
         if not self.model.design.nobs:
             raise ValueError(
                 f"{purpose} need the rows of the fit, which this result was saved without. "
@@ -334,7 +334,7 @@ class Results(TableAdapters, Coefficients):
                 f"{purpose} needs the model and its data, which a saved result does not hold. "
                 "Fit again, or keep the results with pickle."
             )
-        self.model.design.require_unedited()
+        self.model.design.require_unedited(every_row=True)
 
     def _require_solution(self, purpose: str) -> None:
         self._require_model(purpose)

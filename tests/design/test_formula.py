@@ -116,6 +116,42 @@ def test_dot_is_every_column_not_otherwise_named():
     assert design("y ~ .**2", DATA[["y", "x", "z"]]).names == ["Intercept", "x", "z", "x:z"]
 
 
+@pytest.mark.parametrize(
+    ("right", "expected"),
+    [
+        (". + x:z", "x z w x:z"),
+        (". + x*z", "w x z x:z"),
+        (". + I(x**2)", "x z w I(x ** 2)"),
+        (". + np.log(w**2) + C(x > 0):z", "z np.log(w ** 2) C(x > 0):z"),
+        (". - x + x:z", "z w x:z"),
+        (".**2 - x:z", "x z w x:w z:w"),
+        (". | x + x:z | w + w:z", "z x x:z"),
+        (". + x:z | . + w:z + w", "z x:z"),
+    ],
+)
+def test_dot_keeps_the_main_effects_of_interactions_and_powers(right, expected):
+    found = design(f"y ~ {right}", DATA[["y", "x", "z", "w"]])
+    assert " ".join(found.terms.names[1:]) == expected
+
+
+@pytest.mark.parametrize("nobs", [50, 30_000, 150_000])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_many_columns_of_mixed_types_are_read_in_the_order_written(nobs, shuffle):
+    rng = np.random.default_rng(1)
+    types = [float] * 30 + ["int8"] * 9 + ["float32", "Int64"] * 8
+    columns = {f"v{j}": rng.integers(100, size=nobs) for j in range(len(types))}
+    data = pd.DataFrame(columns).astype(dict(zip(columns, types, strict=True)))
+    data = data.assign(y=rng.random(nobs), text="a").copy()
+    data.loc[3, "v7"] = np.nan
+    names = list(rng.permutation(list(columns))) if shuffle else list(columns)
+    found = design(f"y ~ 0 + {' + '.join(names)}", data)
+    np.testing.assert_array_equal(found.exog.take(), data[names].drop(index=3).astype(float))
+
+
+def test_a_sign_binds_only_the_next_of_a_run_of_names():
+    assert design("y ~ x + z - + z + w + x2 - w + w2").names == ["Intercept", "x", "x2", "w2"]
+
+
 def test_interactions_split_into_a_variable_and_a_modifier():
     found = design("y ~ g + z + z:np.exp(x) + np.exp(x) * g | g * w + z")
     roles = found.mismeasured

@@ -204,6 +204,5 @@ class GLMPoint(Point):
     def full_score(self) -> Floats:
         return self._weighted_score @ self.loss.matrix / self.loss.nobs
 
-    def distance(self, other: Point) -> float:
-        assert isinstance(other, GLMPoint)
-        return np.abs(self.loss.weigh(self.eta - other.eta)).max()
+    def reach(self, step: Floats) -> float:
+        return np.abs(self.loss.weigh(self.values @ step)).max()

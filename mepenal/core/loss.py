@@ -14,6 +14,8 @@ from mepenal.core.basis import Basis
 from mepenal.core.linalg import cholesky, trace_of_ratio
 from mepenal.core.terms import Terms
 
+_TINY = 1e-100
+
 
 class Shrinkage(NamedTuple):
     """A penalty as the kernel takes it: its code, its shape and each block's weight."""
@@ -30,6 +32,14 @@ class Shrinkage(NamedTuple):
         return unit * (alpha * self.weights * steepness ** (1 - self.shape)) ** (
             1 / (2 - self.shape)
         )
+
+    def entry_level(self, scores: Floats, steepness: Any) -> Floats:
+        """Invert `entry`: return the level below which each penalised block leaves zero."""
+        unit = kernel.entry_score(self.code, self.shape, 1.0, 1.0) or _TINY
+        scores = scores / unit
+        if self.code == kernel.BRIDGE:
+            scores = scores ** (2 - self.shape) / steepness ** (1 - self.shape)
+        return scores / np.where(self.weights > 0, self.weights, np.inf)
 
 
 class Levels(NamedTuple):

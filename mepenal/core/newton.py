@@ -40,9 +40,9 @@ class Point:
         """Return the score of every coordinate."""
         raise NotImplementedError
 
-    def distance(self, other: Point) -> float:
-        """Return how far the fit differs from that at another point."""
-        return np.abs(self.coef - other.coef).max(initial=0.0)
+    def reach(self, step: Floats) -> float:
+        """Return how far a step moves the fit."""
+        return np.abs(step).max(initial=0.0)
 
 
 def no_worse(reached: Point, point: Point, added_penalty: float) -> bool:
@@ -66,4 +66,5 @@ def secant(curvature: Floats, point: Point, reached: Point) -> Floats:
     expected, observed = step @ pushed, step @ change
     if not (0.1 * expected < observed < 10 * expected):
         return curvature
-    return curvature + np.outer(change, change / observed) - np.outer(pushed, pushed / expected)
+    sides = np.array([change, pushed])
+    return curvature + (sides.T / (observed, -expected)) @ sides

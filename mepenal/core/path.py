@@ -151,22 +151,19 @@ class Walk:
     def _default_grid(self) -> tuple[Floats, float]:
         """Return the usual levels, and the largest score of a penalised block at their start."""
         code, shape, weights = self.shrinkage
-        penalised = weights > 0
-        scores = self.blocks.norms(self.loss.score(self._start))[penalised]
-        top_score = max(scores.max(initial=0.0), 1e-150)
-        if not penalised.any():  # The tolerances still need a scale.
-            size = np.abs(self._start).max() + (not self.loss.quadratic)
-            top_score = size * self.loss.steepness(self._start).mean()
-        grid = _WIDE_GRID if self.loss.basis.width > self.loss.nobs else _GRID
+        loss, penalised = self.loss, weights > 0
+        scores = self.blocks.norms(loss.score(self._start))
+        if np.count_nonzero(penalised):
+            top_score = max(scores[penalised].max(), 1e-150)
+        else:  # The tolerances still need a scale.
+            size = np.abs(self._start).max() + (not loss.quadratic)
+            top_score = size * loss.steepness(self._start).mean()
+        if code == kernel.ELASTIC and shape == 0:
+            return loss.steepness(self._start).mean() * _RIDGE_GRID, top_score
+        grid, steepness = _WIDE_GRID if loss.basis.width > loss.nobs else _GRID, None
         if code == kernel.BRIDGE:
-            ones = self.shrinkage._replace(weights=np.ones(len(scores)))
-            unit = ones.entry(1.0, self.loss.steepness(self._start)[penalised])
-            scores, grid = (scores / unit) ** (2 - shape), grid ** (2 - shape)
-        elif code == kernel.ELASTIC and shape == 0:
-            return self.loss.steepness(self._start).mean() * _RIDGE_GRID, top_score
-        elif code == kernel.ELASTIC:
-            scores = scores / shape
-        return max((scores / weights[penalised]).max(initial=0.0), 1e-150) * grid, top_score
+            grid, steepness = grid ** (2 - shape), loss.steepness(self._start)
+        return max(self.shrinkage.entry_level(scores, steepness).max(), 1e-150) * grid, top_score
 
     def _approach(self, alphas: Floats) -> None:
         """Come down to the user's levels as the default grid does, to reach the same minimum."""

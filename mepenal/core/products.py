@@ -16,8 +16,8 @@ from mepenal.core.table import Table, ones
 
 # Beyond this many columns a tile outgrows the cache, and BLAS is quicker.
 _MOST_COLUMNS = 320
-# So it is below this many multiplications, as it needs nothing set up.
-_LEAST_WORK = 2**20
+# So it is for fewer numbers than this, as it needs nothing set up.
+_FEW_CELLS = 2**15
 # A tile of this many rows stays in the second-level cache; narrow ones take twice as many.
 _TILE_ROWS = 256
 # A thread's share: enough multiplications to repay it, and few enough to let Ctrl-C through.
@@ -49,7 +49,7 @@ def products(
     size = sum(len(part.columns) for part in parts) or width
     if not table.nobs:
         return np.zeros((size, size))
-    if size > _MOST_COLUMNS or table.nobs * size**2 < _LEAST_WORK:
+    if size > _MOST_COLUMNS or table.nobs * size < _FEW_CELLS:
         return _by_blas(table, shift, factors, parts, dtype)
     if parts:
         sources, scales = (np.concatenate([part[i] for part in parts]) for i in range(2))
@@ -80,7 +80,9 @@ def products(
 
 
 def weighted_products(values: Floats, weights: Floats) -> Floats:
-    """Return ``values.T @ diag(weights) @ values``, with no copy of `values`."""
+    """Return ``values.T @ diag(weights) @ values``, with no copy of large `values`."""
+    if values.size < _FEW_CELLS:
+        return (values.T * weights) @ values
     shift, negative = np.zeros(values.shape[1]), (weights < 0).nonzero()[0]
     total = products(Table(len(values), [values]), shift, np.sqrt(np.abs(weights)))
     if len(negative):

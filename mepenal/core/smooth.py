@@ -9,6 +9,7 @@ import numpy as np
 from mepenal.core import kernel
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.descent import Descent
+from mepenal.core.linalg import occupied
 from mepenal.core.loss import Fits, Levels, Loss
 from mepenal.core.newton import (
     GOOD_PROGRESS,
@@ -21,18 +22,36 @@ from mepenal.core.newton import (
 )
 
 # Falls in the deviance that count as nothing: for a reported fit, and for a candidate.
-EXACT, ENOUGH = 1e-14, 1e-5
+EXACT, ENOUGH = 1e-14, 1e-3
 # A step that still moves the predictor this far when the loss has stopped falling is running off.
 _RUNAWAY_STEP, _FLAT = 0.05, 1e-9
-_SATURATED = 1e-3
+_SATURATED, _STALLED = 1e-3, 1e-5
+# A quadratic expansion is a good start this far off, in standard deviations of the predictor.
+_NEAR = 0.5
 
 
 class Minimum(NamedTuple):
     """Where Newton's method stopped; `runaway` is its last step if no finite minimum exists."""
 
-    point: Point
+    coef: Floats
+    value: float
     converged: bool
     runaway: Floats | None = None
+
+
+class _Expansion:
+    """The quadratic that matches a loss at one point."""
+
+    def __init__(self, point: Point) -> None:
+        self.centre, self.curvature = point.coef, point.curvature()
+        self.linear = point.score + self.curvature @ point.coef
+
+    def minimum(self, free: Flags) -> tuple[Floats, Floats] | None:
+        """Return its minimum over some coordinates and their curvature, unless that is far off."""
+        curvature, move = self.curvature[free][:, free], -self.centre
+        coef = newton_step(curvature, self.linear[free])
+        move[free] += coef
+        return (coef, curvature) if move @ move < _NEAR**2 else None
 
 
 class SmoothLoss(Loss):
@@ -45,10 +64,6 @@ class SmoothLoss(Loss):
     def origin(self) -> Floats:
         """Return the coordinates from which a fit starts when nothing better is known."""
         return np.zeros(self.basis.width)
-
-    def first_curvature(self, coordinates: Ints, point: Point) -> Floats:
-        """Return the curvature with which to begin; a cheap guess will do."""
-        return point.curvature()
 
     def check_penalty(self, code: int, label: str) -> None:
         if code > kernel.BRIDGE:
@@ -64,72 +79,86 @@ class SmoothLoss(Loss):
     def curvature(self, coordinates: Ints, coef: Floats) -> Floats:
         return self.at(coordinates, coef[coordinates]).curvature()
 
-    def minimize(self, coordinates: Ints, start: Floats, tolerance: float = EXACT) -> Minimum:
+    def first_curvature(self, coordinates: Ints, point: Point) -> Floats:
+        """Return the curvature with which to begin; a cheap guess will do."""
+        return point.curvature()
+
+    def minimize(
+        self,
+        coordinates: Ints,
+        start: Floats,
+        tolerance: float = EXACT,
+        curvature: Floats | None = None,
+    ) -> Minimum:
         """Descend by Newton's method, with secant updates while they make good progress."""
-        point = self.at(coordinates, start)
-        curvature, fresh = self.first_curvature(coordinates, point), False
-        last_gain = np.inf
+        point, fresh, last_gain = self.at(coordinates, start), False, np.inf
+        if curvature is None:
+            curvature = self.first_curvature(coordinates, point)
         for _ in range(MOST_STEPS):
             step = newton_step(curvature, point.score)
             gain = self.nobs * (step @ point.score)
             if not fresh and not gain < GOOD_PROGRESS**2 * last_gain:
                 curvature, fresh = point.curvature(), True
                 continue
+            scale = curvature.diagonal().max(initial=1.0)
+            if gain < max(tolerance, _FLAT * scale):
+                end = point.coef + step, point.value - gain / (2 * self.nobs)
+                far = point.reach(step) > _RUNAWAY_STEP
+                if far and gain < _FLAT * scale:
+                    return Minimum(*end, False, step)
+                if not far and gain < max(tolerance, EXACT * scale):
+                    return Minimum(*end, True)
             reached = self._line_search(coordinates, point, step)
             if reached is None:
                 if fresh:
-                    return Minimum(point, bool(gain < ENOUGH))
+                    return Minimum(point.coef, point.value, bool(gain < _STALLED))
                 last_gain = 0.0
                 continue
-            scale = max(1.0, curvature.diagonal().max(initial=0.0))
-            if gain < max(tolerance, _FLAT) * scale:
-                far = reached.distance(point) > _RUNAWAY_STEP
-                if far and gain < _FLAT * scale:
-                    return Minimum(reached, False, step)
-                if not far and gain < tolerance * scale:
-                    return Minimum(reached, True)
             curvature = secant(curvature, point, reached)
             point, fresh, last_gain = reached, False, gain
-        return Minimum(point, False)
+        return Minimum(point.coef, point.value, False)
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Fits:
-        coefs, start = np.zeros(supports.shape), self.origin()
-        minima = []
-        for row, support in enumerate(supports):
-            used = support.nonzero()[0]
-            start = start if starts is None else starts[row]
-            minimum = self.minimize(used, start[used], ENOUGH if len(used) > 1 else EXACT)
-            coefs[row, used] = minimum.point.coef
-            start = coefs[row] if minimum.converged else self.origin()
-            minima.append((minimum.point.value, minimum.converged, minimum.runaway is not None))
-        values, converged, diverging = map(np.array, zip(*minima, strict=True))
+        coefs, minima = np.zeros(supports.shape), []
+        union, expansion = occupied(supports), None
+        # The last support is usually the largest, and an expansion round its fit serves the rest.
+        for row in reversed(range(len(supports))):
+            used, curvature = supports[row].nonzero()[0], None
+            start = (self.origin() if starts is None else starts[row])[used]
+            if expansion is not None and (near := expansion.minimum(supports[row, union])):
+                start, curvature = near
+            minimum = self.minimize(used, start, ENOUGH if len(used) > 1 else EXACT, curvature)
+            coefs[row, used] = minimum.coef
+            minima.append((minimum.value, minimum.converged, minimum.runaway is not None))
+            if expansion is None and minimum.converged and row:
+                expansion = _Expansion(self.at(union, coefs[row, union]))
+        values, converged, diverging = map(np.array, zip(*minima[::-1], strict=True))
         return Fits(coefs, 2 * self.nobs * values, converged, diverging)
 
     def trace(self, levels: Levels, start: Floats) -> Fits:
         blocks, (shrinkage, alphas, tolerances, most_columns, rough) = self.basis.blocks, levels
         working = (blocks.norms(start) > 0) | (shrinkage.weights == 0)
         descent, steps = Descent(self, shrinkage, working, start), []
-        checked, checked_alpha = descent.point, alphas[0]
-        scores, floor = blocks.norms(checked.full_score()), _SATURATED * self.null_value
-        for alpha, tolerance in zip(alphas, tolerances, strict=True):
+        checked_alpha, floor, last = alphas[0], _SATURATED * self.null_value, None
+        for alpha, tolerance in zip(alphas.tolist(), tolerances.tolist(), strict=True):
             while True:
-                descent = descent.widened(scores, alpha, tolerance)
+                if descent.next_entry > alpha:
+                    descent.widen(alpha)
                 solved = descent.solve(alpha, tolerance)
                 # A strong rule: no score is likely to rise twice as fast as the level falls.
                 near = max(3 * alpha - 2 * checked_alpha, 0.0) if rough else 0.0
-                if (
-                    descent.point is not checked
-                    and descent.violators(scores, near, -tolerance).any()
-                ):
-                    checked, checked_alpha = descent.point, alpha
-                    scores = blocks.norms(checked.full_score())
-                if not solved or not descent.violators(scores, alpha, tolerance).any():
+                if descent.point is not descent.checked and descent.next_entry >= near:
+                    descent.check()
+                    checked_alpha = alpha
+                if not solved or not descent.next_entry > alpha:
                     break
-            coef, value = descent.coef, descent.point.value
-            steps.append(Fits(coef[None], np.array([2 * self.nobs * value]), np.array([solved])))
-            if not solved or value < floor or blocks.supports(coef).sum() > most_columns:
+            if descent.point is not last:
+                last, coef = descent.point, descent.coef
+                ends = last.value < floor or np.count_nonzero(blocks.supports(coef)) > most_columns
+            steps.append((coef, 2 * self.nobs * descent.point.value, solved))
+            if ends or not solved:
                 break
-        return Fits.stack(steps, len(start))
+        return Fits(*map(np.array, zip(*steps, strict=True)))
 
     @property
     def null_value(self) -> float:

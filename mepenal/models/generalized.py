@@ -43,7 +43,7 @@ def glm_estimate(
     separating, converged = columns[:0] if selection is None else selection.separating, True
     if penalised is None:
         minimum = loss.minimize(everything, coef)
-        coef, converged = minimum.point.coef, minimum.converged
+        coef, converged = minimum.coef, minimum.converged
         if minimum.runaway is not None:
             separating = loss.columns_along(minimum.runaway)
     cov, notes = None, []

@@ -169,7 +169,7 @@ class Problem:
         design = self.design
         loss = GLMLoss(self._basis, self.family, design.endog, design.offset, exog)
         minimum = loss.minimize(np.arange(exog.shape[1]), loss.origin() if start is None else start)
-        return minimum.point.coef, minimum.converged
+        return minimum.coef, minimum.converged
 
     @cached_property
     def _basis(self) -> Basis:

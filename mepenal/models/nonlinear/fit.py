@@ -169,7 +169,7 @@ class _Finish:
         minimum = loss.minimize(np.arange(len(start)), start, ENOUGH)
         if minimum.runaway is not None:
             self.separating = loss.columns_along(minimum.runaway)
-        return method.start(minimum.point.coef, s2)
+        return method.start(minimum.coef, s2)
 
     def _solved(self, method: Method | Objective, solution: Solution, plain: Solution) -> Estimate:
         """Report one solution, with the covariance at another."""

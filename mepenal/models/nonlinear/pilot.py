@@ -113,8 +113,8 @@ def fit_pilot(regression: Regression, stage: Stage, recipe: Recipe) -> Pilot:
 
     def minimize(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
         minimum = loss_of(family).minimize(everything, coef, tolerance**2)
-        values.append(minimum.point.value)
-        return minimum.point.coef, minimum.converged
+        values.append(minimum.value)
+        return minimum.coef, minimum.converged
 
     guess = loss_of(average(recipe.family, FIRST_GUESS))
     method: Method = Iterated(problem)

@@ -54,7 +54,7 @@ def table():
 def fit(table, how):
     if how == "arrays":
         return RIV(table[:, 0], table[:, 4:], table[:, 1], table[:, 2:4]).fit()
-    data = pd.DataFrame(table, copy=False).add_prefix("v")
+    data = pd.DataFrame(table, columns=[f"v{j}" for j in range(14)], copy=False)
     return RIV.from_formula("v0 ~ . | v1 | v2 + v3", data).fit()
 
 

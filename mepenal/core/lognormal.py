@@ -59,15 +59,17 @@ class GammaLognormal(AveragedLogLink):
 def poisson_lognormal(y: Floats, eta: Floats, s2: Any) -> RowLoss:
     """Return minus the log-likelihood, less the saturated Poisson's, and its derivatives."""
     s2 = np.broadcast_to(np.maximum(s2, SMALLEST_S2), y.shape)
-    grid = np.linspace(0, 1, 24 + int(12 * np.sqrt(s2.max())))
+    grid = np.linspace(-1, 1, 24 + int(12 * np.sqrt(s2.max())))
+    powers = np.vander(grid, 3, increasing=True)
     tiles = (slice(start, start + _TILE) for start in range(0, len(y), _TILE))
-    return RowLoss(*np.hstack([_integrate(y[t], eta[t], s2[t], grid) for t in tiles]))
+    return RowLoss(*np.hstack([_integrate(y[t], eta[t], s2[t], powers) for t in tiles]))
 
 
-def _integrate(y: Floats, eta: Floats, s2: Floats, grid: Floats) -> Floats:
+def _integrate(y: Floats, eta: Floats, s2: Floats, powers: Floats) -> Floats:
     """Integrate by trapezoids fitted round each row's mode.
 
-    At a zero count the integrand is too skewed for Gauss-Hermite nodes.
+    At a zero count the integrand is too skewed for Gauss-Hermite nodes. The nodes are a shifted
+    and stretched grid on [-1, 1], so its first `powers` give all that is polynomial in them.
     """
     from scipy.special import wrightomega
 
@@ -75,14 +77,20 @@ def _integrate(y: Floats, eta: Floats, s2: Floats, grid: Floats) -> Floats:
     mode = np.where(mean > 1, np.log(mean) - eta, s2 * (y - mean))
     reach = np.sqrt(2 * _DROP / mean) + _DROP / mean
     left = np.minimum(np.sqrt(2 * _DROP * s2), reach)
-    width = left + np.minimum(np.sqrt(2 * _DROP / (1 / s2 + mean)), np.log1p(reach))
-    step = width[:, None] * grid - left[:, None]
-    height = np.exp(-(step**2) / (2 * s2[:, None]) - mean[:, None] * (np.expm1(step) - step))
-    total = height.sum(axis=1)
-    centre = np.einsum("ij,ij->i", height, step) / total
-    spread = np.einsum("ij,ij,ij->i", height, step, step) / total - centre**2
+    right = np.minimum(np.sqrt(2 * _DROP / (1 / s2 + mean)), np.log1p(reach))
+    middle, half = (right - left) / 2, (right + left) / 2
+    height = powers[:, :2] @ np.array([middle, half])
+    np.expm1(height, out=height)
+    height *= -mean
+    pull = middle / s2
+    height += powers @ np.array(
+        [middle * (mean - pull / 2), half * (mean - pull), half**2 / -2 / s2]
+    )
+    total, first, second = powers.T @ np.exp(height, out=height)
+    first /= total
+    centre, spread = middle + half * first, half**2 * (second / total - first**2)
     ratio = eta + mode - np.log(np.where(y > 0, y, 1))
     misfit = np.where(y > 0, y * (np.expm1(ratio) - ratio), mean)
-    mass = total * width * grid[1] / np.sqrt(2 * np.pi * s2)
+    mass = total * 2 * half / (len(powers) - 1) / np.sqrt(2 * np.pi * s2)
     value = misfit + mode**2 / (2 * s2) - np.log(mass)
     return np.array([value, (mode + centre) / s2, np.abs(1 - spread / s2) / s2])

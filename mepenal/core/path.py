@@ -177,7 +177,7 @@ class Walk:
             start = self._start if len(self) else None
             return trace_sequential(self.loss, self.shrinkage, alphas, start, most_columns)
         if self.shrinkage.code == kernel.DANTZIG:
-            return trace_dantzig(self.loss, self.shrinkage, alphas, self._start, most_columns)
+            return trace_dantzig(self.loss, self.shrinkage, alphas, most_columns)
         relative = np.minimum(alphas / self._top_alpha, 1.0) * self.precision
         tolerances = self._top_score * (relative + _FINEST)
         levels = Levels(self.shrinkage, alphas, tolerances, most_columns, self.precision == ROUGH)

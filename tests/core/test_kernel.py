@@ -139,6 +139,24 @@ def test_dantzig_matches_the_whole_linear_programme(shape):
     assert_allclose(params[1:] * exog.std(axis=0), np.subtract(*peer.x.reshape(2, -1)), atol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(50, 8), (40, 60)])
+@pytest.mark.parametrize("seed", range(3))
+def test_dantzig_path_is_optimal_among_ties_and_kept_columns(shape, seed):
+    rng = np.random.default_rng(seed)
+    exog = (rng.normal(size=shape).cumsum(axis=1) > 0) * 1.0
+    endog = np.round(exog[:, :3] @ [1, -1, 2] + rng.normal(size=shape[0]))
+    path = PenalizedGLM(endog, exog).fit("dantzig", refit=False, keep="x3").path
+    columns, costs = standardised(exog), 1.0 * (np.arange(shape[1]) != 2)
+    gram, linear = columns.T @ columns / len(endog), endog @ columns / len(endog)
+    constraints = np.block([[gram, -gram], [-gram, gram]])
+    coefs = path.params.to_numpy()[:, 1:] * exog.std(axis=0)
+    for alpha, coef in zip(np.asarray(path.alphas)[::9], coefs[::9], strict=True):
+        room = alpha * costs
+        peer = linprog(np.r_[costs, costs], constraints, np.r_[room + linear, room - linear])
+        assert (np.abs(linear - gram @ coef) <= room + 1e-9).all()
+        assert costs @ np.abs(coef) == pytest.approx(peer.fun, abs=1e-7)
+
+
 def test_sequential_lasso_is_orthogonal_matching_pursuit():
     endog, exog = problem("gaussian", 60, 150)
     path = PenalizedGLM(endog, exog).fit("sequential_lasso").path

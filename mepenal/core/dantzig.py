@@ -81,7 +81,7 @@ class _Vertex:
         return False
 
     def _advance(self, dual: Floats, step: Floats) -> bool:
-        """Move the multipliers until one of them vanishes or a coordinate becomes worth its cost."""
+        """Move the multipliers until one vanishes or a coordinate becomes worth its cost."""
         tight, sides = _arrays(self.tight)
         worth, rate = np.array([dual, step]) @ self._rows(tight)
         rate[list(self.moving)] = 0.0

@@ -5,11 +5,12 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import eigvalsh
 
 from mepenal.core import kernel
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.dantzig import trace_dantzig
-from mepenal.core.linalg import cholesky, invert_upper, squared_norms
+from mepenal.core.linalg import cholesky, invert_upper, occupied, squared_norms
 from mepenal.core.loss import Fits, Levels, Loss, Shrinkage
 from mepenal.core.sequential import trace_sequential
 
@@ -119,6 +120,12 @@ class Walk:
         sizes = self.sizes[first:].astype(float)
         if self.shrinkage.code != kernel.ELASTIC or self.shrinkage.shape == 1:
             return sizes
+        if self.shrinkage.shape == 0 and self.loss.quadratic and self.loss.full_factor is not None:
+            # The matrices are the same at every level, so one decomposition serves them all.
+            used, alphas = occupied(self.supports), self.alphas[first : len(self), None]
+            ridge = np.diag(self._column_weights[used])
+            shares = eigvalsh(ridge, self.loss.curvature(used, self._start) + ridge)
+            return sizes - (alphas * shares / np.maximum(1 + (alphas - 1) * shares, 1e-16)).sum(1)
         for position in range(first, len(self)):
             used = self.supports[position].nonzero()[0]
             ridge = self.alphas[position] * (1 - self.shrinkage.shape) * self._column_weights[used]

@@ -7,6 +7,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.basis import Basis
 from mepenal.core.estimate import Note
+from mepenal.core.linalg import cholesky
 from mepenal.core.sandwich import Meat, sandwich
 from mepenal.exceptions import CovarianceWarning
 
@@ -27,7 +28,8 @@ def covariance(
     to_params = basis.params(np.eye(basis.width))[:, basis.blocks.columns]
     if penalty is not None and penalty.any():
         curvature = curvature + to_params @ penalty @ to_params.T
-        if not np.linalg.eigvals(curvature).real.min() > 0:
+        convex = cholesky(curvature + curvature.T) is not None
+        if not (convex or np.linalg.eigvals(curvature).real.min() > 0):
             text = (
                 "There are no standard errors: the penalised objective is not convex at this "
                 "estimate. Use refit=True."

@@ -61,10 +61,13 @@ def linear_folds(regression: Regression, train: Callable[[Regression], Trained])
         loss, refit = train(replace(regression, sample=sample))
         if loss.basis.sample is not sample:  # Instruments were generated from the training rows.
             test = replace(test, table=loss.basis.sample.rows.table.rows(held_out))
-        yield _fold(loss, refit, test)
+        yield held_out_fold(loss, test, refit)
 
 
-def _fold(loss: LeastSquares, refit: Callable[[Flags], Floats] | None, test: Rows) -> Fold:
+def held_out_fold(
+    loss: LeastSquares, test: Rows, refit: Callable[[Flags], Floats] | None = None
+) -> Fold:
+    """Score a loss by its mean squared residual on other rows."""
     basis = loss.basis
     weight = test.nobs if test.weights is None else test.weights.sum()
 

@@ -142,6 +142,11 @@ class FirstStage:
         shifted = sample.rows.table.take(used, sample.shift[used]) @ fitted[used]
         return shifted + sample.shift[self.columns[position]]
 
+    def spans(self, columns: Ints) -> bool:
+        """Whether some regressors, once fitted, are combinations of one set of predictors."""
+        inside = {*self.columns.tolist(), *self.projections[0].predictors.tolist()}
+        return len(self.projections) == 1 and inside.issuperset(columns.tolist())
+
     def passed_on(self, projection: Projection, params: Floats) -> Floats:
         """Return the error that one projection's residuals give each column of coefficients."""
         return self.residuals[:, projection.targets] @ params[self.columns[projection.targets]]

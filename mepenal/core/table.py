@@ -11,8 +11,6 @@ import numpy as np
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.strided import by_column, gather, pick
 
-_WATCHED_SIZE = 2**16
-
 
 class Table:
     """Columns held in several arrays and read as one float matrix.
@@ -29,7 +27,6 @@ class Table:
         self.nobs = nobs
         self.blocks = [_as_block(block, nobs) for block in blocks]
         self.width = sum(block.shape[1] for block in self.blocks)
-        self._watched: list[tuple[Floats, Floats]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Addresses mean nothing in another process.
@@ -52,20 +49,6 @@ class Table:
         out = np.empty((len(layout), last - first))
         gather(layout, first, last - first, np.zeros(len(layout)) if shift is None else shift, out)
         return out.T
-
-    def watch(self) -> Table:
-        """Remember a thin spread of the values in blocks that belong to the user."""
-        borrowed = [
-            block for block in self.blocks if block.size > _WATCHED_SIZE and block.strides[0]
-        ]
-        views = [block[:: max(block.size // _WATCHED_SIZE * 16, 1)] for block in borrowed]
-        self._watched = [(view, view.copy()) for view in views]
-        return self
-
-    @property
-    def edited(self) -> bool:
-        """Whether the values under `watch` have changed since."""
-        return not all(np.array_equal(view, copy) for view, copy in self._watched)
 
     def rows(self, index: Ints | Flags) -> Table:
         """Copy the rows at some positions, or under a mask."""

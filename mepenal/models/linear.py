@@ -13,13 +13,9 @@ from mepenal.core.blocks import Blocks
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate
 from mepenal.core.first_stage import FirstStage
-from mepenal.core.least_squares import (
-    LeastSquares,
-    linear_equations,
-    linear_meat,
-    residual_combinations,
-)
+from mepenal.core.least_squares import LeastSquares
 from mepenal.core.linalg import occupied, orthonormalize
+from mepenal.core.linear_scores import linear_meat, residual_combinations
 from mepenal.core.rows import Rows, Tile
 from mepenal.core.selection import Selection
 from mepenal.models.covariance import TOO_DENSE, covariance
@@ -46,11 +42,9 @@ def linear_estimate(
     if not options.covariance:
         return regression.report(selection, columns, params, None)
     basis = Basis.dense(sample, Blocks.single(columns), stage, columns, upper)
-    directions = np.eye(len(columns))
-    equations = linear_equations(basis, outcome, directions, params[:, None])
-    meat = linear_meat(basis, equations, robust=options.cov_type != "nonrobust")
+    meat = linear_meat(basis, outcome, params, options.cov_type)
     penalty = None if penalised is None else penalised.curvature
-    cov, notes = covariance(basis, directions, meat, options.cov_type, penalty)
+    cov, notes = covariance(basis, np.eye(len(columns)), meat, options.cov_type, penalty)
     return regression.report(selection, columns, params, cov, notes)
 
 

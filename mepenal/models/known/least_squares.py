@@ -13,8 +13,9 @@ from mepenal.core.basis import Basis
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.gram import Gram
-from mepenal.core.least_squares import LeastSquares, residual_combinations
+from mepenal.core.least_squares import LeastSquares
 from mepenal.core.linalg import cholesky, cholesky_solve, occupied, squared_norms
+from mepenal.core.linear_scores import residual_combinations
 from mepenal.core.loss import Fits, Levels, VarianceRatios
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, has_many_columns, select

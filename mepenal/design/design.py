@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -239,6 +239,37 @@ class Design:
         for out, column, variable in zip(regressors, roles.columns, roles.variable, strict=True):
             np.multiply(values[roles.names[variable]], roles.modifiers.get(column, 1.0), out=out)
         return np.moveaxis(regressors, 0, -1)
+
+    def narrowed(self, terms: Iterable[int]) -> tuple[Design, Ints]:
+        """Copy some terms, with the intercept and all that is mismeasured; say which columns."""
+        roles, whole = self.mismeasured, self.terms
+        needed = [*range(self.intercept), *whole.of_column[roles.columns].tolist()]
+        kept = sorted({*terms, *needed})
+        sizes = whole.sizes[kept]
+        bounds = np.append(0, sizes.cumsum())
+        columns = np.arange(bounds[-1]) + (whole.bounds[kept] - bounds[:-1]).repeat(sizes)
+        place = {term: t for t, term in enumerate(kept)}
+        parents = {
+            place[term]: within
+            for term in filter(whole.parents.__contains__, kept)
+            if (within := tuple(place[each] for each in whole.parents[term] if each in place))
+        }
+        if len(roles.columns):
+            moved = dict(zip(columns.tolist(), range(len(columns)), strict=True))
+            roles = replace(
+                roles,
+                columns=columns.searchsorted(roles.columns),
+                modifiers={moved[column]: values for column, values in roles.modifiers.items()},
+                instrumented=frozenset(moved[column] for column in roles.instrumented),
+            )
+        part = replace(
+            self,
+            exog=Table(self.nobs, [self.exog.take(columns)]),
+            names=[self.names[column] for column in columns.tolist()],
+            terms=Terms([whole.names[term] for term in kept], bounds, parents),
+            mismeasured=roles,
+        )
+        return part, columns
 
     def take(self, rows: Ints, groups: Ints | None = None) -> Design:
         """Keep the rows at some positions, which may repeat; `groups` relabels their clusters."""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
+import numpy as np
+
+from mepenal.core.arrays import Ints
 from mepenal.design.design import Design
 
 T = TypeVar("T")
@@ -88,6 +91,10 @@ class PartitionedDesign(Design):
 
     def require_rows(self, purpose: str) -> None:
         refuse(purpose)
+
+    def narrowed(self, terms: Iterable[int]) -> tuple[Design, Ints]:
+        """Keep every term, as nothing is copied from the partitions."""
+        return self, np.arange(len(self.names))
 
     def as_exact(self) -> Self:
         import dask

@@ -42,7 +42,7 @@ def reduced_form(model: Any, options: Options, estimate: Estimate) -> FirstStage
     exact = np.setdiff1d(np.arange(design.exog.width), roles.columns)
     if options.penalty is not None and len(exact) > capacity(model):
         controls = DoubleSelection(model, options, estimate).controls
-        exact = exact[controls[design.terms.of_column[exact]]]
+        exact = exact[np.isin(design.terms.of_column[exact], list(controls))]
     elif estimate.extras.get("double_selection"):
         exact = stage.exact
     outcome = design.exog.width + design.instruments.width

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.arrays import Floats
 from mepenal.core.estimate import Estimate, Note
-from mepenal.core.families import Gaussian
 from mepenal.core.options import Options
-from mepenal.criteria import EBIC
 from mepenal.exceptions import CovarianceWarning, EstimationError
-from mepenal.inference.refit import FAILURES, capacity, fitted_terms, only
+from mepenal.inference.predictors import Predictors
+from mepenal.inference.refit import FAILURES, Submodel, capacity, fitted_terms, only, terms_of
 from mepenal.penalties import SCAD
 
 # Past this share of columns to rows, HC0 is more than 5% too small.
 _CROWDED = 0.1
-# A needless control costs only a little precision, so independent rows need no design effect.
-_SEARCH = Options(SCAD(), EBIC(adjust=False), covariance=False, patience=6)
 
 
 def debias(
@@ -38,7 +34,7 @@ def debias(
     if design.exog.width > _CROWDED * design.nobs and options.cov_type == "HC0":
         options = replace(options, cov_type="HC1")
     if design.exog.width <= capacity(model):
-        full = only(design, options, np.ones(len(design.terms), dtype=bool))
+        full = only(design, options, set(range(len(design.terms))))
         fit = model.estimate(design, full)
         if fit.converged:
             fit.facts["Debiased"] = "by fitting every term"
@@ -60,8 +56,8 @@ class DoubleSelection:
 
     Attributes
     ----------
-    controls : ndarray
-        Marks the terms that every fit holds.
+    controls : set of int
+        The terms that every fit holds.
     """
 
     def __init__(self, model: Any, options: Options, estimate: Estimate) -> None:
@@ -72,32 +68,22 @@ class DoubleSelection:
             sparse = Options(SCAD(), keep=options.keep, cov_type=options.cov_type)
             self.options = replace(sparse, seed=options.seed, settings=options.settings)
             estimate = model.estimate(design, replace(self.options, covariance=False))
-        self.linear = copy.copy(model.uncorrected())
-        self.linear.family = Gaussian()
-        self.linear.design = replace(
-            self.linear.design, offset=None, weights=self._weights(estimate)
-        )
+        self._predictors = Predictors(model, self._weights(estimate), options.cov_type)
         self.controls = fitted_terms(design, estimate)
+        # A mismeasured term acts through its instruments, so their predictors stand for its own.
+        self._settled = set(range(design.intercept))
         if design.instruments.width:
-            self._add_predictors_of_instruments(estimate)
+            mismeasured = design.terms.of_column[design.mismeasured.columns].tolist()
+            self._settled.update(mismeasured)
+            used = estimate.first_stage.instruments - design.exog.width
+            for instrument in design.instruments.take(used[used < design.instruments.width]).T:
+                self.controls |= self._predictors.of(instrument, mismeasured)
 
     def fit(self, terms: Sequence[int]) -> Estimate:
         """Estimate some terms jointly; the other coefficients are NaN."""
         design = self.design
-        columns = np.concatenate([design.terms.columns(term) for term in terms])
-        chosen = self.controls.copy()
-        chosen[list(terms)] = True
-        for term in terms:
-            if term or not design.intercept:
-                chosen |= self._predictors_of_term(term)
-        chosen = design.terms.with_parents(chosen)
-        if (width := design.terms.sizes[chosen].sum()) > design.nobs / 2:
-            raise EstimationError(
-                f"These terms and their controls have {width} columns, too many for "
-                f"{design.nobs} rows. Name fewer terms, or none to have each fitted by itself."
-            )
-        fit = self.model.estimate(design, only(design, self.options, chosen))
-        wanted = np.isin(fit.support, columns)
+        fit = self.model.estimate(design, only(design, self.options, self._with_controls(terms)))
+        wanted = np.isin(design.terms.of_column[fit.support], terms)
         params = np.full(len(fit.params), np.nan)
         params[fit.support[wanted]] = fit.params[fit.support[wanted]]
         cov = None if fit.cov is None else fit.cov[np.ix_(wanted, wanted)]
@@ -113,20 +99,37 @@ class DoubleSelection:
         terms = range(len(design.terms))
         for term in tqdm(terms, "Debiasing", disable=not progress, delay=2, leave=False):
             try:
-                fit = self.fit([term])
+                fit = Submodel(self.model, self.options, self._with_controls([term])).fit(
+                    self.model
+                )
             except FAILURES:
                 fit = None
             if fit is None or not fit.converged or fit.cov is None:
                 failed.append(design.terms.names[term])
-            else:
-                params[fit.support] = fit.params[fit.support]
-                variances[fit.support] = np.diag(fit.cov)
+                continue
+            own = design.terms.of_column[fit.support] == term
+            params[fit.support[own]] = fit.params[fit.support[own]]
+            variances[fit.support[own]] = fit.cov.diagonal()[own]
         shared = self.model.estimate(design, only(design, self.options, self.controls))
         if failed:
             text = f"{len(failed)} of the terms could not be estimated, {failed[0]} among them."
             shared.notes.append(Note(text, CovarianceWarning))
         support = np.flatnonzero(~np.isnan(params))
         return replace(shared, params=params, support=support, cov=variances[support], alpha=None)
+
+    def _with_controls(self, terms: Sequence[int]) -> set[int]:
+        """Return some terms with all that their fit must hold."""
+        design = self.design
+        chosen = self.controls | terms_of(design, design.terms.bounds[terms])
+        for term in set(terms) - self._settled:
+            for values in design.exog.take(design.terms.columns(term)).T:
+                chosen |= self._predictors.of(values, [term])
+        if (width := design.terms.sizes[list(chosen)].sum()) > design.nobs / 2:
+            raise EstimationError(
+                f"These terms and their controls have {width} columns, too many for "
+                f"{design.nobs} rows. Name fewer terms, or none to have each fitted by itself."
+            )
+        return chosen
 
     def _weights(self, estimate: Estimate) -> Floats | None:
         design, family = self.design, self.model.family
@@ -136,34 +139,3 @@ class DoubleSelection:
         weights = family.information(design.exog.dot(estimate.params) + offset)
         weights = weights if design.weights is None else weights * design.weights
         return weights / weights.mean()
-
-    def _add_predictors_of_instruments(self, estimate: Estimate) -> None:
-        design = self.design
-        mismeasured = design.terms.of_column[design.mismeasured.columns]
-        used = estimate.first_stage.instruments - design.exog.width
-        for instrument in design.instruments.take(used[used < design.instruments.width]).T:
-            self.controls |= self._predictors(instrument, mismeasured)
-
-    def _predictors_of_term(self, term: int) -> Flags:
-        design = self.design
-        columns = design.terms.columns(term)
-        chosen = np.zeros(len(design.terms), dtype=bool)
-        # A mismeasured term acts through its instruments, whose predictors are among the controls.
-        if not (design.instruments.width and columns[0] in design.mismeasured.columns):
-            for values in design.exog.take(columns).T:
-                chosen |= self._predictors(values, np.array([term]))
-        return chosen
-
-    def _predictors(self, target: Floats, without: Ints) -> Flags:
-        """Select the terms that predict a column, from all but some and their interactions."""
-        design = self.linear.design
-        banned = set(without.tolist())
-        banned |= {term for term, parents in design.terms.parents.items() if banned & set(parents)}
-        chosen = np.zeros(len(design.terms), dtype=bool)
-        if np.ptp(target) > 0:
-            options = replace(_SEARCH, exclude=tuple(banned))
-            if self.options.cov_type == "cluster":
-                options = replace(options, cov_type="cluster", criterion=EBIC())
-            fit = self.linear.estimate(replace(design, endog=target), options)
-            chosen[design.terms.of_column[fit.support]] = True
-        return chosen

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Flags, Floats
+from mepenal.core.arrays import Floats
 from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
 from mepenal.core.table import Table
@@ -20,32 +21,56 @@ from mepenal.penalties import SCAD
 FAILURES = (EstimationError, DataError, np.linalg.LinAlgError)
 
 
-def terms_of(design: Design, columns: Any) -> Flags:
-    """Mark the terms that hold some columns."""
-    marked = np.zeros(len(design.terms), dtype=bool)
-    marked[design.terms.of_column[columns]] = True
-    return marked
+def terms_of(design: Design, columns: Any) -> set[int]:
+    """Return the terms that hold some columns, and the terms within those."""
+    terms = design.terms
+    found = set(terms.of_column[columns].tolist())
+    return found.union(*(terms.parents.get(term, ()) for term in found))
 
 
-def fitted_terms(design: Design, estimate: Estimate) -> Flags:
-    """Mark the selected terms and, if there are instruments, every mismeasured one."""
-    marked = terms_of(design, estimate.support)
-    if design.instruments.width:
-        marked |= terms_of(design, design.mismeasured.columns)
-    return design.terms.with_parents(marked)
+def fitted_terms(design: Design, estimate: Estimate) -> set[int]:
+    """Return the selected terms and, if there are instruments, every mismeasured one."""
+    instrumented = design.mismeasured.columns if design.instruments.width else []
+    return terms_of(design, [*estimate.support, *instrumented])
 
 
-def only(design: Design, options: Options, terms: Flags) -> Options:
-    """Return the options that fit the marked terms, and no others, without a penalty."""
-    exclude = tuple(np.flatnonzero(~terms).tolist())
+def only(design: Design, options: Options, terms: Set[int]) -> Options:
+    """Return the options that fit some terms, and no others, without a penalty."""
+    exclude = tuple(term for term in range(len(design.terms)) if term not in terms)
     plain = Options(
         exclude=exclude, cov_type=options.cov_type, seed=options.seed, settings=options.settings
     )
     if options.penalty is not None and design.instruments.width > design.nobs / 10:
         # So many instruments must still be selected, which takes a penalty with nothing to act on.
-        keep = tuple(np.flatnonzero(terms).tolist())
-        return replace(plain, penalty=SCAD(), keep=keep)
+        return replace(plain, penalty=SCAD(), keep=tuple(sorted(terms)))
     return plain
+
+
+class Submodel:
+    """Some terms of a design, copied out so that fitting them reads no other column.
+
+    Attributes
+    ----------
+    design : Design
+        Those terms, and any mismeasured ones.
+    """
+
+    def __init__(self, model: Any, options: Options, terms: Set[int]) -> None:
+        design = model.design
+        # A user's own start or mean knows the columns by position, so there all must stay.
+        held = range(len(design.terms)) if hasattr(model, "start") else terms
+        self.design, self._columns = design.narrowed(held)
+        self._width = len(design.names)
+        originals = design.terms.of_column[self._columns[self.design.terms.bounds[:-1]]].tolist()
+        wanted = {t for t, term in enumerate(originals) if term in terms}
+        self._options = only(self.design, options, wanted)
+
+    def fit(self, model: Any, **changes: Any) -> Estimate:
+        """Return the coefficients in the whole design's positions; `changes` are the design's."""
+        fit = model.estimate(replace(self.design, **changes), self._options)
+        params = np.zeros(self._width)
+        params[self._columns] = fit.params
+        return Estimate(params, self._columns[fit.support], fit.cov, fit.converged)
 
 
 def regress(model: Any, blocks: list[Floats], cov_type: str) -> Estimate:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,14 @@ from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
 from mepenal.design.messages import listing
 from mepenal.exceptions import EstimationError
-from mepenal.inference.refit import FAILURES, fitted_terms, last_columns, only, regress
+from mepenal.inference.refit import (
+    FAILURES,
+    Submodel,
+    fitted_terms,
+    last_columns,
+    regress,
+    terms_of,
+)
 
 
 class Trace(NamedTuple):
@@ -73,19 +79,18 @@ def _direct_effect(
     instrument = design.instruments.take(np.array([place]))
     terms = fitted_terms(design, estimate)
     if values is None:
-        exact = np.setdiff1d(
-            np.flatnonzero(terms[design.terms.of_column]), design.mismeasured.columns
-        )
+        fitted = np.flatnonzero(np.isin(design.terms.of_column, list(terms)))
+        exact = np.setdiff1d(fitted, design.mismeasured.columns)
         # At its whole association with the outcome, an instrument leaves nothing to explain.
         reduced = regress(model, [design.exog.take(exact), instrument], options.cov_type)
         effect, variance = last_columns(reduced, 1)
         reach = max(np.abs(effect).sum(), 2 * np.sqrt(variance.sum()))
         values = np.unique(reach * np.arange(-10, 11) / 10)
-    fixed = only(design, options, terms)
+    part = Submodel(model, options, terms)
     offset = 0.0 if design.offset is None else design.offset
 
     def fit(effect: float) -> Estimate:
-        return model.estimate(replace(design, offset=offset + effect * instrument[:, 0]), fixed)
+        return part.fit(model, offset=offset + effect * instrument[:, 0])
 
     label = f"Direct effect of {design.instrument_names[place]}"
     return Trace(label, values, 0.0, design.mismeasured.columns[0], *_fit_all(fit, values))
@@ -109,15 +114,14 @@ def _reliability(
         own = [j for j, other in enumerate(mismeasured.names) if other == name]
         columns = mismeasured.columns[np.isin(mismeasured.variable, own)]
         focus = columns[0] if len(columns) else None
+    part = None
     if options.penalty is not None:
-        terms = fitted_terms(design, estimate)
-        if focus is not None:
-            terms[design.terms.of_column[focus]] = True
-        options = only(design, options, design.terms.with_parents(terms))
+        terms = fitted_terms(design, estimate) | terms_of(design, [] if focus is None else [focus])
+        part = Submodel(model, options, terms)
 
     def fit(reliability: float) -> Estimate:
         other = model.with_reliability({name: reliability})
-        return other.estimate(other.design, options)
+        return other.estimate(design, options) if part is None else part.fit(other)
 
     return Trace(f"Reliability of {name}", values, assumed, focus, *_fit_all(fit, values))
 

@@ -171,6 +171,18 @@ def test_nonlinear_terms_are_marked(terms, reason):
     assert reason in design(f"y ~ {terms} | w + w2 + z").mismeasured.nonlinear
 
 
+def test_a_narrowed_design_is_that_of_the_shorter_formula():
+    whole = design("y ~ z2 + g*z + h + bs(w2, 4) | x + x:z | w + w:z")
+    expected = design("y ~ g*z | x + x:z | w + w:z")
+    found, columns = whole.narrowed([2, 3, 4])
+    assert found.names == expected.names == [whole.names[j] for j in columns]
+    assert found.terms.parents == expected.terms.parents
+    assert found.terms.bounds.tolist() == expected.terms.bounds.tolist()
+    np.testing.assert_array_equal(found.exog.take(), expected.exog.take())
+    for field in "columns", "modifiers", "instrumented":
+        assert list(getattr(found.mismeasured, field)) == list(getattr(expected.mismeasured, field))
+
+
 def test_each_bracket_keeps_its_instruments():
     roles = design("y ~ [x ~ w + g] + z + [x2 ~ w2 + w]").mismeasured
     assert roles.brackets.tolist() == [[True, True, True, False], [True, False, False, True]]

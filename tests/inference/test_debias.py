@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mepenal import RIV, PenalizedGLM, simulate
+from mepenal.inference.predictors import Predictors
 
 
 def fit(seed, n_exact, n=150, **options):
@@ -57,6 +58,17 @@ def test_a_confounder_that_selection_misses_is_restored():
     assert "x2" not in results.selected
     assert results.pvalues["x1"] < 1e-4
     assert results.debiased("x1").pvalues["x1"] > 0.01
+
+
+def test_a_confounder_that_shows_only_beside_another_is_found():
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(200, 600))
+    hidden = z[:, 1].copy()
+    z[:, 1] += z[:, 2]
+    z[:, 0] = hidden + 0.3 * z[:, 0]
+    model = PenalizedGLM(rng.normal(size=200), z)
+    assert abs(np.corrcoef(z[:, 0], z[:, 2])[0, 1]) < 0.1
+    assert Predictors(model, None, "HC0").of(z[:, 0], without=[1]) == {2, 3}
 
 
 @pytest.mark.filterwarnings("ignore::mepenal.exceptions.CovarianceWarning")

@@ -30,7 +30,7 @@ def terms_of(design: Design, columns: Any) -> set[int]:
 
 def fitted_terms(design: Design, estimate: Estimate) -> set[int]:
     """Return the selected terms and, if there are instruments, every mismeasured one."""
-    instrumented = design.mismeasured.columns if design.instruments.width else []
+    instrumented = design.mismeasured.columns if design.instruments.width else ()
     return terms_of(design, [*estimate.support, *instrumented])
 
 

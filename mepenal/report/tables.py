@@ -13,22 +13,10 @@ from typing import Any
 from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.table import SimpleTable
 
+from mepenal.report import latex
+
 WIDTH = 78
 
-_LATEX = str.maketrans(
-    {
-        **{character: "\\" + character for character in "&%$#_{}"},
-        "\\": r"\textbackslash{}",
-        "^": r"\textasciicircum{}",
-        "~": r"\textasciitilde{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        # After a line break, LaTeX would read these two as its arguments.
-        "[": "{[}",
-        "*": "{*}",
-    }
-)
 _NUMBER = re.compile(r"-?[\d.]+(e[-+]\d+)?\**|-inf")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -52,7 +40,7 @@ class TextTable(SimpleTable):
         header: Sequence[str] | None = None,
         rule_after: int = 0,
     ) -> None:
-        self.rules = [rule_after + 1, 1] if rule_after else [1]
+        self.rule_after = rule_after
         self.header = header and [_one_line(cell) for cell in header]
         self.body = [[_one_line(cell) for cell in row] for row in rows]
         self.cells = [self.header, *self.body] if self.header else self.body
@@ -79,7 +67,7 @@ class TextTable(SimpleTable):
             + "".join(cell.rjust(size + gap) for cell, size in zip(cells, others, strict=True))
             for label, *cells in self.cells
         ]
-        for place in self.rules:
+        for place in (self.rule_after + 1, 1) if self.rule_after else (1,):
             lines.insert(place, "-" * max(width, self.width))
         return "\n".join(line.rstrip() for line in lines)
 
@@ -97,23 +85,16 @@ class TextTable(SimpleTable):
         return "\n".join(['<table class="simpletable">', *head, *body, "</table>"])
 
     def as_latex_tabular(self, center: bool = True) -> str:
-        """Return the table as LaTeX, for the booktabs package."""
-        lines = [" & ".join(map(_latex_cell, row)) + r" \\" for row in self.cells]
-        columns = r"lp{0.65\linewidth}"
-        if self.header:
-            columns = "l" + "r" * (len(self.header) - 1)
-            for place in self.rules:
-                lines.insert(place, r"\midrule")
-        lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", *lines]
-        text = "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
-        return f"\\begin{{center}}\n{text}\n\\end{{center}}" if center else text
+        """Return the table as LaTeX for the booktabs package, in pieces if a page is too small."""
+        pieces = latex.tabulars(self.header, self.body, self.rule_after)
+        return "\n\n".join(map(latex.centred, pieces) if center else pieces)
 
     def as_csv(self) -> str:
         """Return the table as comma-separated values."""
         return _csv(self.cells)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TextTable, (self.body, self.header, self.rules[0] - 1)
+        return TextTable, (self.body, self.header, self.rule_after)
 
     def _widths(self) -> list[int]:
         return [max(map(len, column)) for column in zip(*self.cells, strict=True)]
@@ -156,9 +137,9 @@ class Report(Summary):
 
     def as_latex(self) -> str:
         """Return LaTeX, for the booktabs package."""
-        title = rf"\begin{{center}}\textbf{{{self.title.translate(_LATEX)}}}\end{{center}}"
+        title = rf"\begin{{center}}\textbf{{{latex.escape(self.title)}}}\end{{center}}"
         tables = [table.as_latex_tabular() for table in self.tables]
-        notes = [rf"\noindent {note.translate(_LATEX)}" for note in self._footnotes()]
+        notes = [rf"\noindent {latex.escape(note)}" for note in self._footnotes()]
         return "\n\n".join([title, *tables, *notes])
 
     def as_csv(self) -> str:
@@ -202,12 +183,6 @@ def _wrap(text: str, width: int, first: str, indent: str) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def _latex_cell(cell: str) -> str:
-    if cell.startswith("-") and _NUMBER.fullmatch(cell):
-        return "$-$" + cell[1:].translate(_LATEX)
-    return cell.translate(_LATEX)
 
 
 def _csv(rows: Iterable[Sequence[str]]) -> str:

@@ -1,6 +1,9 @@
 import csv
 import io
 import re
+import shutil
+import subprocess
+from functools import partial
 from html.parser import HTMLParser
 
 import numpy as np
@@ -96,6 +99,25 @@ def test_names_stay_text_in_latex(awkward_reports):
     for report in awkward_reports:
         latex = report.as_latex().replace("$-$", "")
         assert not re.search(r"(?<!\\)[%_$#^~<>|]|\\input|\\\\\s*\[", latex)
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="no TeX")
+def test_latex_compiles_and_every_number_is_on_a_page(tmp_path):
+    names = ["a--b", "a&b_50%", "β ≥ CO₂", "cafe\u0301", "long_name_" * 12, *map(str, range(60))]
+    rng = np.random.default_rng(0)
+    exog = pd.DataFrame(rng.normal(size=(300, len(names))), columns=names)
+    fit = PenalizedGLM(1000 * rng.normal(size=300), exog).fit(penalty=None)
+    reports = fit.summary(), compare(dict.fromkeys("abcdefg", fit), intervals=True)
+    body = "\n\n".join(report.as_latex() for report in reports)
+    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    (tmp_path / "fit.tex").write_text(start + body + r"\end{document}", encoding="utf-8")
+    run = partial(subprocess.run, cwd=tmp_path, check=True, capture_output=True)
+    run(["pdflatex", "-halt-on-error", "fit.tex"])
+    page = ["-x", "0", "-y", "0", "-W", "590", "-H", "780"]
+    text = run(["pdftotext", *page, "fit.pdf", "-"]).stdout.decode()
+    assert "a--b" in text
+    assert "β ≥ CO2" in text
+    assert all(text.count(f"{abs(upper):.4f}") >= 8 for upper in fit.conf_int()[1])
 
 
 def test_no_csv_cell_is_a_formula(awkward_reports):

@@ -15,8 +15,9 @@ from mepenal.design.messages import listing
 from mepenal.errors import Berkson, ErrorModel, Known, Replicates
 from mepenal.models.base import Model
 from mepenal.models.known.flow import Flow
+from mepenal.models.known.loadings import curved_terms
 from mepenal.models.known.measure import Rescaled, error_size
-from mepenal.models.known.problem import Problem, Solution, curved_terms
+from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.spread import check_spread, validation_doubts
 from mepenal.models.regression import Regression

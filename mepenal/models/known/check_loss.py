@@ -13,6 +13,8 @@ from mepenal.exceptions import EstimationError
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.loadings import Loadings
 from mepenal.models.known.problem import Problem
+from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 
 _SMOOTH_STEPS, _MOST_PROGRAMMES, _MOST_HALVINGS = 30, 100, 20
 
@@ -46,7 +48,7 @@ class CheckLoss:
 
     def __init__(self, problem: Problem, loadings: Loadings, tau: float, free: Ints) -> None:
         self.problem, self.loadings, self.tau, self.free = problem, loadings, tau, free
-        self.y, self.weights = problem.design.endog - problem.offset, problem.weights
+        self.y, self.weights = problem.endog, problem.weights
 
     def residuals(self, params: Floats) -> Floats:
         """Return each row's standardised residual."""
@@ -76,60 +78,48 @@ class CheckLoss:
             "Check the size of the error."
         )
 
-    def scores(self, params: Floats) -> Floats:
-        """Return each row's equations for the free parameters, with its effect through C."""
+    def scores(self, params: Floats) -> RowVectors:
+        """Return each row's equations for all the parameters, with its effect through C."""
         state = self._state(params)
         width = self._bandwidth(state.residuals)
         # The rows that the fit passes through count for neither side.
-        signs = self._signs(state.residuals, 1e-6 * width)
-        scores = self._design(state, slice(None)) * signs[:, None]
+        scores = self._gradient(state).times(self._signs(state.residuals, 1e-6 * width))
 
-        def total(at: Floats) -> Floats:
-            moved = CheckLoss(self.problem, self.loadings.at(at), self.tau, self.free)
-            state = moved._state(params)
-            return moved._total(state, moved._signs(state.residuals, width))
+        def total(size: ErrorSize) -> Floats:
+            moved = self._standardised(state.gap, params, size)
+            return self._total(moved, self._signs(moved.residuals, width))
 
         return with_error(scores, self.loadings.size, total)
 
     def curvature(self, params: Floats, width: float | None = None) -> Floats:
         """Return the second derivatives, in all parameters, of the loss smoothed over a band."""
-        state, loadings = self._state(params), self.loadings
+        state, loadings, exog = self._state(params), self.loadings, self.problem.exog
         width = self._bandwidth(state.residuals) if width is None else width
         near = np.flatnonzero(np.abs(state.residuals) < width)
-        total = weighted_products(self._design(state, near, every=True), self.weights[near])
-        total /= 2 * width
+        total = weighted_products(self._gradient(state).take(near), self.weights[near] / width / 2)
         pull = self.weights * self._signs(state.residuals, width) / state.scale**3
-        pieces, matrix = loadings.pieces(state.shift), loadings.matrix
-        cross = matrix.T @ ((pieces.T * pull) @ self.problem.exog)
-        weighted = pieces.T * (3 * pull * state.gap / state.scale**2)
-        own = weighted @ np.broadcast_to(pieces, weighted.T.shape)
-        total[:-1, :-1] += cross + cross.T + matrix.T @ own @ matrix
-        total[:-1, :-1] -= loadings.total(pull * state.gap)
+        bent = loadings.back(exog, 1.0, (1.5 * state.gap / state.scale**2 * state.shift.T).T)
+        half = loadings.back(exog, 0.0, state.shift).products(pull, bent)
+        total[:-1, :-1] += half + half.T - loadings.total(pull * state.gap)
         return total
 
     def _state(self, params: Floats) -> _State:
-        slopes = self.loadings.slopes(params[:-1])
-        shift = self.loadings.size.times(slopes)
-        scale = np.sqrt(1 + (shift * slopes).sum(axis=1))
         gap = self.y - self.problem.exog @ params[:-1]
+        return self._standardised(gap, params, self.loadings.size)
+
+    def _standardised(self, gap: Floats, params: Floats, size: ErrorSize) -> _State:
+        slopes = self.loadings.slopes(params[:-1])
+        shift = size.times(slopes)
+        scale = np.sqrt(1 + (shift * slopes).sum(axis=1))
         return _State(gap / scale - params[-1], scale, gap, shift)
 
-    def _design(self, state: _State, rows: Ints | slice, every: bool = False) -> Floats:
-        """Return minus the derivative of some rows' residuals in the free parameters, or all."""
-        scale = np.broadcast_to(state.scale, state.gap.shape)[rows]
-        pieces = self.loadings.pieces(state.shift)
-        pieces = pieces[rows] if len(pieces) > 1 else pieces
-        design = np.ones((len(scale), len(self.problem.columns) + 1), order="F")
-        design[:, :-1] = (self.loadings.matrix.T @ (pieces.T * (state.gap[rows] / scale**3))).T
-        design[:, :-1] += self.problem.exog[rows] / scale[:, None]
-        return design if every else design[:, self.free]
+    def _gradient(self, state: _State) -> RowVectors:
+        """Return minus the derivative of each row's residual."""
+        pull = (state.gap / state.scale**3 * state.shift.T).T
+        return self.loadings.back(self.problem.exog, 1 / state.scale, pull).beside(np.ones((1, 1)))
 
     def _total(self, state: _State, signs: Floats) -> Floats:
-        """Return the weighted sum of `_design` times some signs."""
-        signs, loadings = self.weights * signs, self.loadings
-        pulled = (loadings.pieces(state.shift).T * (signs * state.gap / state.scale**3)).sum(axis=1)
-        total = (signs / state.scale) @ self.problem.exog + pulled @ loadings.matrix
-        return np.append(total, signs.sum())[self.free]
+        return self._gradient(state).total(self.weights * signs)
 
     def _signs(self, residuals: Floats, width: float) -> Floats:
         return np.clip(residuals / (2 * width), -0.5, 0.5) + (self.tau - 0.5)
@@ -161,7 +151,7 @@ class CheckLoss:
             for _ in range(_SMOOTH_STEPS):
                 score = self._total(state, self._signs(state.residuals, width))
                 step = np.zeros_like(params)
-                step[free] = inverse @ score
+                step[free] = inverse @ score[free]
                 reached = self._state(params + step)
                 gain = value - self._value(reached.residuals, width)
                 if gain > 0:
@@ -185,8 +175,8 @@ class CheckLoss:
         # The dual: each near row takes a sign from tau - 1 to tau, and the equations must hold.
         programme = linprog(
             -residuals[near] / unit,
-            A_eq=self._design(state, near).T,
-            b_eq=-self._total(state, signs),
+            A_eq=self._gradient(state).take(near).T[self.free],
+            b_eq=-self._total(state, signs)[self.free],
             bounds=np.outer(self.weights[near], [tau - 1, tau]),
             method="highs-ds",
             options={"presolve": False},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from mepenal.core.estimate import Estimate
@@ -11,7 +12,8 @@ from mepenal.design.design import Design
 from mepenal.models.known import scores
 from mepenal.models.known.base import KnownErrorModel, check_choice, refuse_curved
 from mepenal.models.known.least_squares import least_squares_estimate
-from mepenal.models.known.problem import Problem, Solution, curved_terms
+from mepenal.models.known.loadings import curved_terms
+from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.semiparametric import POSITED, solve_semiparametric
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
@@ -133,7 +135,9 @@ class CorrectedGLM(KnownErrorModel):
         if method == "semiparametric":
             return solve_semiparametric(problem)
         score = scores.corrected_score if method == "corrected_score" else scores.conditional_score
-        return scores.solve_score(score, _METHODS[method][0], problem)
+        start = problem.calibrated if problem.start is None else problem.start
+        path = problem.naive, problem.attenuation, start
+        return scores.solve_score(partial(score, problem), _METHODS[method][0], problem, *path)
 
     @property
     def _kind(self) -> str:

@@ -2,37 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.core.differences import STEP, differences
 from mepenal.core.sandwich import Meat, sandwich
 from mepenal.design.design import Design
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
+
+_TILE_ROWS = 2048
 
 
-def error_effect(size: ErrorSize, total: Callable[[Floats], Floats], step: float = STEP) -> Floats:
-    """Return the derivative of some summed equations in the entries of D."""
-    spread = np.sqrt(size.params[size.first] * size.params[size.second])
-    return differences(total, size.params, spread * step / STEP)
-
-
-def with_error(scores: Floats, size: ErrorSize, total: Callable[[Floats], Floats]) -> Floats:
-    """Add to each row's equations its effect on them through an estimated D.
+def with_error(
+    scores: RowVectors, size: ErrorSize, total: Callable[[ErrorSize], Floats], step: float = 1e-4
+) -> RowVectors:
+    """Add to each row's equations its effect on them through D, if that is estimated.
 
     Stacked with the equations for D they are block triangular, so this gives the same sandwich.
-    `total` returns the weighted sum of the equations at other values of ``size.params``.
+    `total` returns their weighted sum at another size. That is nearly linear in D, so forward
+    differences serve, over a `step` that is a share of the variances.
     """
     if size.influence is None or not len(size.params):
         return scores
-    return scores + (error_effect(size, total) @ size.influence.T).T
+    base, steps = total(size), step * np.sqrt(size.params[size.first] * size.params[size.second])
+    effect = [
+        (total(size.at(size.params + change)) - base) / (length or 1)
+        for change, length in zip(np.diag(steps), steps, strict=True)
+    ]
+    return scores.plus(size.influence.T, np.array(effect))
+
+
+def meat_of(design: Design, cov_type: str, scores: Sequence[RowVectors]) -> Meat:
+    """Square the sum of some unweighted row scores, with the design's weights and clusters."""
+    weights, groups = design.weights, design.groups if cov_type == "cluster" else None
+
+    def tile_meat(rows: slice) -> Meat:
+        return Meat(
+            reduce(add, (part.take(rows) for part in scores)),
+            None if weights is None else weights[rows],
+            None if groups is None else groups[rows],
+        )
+
+    starts = range(0, design.nobs, _TILE_ROWS)
+    return reduce(add, (tile_meat(slice(start, start + _TILE_ROWS)) for start in starts))
 
 
 def robust_covariance(
-    design: Design, cov_type: str, scores: Floats, jacobian: Floats, n_params: int | None = None
+    design: Design,
+    cov_type: str,
+    scores: Sequence[RowVectors],
+    jacobian: Floats,
+    n_params: int | None = None,
 ) -> Floats | None:
-    """Return the sandwich of unweighted row scores, with the design's weights and clusters."""
-    meat = Meat(scores, design.weights, design.groups if cov_type == "cluster" else None)
-    return sandwich(jacobian, meat, cov_type, n_params)
+    """Return the sandwich of the sum of some unweighted row scores."""
+    return sandwich(jacobian, meat_of(design, cov_type, scores), cov_type, n_params)

@@ -45,23 +45,24 @@ class Polynomial:
     ----------
     coef : ndarray
         Its value at -1.
+    weights, inverse : ndarray
+        A change in a level's Gram matrix moves `coef` by minus its weight, times `inverse`, times
+        that change, times ``coef - origin``. Here `inverse` is zero.
     """
 
     def __init__(self, curve: Curve, degree: int) -> None:
         self.curve, self.degree = curve, degree
         self.weights = fit_weights(curve.levels, -np.ones(1), degree)[0]
-        self.coef = self.weights @ curve.coefs
+        self.coef, self.inverse = self.weights @ curve.coefs, np.zeros_like(curve.grams[0])
 
     def at(self, levels: Floats) -> Floats:
         """Evaluate the extrapolant, one row a level."""
         return fit_weights(self.curve.levels, levels, self.degree) @ self.curve.coefs
 
-    def effect(self, level: int, coefs: Floats, products: Floats, gram: Floats) -> Floats:
-        """Return the change in `coef` from small changes at one level, along the last axis.
-
-        They are in its coefficients, its products, and its Gram matrix times ``coef - origin``.
-        """
-        return self.weights[level] * coefs
+    def derivatives(self, level: int) -> tuple[Floats, Floats]:
+        """Return the derivatives of `coef` in one level's coefficients and products, as rows."""
+        identity = np.eye(len(self.coef))
+        return self.weights[level] * identity, 0 * identity
 
     def covariance(self, covs: Floats) -> Floats:
         """Extrapolate a covariance given at each level."""
@@ -81,8 +82,8 @@ class Rational:
 
     Attributes
     ----------
-    coef : ndarray
-        Its value at -1.
+    coef, weights, inverse : ndarray
+        As in `Polynomial`.
     held : bool
         Whether the best pole was too near -1, and was held at a distance.
 
@@ -94,10 +95,10 @@ class Rational:
 
     def __init__(self, curve: Curve, binary: bool = False) -> None:
         self.curve = curve
-        self._gram_weights = fit_weights(curve.levels, -np.ones(1), 2)[0]
-        gram = np.tensordot(self._gram_weights, curve.grams, 1)
+        self.weights = fit_weights(curve.levels, -np.ones(1), 2)[0]
+        gram = np.tensordot(self.weights, curve.grams, 1)
         np.linalg.cholesky(gram)
-        self._inverse = np.linalg.inv(gram)
+        self.inverse = np.linalg.inv(gram)
         self._attenuation = max(1 - np.linalg.eigvalsh(gram)[0], 0.0)
         # The linear model's own c, for the variables that carry the effect.
         naive = curve.coefs[0] - curve.origin
@@ -126,10 +127,9 @@ class Rational:
             + np.linalg.solve(grams, (weights @ self.curve.products)[..., None])[..., 0]
         )
 
-    def effect(self, level: int, coefs: Floats, products: Floats, gram: Floats) -> Floats:
-        """See `Polynomial.effect`."""
-        change = products @ self._jacobians[level] - self._gram_weights[level] * gram
-        return change @ self._inverse
+    def derivatives(self, level: int) -> tuple[Floats, Floats]:
+        """See `Polynomial.derivatives`."""
+        return 0 * self.inverse, self._jacobians[level] @ self.inverse
 
     def covariance(self, covs: Floats) -> Floats:
         """Extrapolate a covariance given at each level."""
@@ -137,14 +137,14 @@ class Rational:
         levels = _bent(np.append(self.curve.levels, -1), self._attenuation)
         weights = fit_weights(levels[:-1], levels[-1:], 2)[0]
         middle = np.tensordot(weights, self.curve.grams @ covs @ self.curve.grams, 1)
-        return self._inverse @ middle @ self._inverse
+        return self.inverse @ middle @ self.inverse
 
     def _differentiate(self, free: bool) -> Floats:
         """Return the derivative of the value at -1 in the products at each level."""
         levels = np.append(self.curve.levels, -1)
         shape = self._shape(levels, self._bend)
         lines = fit_weights(shape[:-1], shape, 1)
-        jacobians = lines[-1][:, None, None] * np.eye(len(self._inverse))
+        jacobians = lines[-1][:, None, None] * np.eye(len(self.inverse))
         trend = (lines[1] - lines[0]) @ self.curve.products
         if free and trend.any():
             # Along the trend the pole moves too, which adds a third function to the fit.

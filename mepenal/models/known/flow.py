@@ -105,7 +105,7 @@ class Flow:
             )
             return whole.root(params)
 
-        trained = place(train.shifted(solution.coef))
+        trained = place(train.basis.params(solution.coef))
         implied = trained + (whole.target - trained) * problem.design.nobs / weight
 
         def error(coefs: Floats) -> Floats:
@@ -121,7 +121,7 @@ def _report(problem: Problem, selection: Selection | None, solution: Solution) -
     elif problem.options.covariance:
         text = "There are no standard errors: their estimate is singular or negative."
         notes.append(Note(text, CovarianceWarning))
-    params, gaussian = problem.shifted(solution.coef), problem.outcome is not None
+    params, gaussian = problem.basis.params(solution.coef), problem.outcome is not None
     estimate = problem.regression.report(selection, problem.columns, params, cov, notes, gaussian)
     estimate.facts, estimate.extras = dict(solution.facts), dict(solution.extras)
     return estimate

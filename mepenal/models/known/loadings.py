@@ -10,6 +10,23 @@ import numpy as np
 from mepenal.core.arrays import Floats, Ints
 from mepenal.design.design import Design
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
+
+
+def linear_variables(design: Design, size: ErrorSize) -> Ints:
+    """Return the variable in each mismeasured column, or -1 if the column is not linear in one."""
+    roles = design.mismeasured
+    if roles.nonlinear is None:
+        return roles.variable
+    position = {"".join(name.split()): j for j, name in enumerate(size.names)}
+    found = [position.get("".join(name.split()), -1) for name in roles.names]
+    return np.array(found, dtype=int)[roles.variable]
+
+
+def curved_terms(design: Design, size: ErrorSize) -> list[str]:
+    """Name the terms that are more than one variable times something exact."""
+    columns = design.mismeasured.columns[linear_variables(design, size) < 0]
+    return [design.terms.names[term] for term in np.unique(design.terms.of_column[columns])]
 
 
 @dataclass(frozen=True)
@@ -35,11 +52,11 @@ class Loadings:
         """Find the derivative of ``design.exog[:, columns] @ whiten``; `columns` are in order."""
         roles = design.mismeasured
         shared, here, listed = np.intersect1d(columns, roles.columns, True, True)
-        used, variable = np.unique(roles.variable[listed], return_inverse=True)
+        used, variable = np.unique(linear_variables(design, size)[listed], return_inverse=True)
         matrix, modifiers = whiten[here], np.ones((1, len(here)))
         if not roles.modifiers.keys().isdisjoint(shared):
             ones = np.ones(design.nobs)
-            modifiers = np.column_stack([roles.modifiers.get(column, ones) for column in shared])
+            modifiers = np.array([roles.modifiers.get(column, ones) for column in shared]).T
             # A modifier far from zero would cancel against its main effect, and lose digits.
             for j in np.flatnonzero(np.bincount(variable) > 1):
                 own = variable == j
@@ -48,9 +65,9 @@ class Loadings:
                     matrix[own] = upper @ matrix[own]
         return cls(size.subset(used), variable, modifiers, matrix)
 
-    def at(self, params: Floats) -> Loadings:
-        """Return the loadings at other values of the entries of D."""
-        return replace(self, size=self.size.at(params))
+    def at(self, size: ErrorSize) -> Loadings:
+        """Return the loadings with another size of error in the same variables."""
+        return replace(self, size=size)
 
     @cached_property
     def _members(self) -> Floats:
@@ -58,15 +75,12 @@ class Loadings:
 
     def slopes(self, coef: Floats) -> Floats:
         """Return ``G coef``: each row's slope in each variable."""
-        return self.modifiers @ (self._members * (self.matrix @ coef)[:, None])
+        return np.dot(self._members.T * (self.matrix @ coef), self.modifiers.T).T
 
-    def pieces(self, vectors: Floats) -> Floats:
-        """Return what `back` multiplies `matrix` by."""
-        return self.modifiers * vectors[:, self.variable]
-
-    def back(self, vectors: Floats) -> Floats:
-        """Return ``G'v`` for each row's vector v over the variables."""
-        return (self.matrix.T @ self.pieces(vectors).T).T
+    def back(self, exog: Floats, level: Floats | float, vectors: Floats) -> RowVectors:
+        """Return ``level * exog + G'v``, for each row's vector v over the variables."""
+        rows = RowVectors.of(exog).times(level)
+        return rows.plus(self.modifiers.T * vectors.T[self.variable], self.matrix)
 
     def total(self, weights: Floats, entries: Floats | None = None) -> Floats:
         """Return the weighted sum of ``G'DG``, or the same for other `entries` than D's."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import singledispatch
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -65,8 +65,8 @@ def _given(errors: Known | Berkson, design: Design) -> Sizer:
 
         def evidence(part: Design) -> _Evidence:
             sizes = [_row_sizes(part, size) for size in errors.sizes.values()]
-            ones = np.ones((part.nobs, len(sizes)))
-            return _Evidence(ones, ones, np.column_stack(sizes) ** errors.power)
+            ones = np.ones((len(sizes), part.nobs)).T
+            return _Evidence(ones, ones, np.array(sizes).T ** errors.power)
 
         return _pooled(blank, design, evidence, None)
     if errors.cov is None:
@@ -98,23 +98,22 @@ def _from_replicates(errors: Replicates, design: Design) -> Sizer:
     first, second = blank.first, blank.second
 
     def evidence(part: Design) -> _Evidence:
-        readings = np.full((occasions, part.nobs, len(errors.variables)), np.nan)
+        readings = np.full((occasions, len(errors.variables), part.nobs), np.nan)
         for j, columns in enumerate(errors.readings.values()):
-            readings[: len(columns), :, j] = [part.extra[c] for c in columns]
+            readings[: len(columns), j] = [part.extra[c] for c in columns]
         present = ~np.isnan(readings)
-        if errors.dist == "multivariate_laplace" and (present != present[..., :1]).any():
+        if errors.dist == "multivariate_laplace" and (present != present[:, :1]).any():
             raise DataError(
                 "Multivariate Laplace errors need every variable at each reading. Set the "
                 "incomplete readings to missing for all the variables, or use dist='laplace'."
             )
-        counts = present.sum(axis=0, dtype=float)
-        deviations = np.where(present, readings - part.measured.take(), 0)
-        products: Any = sum(reading[:, first] * reading[:, second] for reading in deviations)
-        shared = sum(reading[:, first] & reading[:, second] for reading in present)
-        overlap = shared / counts[:, first] / counts[:, second]
-        freedom = shared - overlap * (counts[:, first] + counts[:, second] - shared)
-        freedom[np.minimum(counts[:, first], counts[:, second]) == 1] = 0
-        return _Evidence(products, freedom, overlap, counts)
+        counts, deviations = present.sum(axis=0, dtype=float), readings - part.measured.take().T
+        deviations = np.fmax(deviations, 0) + np.fmin(deviations, 0)  # Absent ones become zero.
+        products = np.einsum("oei,oei->ei", deviations[:, first], deviations[:, second])
+        shared = (present[:, first] & present[:, second]).sum(axis=0, dtype=float)
+        overlap = shared / (counts[first] * counts[second])
+        freedom = overlap * ((counts[first] - 1) * (counts[second] - 1) + (shared - 1))
+        return _Evidence(products.T, freedom.T, overlap.T, counts.T)
 
     return _pooled(blank, design, evidence, "two or more readings")
 
@@ -125,7 +124,7 @@ def _from_validation(errors: Validation, design: Design) -> Sizer:
     first, second = blank.first, blank.second
 
     def gaps_in(part: Design) -> tuple[Floats, Flags]:
-        gaps = part.measured.take() - np.column_stack([part.extra[c] for c in errors.columns])
+        gaps = part.measured.take() - np.array([part.extra[c] for c in errors.columns]).T
         return np.nan_to_num(gaps), ~np.isnan(gaps)
 
     def sums(part: Design) -> Floats:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,14 +15,13 @@ from mepenal.core.basis import Basis
 from mepenal.core.estimate import Note
 from mepenal.core.families import Family
 from mepenal.core.glm import GLMLoss
-from mepenal.core.linalg import cholesky, cholesky_solve, orthonormalize
+from mepenal.core.linalg import cholesky, cholesky_solve
 from mepenal.core.options import Options
-from mepenal.core.products import weighted_products
-from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError, IdentificationError
 from mepenal.models.known.covariance import robust_covariance
-from mepenal.models.known.loadings import Loadings
+from mepenal.models.known.loadings import Loadings, linear_variables
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 from mepenal.models.regression import Regression
 
 NO_VARIANCE = (
@@ -63,7 +63,7 @@ class Solution:
 class Problem:
     """The columns to fit, as working columns that are orthogonal with mean square 1.
 
-    The intercept, if any, is the first working column, and the others are then centred.
+    The intercept, if any, is the first working column, up to its sign. The others are then centred.
 
     Attributes
     ----------
@@ -86,16 +86,19 @@ class Problem:
         self.options = self.regression.options
 
     @cached_property
+    def basis(self) -> Basis:
+        """The map between the working coefficients and those of the sample's shifted columns."""
+        return Basis.orthonormal(self.sample, self.columns)
+
+    @cached_property
     def whiten(self) -> Floats:
-        """The upper triangular matrix that turns the shifted columns into the working ones."""
-        upper = orthonormalize(self.sample.root[:, self.columns])[1]
-        return upper * np.sign(upper.diagonal())
+        """That map, as the matrix that turns the shifted columns into the working ones."""
+        return self.basis.params(np.eye(len(self.columns)))[:, self.columns].T
 
     @cached_property
     def exog(self) -> Floats:
         """The working columns as measured, of shape (n, p)."""
-        shifted = self.design.exog.take(self.columns, self.sample.shift[self.columns])
-        return (self.whiten.T @ shifted.T).T
+        return self.basis.matrix()
 
     @cached_property
     def weights(self) -> Floats:
@@ -114,9 +117,9 @@ class Problem:
         return level if self.design.offset is None else self.design.offset + level
 
     @cached_property
-    def measured(self) -> Floats:
-        """The measured values of the variables in `size`, of shape (n, k)."""
-        return self.design.measured.take()
+    def endog(self) -> Floats:
+        """The outcome, less the offset if it is Gaussian."""
+        return self.design.endog if self.outcome is None else self.design.endog - self.offset
 
     @cached_property
     def involved(self) -> tuple[Ints, Ints]:
@@ -127,6 +130,36 @@ class Problem:
     def mixing(self) -> Floats:
         """The part of the working columns that each mismeasured column makes up."""
         return self.whiten[self.involved[0]]
+
+    @cached_property
+    def span(self) -> tuple[Floats, Floats]:
+        """The factors of `mixing`: a lower triangle, times orthonormal rows."""
+        columns, upper = np.linalg.qr(self.mixing.T)
+        return upper.T, columns.T
+
+    @cached_property
+    def curved(self) -> bool:
+        """Whether some column is more than one variable times something exact."""
+        return bool((self._linear_variables < 0).any())
+
+    @cached_property
+    def variables(self) -> Ints:
+        """The positions in `size` of the variables that the columns may involve."""
+        return np.arange(len(self.size.names)) if self.curved else np.unique(self._linear_variables)
+
+    @cached_property
+    def error(self) -> ErrorSize:
+        """The size of the error in those variables."""
+        return self.size.subset(self.variables)
+
+    @cached_property
+    def measured(self) -> Floats:
+        """Their measured values, of shape (k, n)."""
+        return self.design.measured.take(self.variables).T
+
+    @cached_property
+    def _linear_variables(self) -> Ints:
+        return linear_variables(self.design, self.size)[self.involved[1]]
 
     @cached_property
     def loadings(self) -> Loadings:
@@ -148,8 +181,8 @@ class Problem:
     def naive_cov(self) -> Floats | None:
         """Their covariance."""
         rows = self.family.loss(self.design.endog, self.exog @ self.naive + self.offset)
-        curvature = weighted_products(self.exog, self.weights * rows.curvature)
-        return self.sandwich(self.exog * rows.score[:, None], curvature)
+        exog = RowVectors.of(self.exog)
+        return self.sandwich([exog.times(rows.score)], exog.products(self.weights * rows.curvature))
 
     @cached_property
     def attenuation(self) -> Floats:
@@ -164,16 +197,18 @@ class Problem:
             raise IdentificationError(NO_VARIANCE)
         return cholesky_solve(factor, self.naive)
 
+    def mean_square(self, coef: Floats) -> float:
+        """Return the mean squared residual of a Gaussian outcome."""
+        root = self.sample.root
+        residual = root[:, self.outcome] - root[:, self.columns] @ (self.whiten @ coef)
+        return float(residual @ residual)
+
     def glm(self, exog: Floats, start: Floats | None = None) -> tuple[Floats, bool]:
         """Fit a non-Gaussian outcome to columns like the working ones; say if that converged."""
         design = self.design
-        loss = GLMLoss(self._basis, self.family, design.endog, design.offset, exog)
+        loss = GLMLoss(self.basis, self.family, design.endog, design.offset, exog)
         minimum = loss.minimize(np.arange(exog.shape[1]), loss.origin() if start is None else start)
         return minimum.coef, minimum.converged
-
-    @cached_property
-    def _basis(self) -> Basis:
-        return Basis.orthonormal(self.sample, self.columns)
 
     def with_options(self, options: Options) -> Problem:
         """Return the same problem under other options, with all that it has computed."""
@@ -181,64 +216,55 @@ class Problem:
         problem.options = options
         return problem
 
-    def change_at(self, values: Floats) -> Floats:
-        """Return the change in the mismeasured columns at other values (..., n, k)."""
-        here, listed = self.involved
-        named = {name: values[..., j] for j, name in enumerate(self.size.names)}
-        change = self.design.regressors_at(named)
-        if len(listed) < change.shape[-1]:
-            change = change[..., listed]
-        change -= self.design.exog.take(self.columns[here])
-        if self.design.mismeasured.nonlinear and not np.isfinite(change).all():
-            place = np.nonzero(~np.isfinite(change))[-1][0]
+    def vectors(self, level: Floats | float, changes: Floats) -> RowVectors:
+        """Return a multiple of each row's working columns, plus changes in the mismeasured ones."""
+        return RowVectors.of(self.exog).times(level).plus(changes, self.mixing)
+
+    def moved_products(self, level: Floats, tilt: Floats, own: Floats) -> Floats:
+        """Return a weighted sum of products over changed copies of the working columns.
+
+        It takes the sums over the copies of each row's weight, and of that times its change; and
+        the sum, over the rows too, of the weight times the change's products.
+        """
+        half = self.vectors(level / 2, tilt).products(np.ones(1), RowVectors.of(self.exog))
+        return half + half.T + self.mixing.T @ own @ self.mixing
+
+    def change_by(self, move: Floats) -> Floats:
+        """Return the change (..., c, n) in the mismeasured columns if the variables move.
+
+        `move` has the shape (..., k, 1 or n).
+        """
+        design, (here, listed) = self.design, self.involved
+        if not self.curved:
+            change = np.empty((*move.shape[:-2], len(here), design.nobs))
+            for j, variable in enumerate(self.variables.searchsorted(self._linear_variables)):
+                modifier = design.mismeasured.modifiers.get(self.columns[here[j]], 1.0)
+                np.multiply(move[..., variable, :], modifier, out=change[..., j, :])
+            return change
+        values = np.moveaxis(self.measured + move, -2, 0)
+        moved = design.regressors_at(dict(zip(self.error.names, values, strict=True)))
+        change = np.ascontiguousarray(moved.swapaxes(-1, -2)[..., listed, :])
+        change -= design.exog.take(self.columns[here]).T
+        if not np.isfinite(change).all():
+            place = np.nonzero(~np.isfinite(change))[-2][0]
             raise EstimationError(
-                f"{self.design.names[self.columns[here[place]]]} is not defined at all the values "
+                f"{design.names[self.columns[here[place]]]} is not defined at all the values "
                 "that the error can reach. State the error of the transformed variable instead."
             )
         return change
 
-    def residual_on_exact(self, values: Floats) -> Floats:
-        """Return what the exact columns and a constant leave of a variable."""
-        exact = np.delete(self.columns, self.involved[0])
-        columns = self.design.exog.take(exact, self.sample.shift[exact])
-        columns = columns @ orthonormalize(self.sample.root[:, exact])[1]
-        values = values - self.weights @ values / len(values)
-        values = values - columns @ ((self.weights * values) @ columns) / len(values)
-        return values - self.weights @ values / len(values)
-
-    def shifted(self, coef: Floats) -> Floats:
-        """Convert working coefficients, along the last axis, to those of the sample's columns."""
-        params = np.zeros((*coef.shape[:-1], self.sample.width))
-        params[..., self.columns] = coef @ self.whiten.T
-        return params
-
     def coordinates(self, params: Floats) -> Floats:
-        """Undo `shifted`."""
+        """Convert coefficients on the shifted columns, along the last axis, to working ones."""
         root = self.sample.root[:, self.columns]
         return params[..., self.columns] @ root.T @ (root @ self.whiten)
 
     def params(self, coef: Floats) -> Floats:
         """Convert working coefficients to those of all the user's columns."""
-        return self.sample.unshift(self.shifted(coef)[..., : len(self.design.names)], self.outcome)
+        shifted = self.basis.params(coef)[..., : len(self.design.names)]
+        return self.sample.unshift(shifted, self.outcome)
 
-    def sandwich(self, scores: Floats, jacobian: Floats) -> Floats | None:
+    def sandwich(self, scores: Sequence[RowVectors], jacobian: Floats) -> Floats | None:
         """Return the covariance of the coefficients, which come first among the parameters."""
         p = len(self.columns)
         cov = robust_covariance(self.design, self.options.cov_type, scores, jacobian, p)
         return None if cov is None else cov[:p, :p]
-
-
-def linear_variables(design: Design, size: ErrorSize) -> Ints:
-    """Return the variable in each mismeasured column, or -1 if the column is not linear in one."""
-    roles = design.mismeasured
-    if roles.nonlinear is None:
-        return roles.variable
-    position = {"".join(name.split()): j for j, name in enumerate(size.names)}
-    found = [position.get("".join(name.split()), -1) for name in roles.names]
-    return np.array(found, dtype=int)[roles.variable]
-
-
-def curved_terms(design: Design, size: ErrorSize) -> list[str]:
-    """Name the terms that are more than one variable times something exact."""
-    columns = design.mismeasured.columns[linear_variables(design, size) < 0]
-    return [design.terms.names[term] for term in np.unique(design.terms.of_column[columns])]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.linalg import invert
 from mepenal.core.options import Options
 from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError
@@ -20,6 +21,7 @@ from mepenal.models.known.measure import Rescaled
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.scores import NO_SCATTER
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 
 
 class OrthogonalQuantile(KnownErrorModel):
@@ -85,7 +87,7 @@ class OrthogonalQuantile(KnownErrorModel):
     def solve(self, problem: Problem) -> Solution:
         tau, ratio = problem.options.settings["tau"], problem.options.settings["ratio"]
         start = problem.calibrated
-        residual = problem.design.endog - problem.offset - problem.exog @ start
+        residual = problem.endog - problem.exog @ start
         loadings = problem.loadings
         if self._naive:
             size = replace(loadings.size, influence=None)
@@ -93,27 +95,22 @@ class OrthogonalQuantile(KnownErrorModel):
             size = _estimated_ratio(problem, start, residual)
         else:
             size = _given_ratio(problem.size, loadings.size, ratio)
-        loadings = replace(loadings, size=size)
         # The parameters are the median's coefficients, then the standardised quantile.
         p = len(start)
-        median = CheckLoss(problem, loadings, 0.5, np.arange(p))
+        median = CheckLoss(problem, loadings.at(size), 0.5, np.arange(p))
         stages = [(median, median.minimize(np.append(start, 0.0)))]
         if tau != 0.5:
-            loss, params = (
-                CheckLoss(problem, loadings, tau, np.arange(1, p + 1)),
-                stages[0][1].copy(),
-            )
+            loss = CheckLoss(problem, median.loadings, tau, np.arange(1, p + 1))
+            params = stages[0][1].copy()
             params[-1] = np.quantile(loss.residuals(params), tau)
             stages.append((loss, loss.minimize(params)))
         loss, params = stages[-1]
-        coef = params[:-1].copy()
-        coef[0] += params[-1]
-        solution = Solution(coef, facts={"Quantile": f"{tau:g}"})
-        solution.dispersion = float(
-            np.average(loss.residuals(params) ** 2, weights=problem.weights)
-        )
+        # The quantile joins the intercept.
+        to_coef = np.vstack([np.eye(p), np.eye(1, p) / problem.whiten[0, 0]])
+        dispersion = problem.weights @ loss.residuals(params) ** 2 / problem.design.nobs
+        solution = Solution(params @ to_coef, None, dispersion, {"Quantile": f"{tau:g}"})
         if problem.options.covariance:
-            solution.cov = _covariance(problem, stages)
+            solution.cov = _covariance(problem, stages, to_coef)
         return solution
 
 
@@ -122,16 +119,18 @@ def _estimated_ratio(problem: Problem, coef: Floats, residual: Floats) -> ErrorS
     loadings, weights = problem.loadings, problem.weights
     slopes, size = loadings.slopes(coef), loadings.size
 
-    def excess(params: Floats) -> Floats:
-        return residual**2 - (size.at(params).times(slopes) * slopes).sum(axis=1)
+    def excess(size: ErrorSize) -> Floats:
+        return residual**2 - (size.times(slopes) * slopes).sum(axis=1)
 
-    rows = excess(size.params)
+    rows = excess(size)
     variance = weights @ rows / len(rows)
     if not variance > 0:
         raise EstimationError(NO_SCATTER + " Check its size, or give ratio=.")
-    rows = with_error((rows - variance)[:, None], size, lambda at: weights @ excess(at)[:, None])
+    centred = RowVectors.of((rows - variance)[:, None])
+    effect = with_error(centred, size, lambda other: weights @ excess(other)[:, None]).take()
     ratio = size.params / variance
-    influence = -rows / len(rows) * ratio + (0.0 if size.influence is None else size.influence)
+    influence = np.outer(-ratio / len(rows), effect).T
+    influence += 0.0 if size.influence is None else size.influence
     return replace(size, params=ratio, influence=influence / variance)
 
 
@@ -146,16 +145,16 @@ def _given_ratio(whole: ErrorSize, size: ErrorSize, ratio: Any) -> ErrorSize:
     return replace(size.scaled_to(np.array([ratios[name] for name in size.names])), influence=None)
 
 
-def _covariance(problem: Problem, stages: list[tuple[CheckLoss, Floats]]) -> Floats | None:
+def _covariance(
+    problem: Problem, stages: list[tuple[CheckLoss, Floats]], to_coef: Floats
+) -> Floats | None:
     """Carry each row's influence through the median and on to the quantile."""
-    influence = np.zeros((problem.design.nobs, len(problem.columns) + 1))
+    influence: list[RowVectors] = []
     for loss, params in stages:
-        hessian, free = loss.curvature(params), loss.free
-        influence[:, free] = 0.0
-        scores = loss.scores(params) - influence @ hessian[:, free]
-        try:
-            influence[:, free] = scores @ np.linalg.inv(hessian[np.ix_(free, free)])
-        except np.linalg.LinAlgError:
+        hessian, free = loss.curvature(params), np.eye(len(params))[loss.free]
+        if (inverse := invert(free @ hessian @ free.T)) is None:
             return None
-    influence[:, 0] += influence[:, -1]
-    return problem.sandwich(influence[:, :-1], np.eye(len(problem.columns)))
+        inverse, held = free.T @ inverse @ free, np.eye(len(params)) - free.T @ free
+        influence = [part @ (held - held @ hessian @ inverse) for part in influence]
+        influence.append(loss.scores(params) @ inverse)
+    return problem.sandwich([part @ to_coef for part in influence], np.eye(len(problem.columns)))

@@ -1,197 +1,194 @@
-"""Many refits of one model, each with fresh error added to the mismeasured variables."""
+"""Copies of the working columns, each with fresh error added to the mismeasured variables."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.core.products import weighted_products
-from mepenal.exceptions import EstimationError
+from mepenal.core.compiled import compiled
 from mepenal.models.known.problem import Problem
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 
-# Draws are fitted together in batches of about this many numbers, which stay in the cache.
-_BATCH_SIZE = 2**15
-# The last step of a fit, in standard errors.
-_TOLERANCE, _ROUNDING = 3e-3, 1e-24
-_SHARED_STEPS = 10
+# Draws are worked on in tiles of about this many numbers, which stay in the cache.
+_TILE_SIZE = 2**15
+# A batch of large draws takes about the memory of this many columns.
+_BATCH_COLUMNS = 40
+
+#: From some rows and their linear predictors in each copy, to a value for each.
+RowFunction = Callable[[slice, Floats], Floats]
 
 
-class Draws(NamedTuple):
-    """Several remeasured copies of the working columns, held as changes to the mismeasured ones.
+@dataclass(frozen=True)
+class Draws:
+    """A batch of copies. Copy (b, s) adds ``scales[s] * change[b]`` to the mismeasured columns.
+
+    Coefficients have the shape (b, s, p). Where the columns are linear in the noise, one draw
+    thus serves both signs and every level, and its products with the data are found once.
 
     Attributes
     ----------
     change : ndarray
-        By mismeasured column, draw and row.
+        By draw, mismeasured column and row.
+    cross, own, outcome : ndarray
+        Its mean products with the working columns, itself and the outcome, after turning it to
+        the orthonormal rows of ``problem.span``.
     """
 
     problem: Problem
     change: Floats
+    scales: Floats
+    cross: Floats
+    own: Floats
+    outcome: Floats
 
-    def predictors(self, coefs: Floats) -> Floats:
-        """Return each draw's columns times its row of `coefs`, or times one vector."""
-        coefs = np.tile(coefs, (self.change.shape[1], 1)) if coefs.ndim == 1 else coefs
-        eta = coefs @ self.problem.exog.T
-        for change, slopes in zip(self.change, self.problem.mixing @ coefs.T, strict=True):
-            eta += change * slopes[:, None]
-        return eta
+    @classmethod
+    def of(cls, problem: Problem, change: Floats) -> Draws:
+        """Summarise some changes, each taken once."""
+        (count, width, nobs), turn = change.shape, problem.span[0].T
+        weighted = change if problem.design.weights is None else change * problem.weights
+        flat = weighted.reshape(count * width, nobs)
+        cross = turn @ (flat @ problem.exog).reshape(count, width, len(problem.columns))
+        own = turn @ (weighted @ change.swapaxes(1, 2)) @ turn.T
+        outcome = (flat @ problem.endog).reshape(count, width) @ turn.T
+        return cls(problem, change, np.ones(1), cross / nobs, own / nobs, outcome / nobs)
 
-    def totals(self, values: Floats) -> Floats:
-        """Sum the columns times a value for each draw and row, over the rows."""
-        moved = np.einsum("cbi,bi->bc", self.change, values)
-        return values @ self.problem.exog + moved @ self.problem.mixing
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of draws and of scales."""
+        return len(self.change), len(self.scales)
 
-    def by_row(self, values: Floats) -> Floats:
-        """Sum the same over the draws, in the compact form that `spread_out` reads."""
-        return np.vstack([values.sum(axis=0), np.einsum("cbi,bi->ci", self.change, values)])
+    def first(self, count: int) -> Draws:
+        """Keep the first few draws."""
+        arrays = "change", "cross", "own", "outcome"
+        return replace(self, **{name: getattr(self, name)[:count] for name in arrays})
 
-    def products(self, weights: Floats | None) -> Floats:
-        """Sum the columns' products over the draws; `weights` are the design's, or by draw too."""
-        problem, (count, draws, nobs) = self.problem, self.change.shape
-        weighted = self.change if weights is None else self.change * weights
-        own = weighted.reshape(count, draws * nobs) @ self.change.reshape(count, draws * nobs).T
-        cross = problem.mixing.T @ (weighted.sum(axis=1) @ problem.exog)
-        total = cross + cross.T + problem.mixing.T @ own @ problem.mixing
-        if weights is None or weights.ndim == 1:  # The working columns are orthonormal.
-            return total + draws * nobs * np.eye(len(total))
-        return total + weighted_products(problem.exog, weights.sum(axis=0))
+    def copy(self, draw: int, scale: int) -> RowVectors:
+        """Return the columns of one copy."""
+        return self.problem.vectors(1.0, self.scales[scale] * self.change[draw])
+
+    def gram(self) -> Floats:
+        """Return the columns' mean products, summed over the copies."""
+        span, scales = self.problem.span[1], self.scales
+        cross = span.T @ self.cross.sum(axis=0) * scales.sum()
+        own = span.T @ self.own.sum(axis=0) @ span * (scales @ scales)
+        return np.prod(self.shape) * np.eye(len(own)) + cross + cross.T + own
+
+    def gram_times(self, coefs: Floats) -> Floats:
+        """Multiply each copy's mean products by its own coefficients, and sum over the copies."""
+        span, scales = self.problem.span[1], self.scales[:, None]
+        slopes = scales * coefs @ span.T
+        moved = scales * (coefs @ self.cross.swapaxes(1, 2) + slopes @ self.own)
+        return (coefs + slopes @ self.cross + moved @ span).sum(axis=(0, 1))
 
     def least_squares(self) -> Floats:
-        """Return each draw's fit to a Gaussian outcome."""
-        problem, change = self.problem, self.change.swapaxes(0, 1)
-        nobs, mixing, weights = problem.design.nobs, problem.mixing, problem.design.weights
-        weighted = change if weights is None else change * weights
-        flat, shape = weighted.reshape(-1, nobs), (len(change), *mixing.shape)
-        cross = mixing.T @ (flat @ problem.exog).reshape(shape)
-        own = mixing.T @ (weighted @ change.swapaxes(1, 2)) @ mixing
-        grams = nobs * np.eye(shape[2]) + cross + cross.swapaxes(1, 2) + own
-        moved = (flat @ (problem.design.endog - problem.offset)).reshape(shape[:2]) @ mixing
-        return np.linalg.solve(grams, (nobs * problem.naive + moved)[..., None])[..., 0]
+        """Return each copy's fit to a Gaussian outcome, by eliminating the unchanged columns."""
+        span, naive = self.problem.span[1], self.problem.naive
+        scales = self.scales[:, None, None]
+        within = scales * (self.cross @ span.T)[:, None]
+        beyond = scales * self.cross[:, None] - within @ span
+        system = np.eye(len(span)) + within + within.swapaxes(2, 3) + scales**2 * self.own[:, None]
+        system -= beyond @ beyond.swapaxes(2, 3)
+        right = span @ naive + scales[:, 0] * self.outcome[:, None] - beyond @ naive
+        slopes = np.linalg.solve(system, right[..., None])
+        return naive - span @ naive @ span + (slopes * (span - beyond)).sum(axis=2)
 
-    def one(self, draw: int) -> Draws:
-        """Keep a single draw."""
-        return Draws(self.problem, self.change[:, draw : draw + 1])
+    def sums(self, coefs: Floats, function: RowFunction) -> tuple[Floats, Floats]:
+        """Sum the columns times a function of the predictor: over the rows, and over the copies.
 
+        The first sum is weighted. The second is a level and changes, as `Problem.vectors` takes.
+        """
+        problem, (count, width, nobs) = self.problem, self.change.shape
+        plain, moved = np.zeros((count * len(self.scales), coefs.shape[-1])), 0.0
+        by_row = np.empty((1 + width, nobs))
+        for rows, change, eta in self._tiles(coefs):
+            values = function(rows, eta)
+            by_row[0, rows] = values.sum(axis=(0, 1))
+            by_row[1:, rows] = np.einsum("bi,bci->ci", self.scales @ values, change)
+            if problem.design.weights is not None:
+                values *= problem.weights[rows]
+            plain += values.reshape(len(plain), -1) @ problem.exog[rows]
+            moved += values @ change.swapaxes(1, 2)
+        totals = plain.reshape(*self.shape, -1) + self.scales[:, None] * moved @ problem.mixing
+        return totals, by_row
 
-def spread_out(problem: Problem, compact: Floats) -> Floats:
-    """Turn the result of `Draws.by_row` into a value for each row and working column."""
-    return (problem.exog.T * compact[0] + problem.mixing.T @ compact[1:]).T
+    def products(self, coefs: Floats, function: RowFunction) -> Floats:
+        """Sum the columns' weighted products times a function of the predictor, for a mean copy."""
+        problem, (_, width, nobs) = self.problem, self.change.shape
+        level, tilt, own = np.empty(nobs), np.empty((width, nobs)), np.zeros((width, width))
+        for rows, change, eta in self._tiles(coefs):
+            values = function(rows, eta) * problem.weights[rows]
+            level[rows] = values.sum(axis=(0, 1))
+            tilt[:, rows] = np.einsum("bi,bci->ci", self.scales @ values, change)
+            own += (change * (self.scales**2 @ values)[:, None] @ change.swapaxes(1, 2)).sum(axis=0)
+        return problem.moved_products(level, tilt, own) / np.prod(self.shape)
+
+    def _tiles(self, coefs: Floats) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Yield some rows at a time, with their changes and each copy's predictor."""
+        problem, coefs = self.problem, np.broadcast_to(coefs, (*self.shape, coefs.shape[-1]))
+        slopes = self.scales[:, None] * coefs @ problem.mixing.T
+        flat = coefs.reshape(-1, coefs.shape[-1]).copy()
+        height = max(_TILE_SIZE // len(flat), 64)
+        for start in range(0, problem.design.nobs, height):
+            rows = slice(start, start + height)
+            change = self.change[:, :, rows]
+            eta = (flat @ problem.exog[rows].T).reshape(*self.shape, -1)
+            eta += slopes * change if change.shape[1] == 1 else slopes @ change
+            yield rows, change, eta
 
 
 def remeasure(
     problem: Problem, size: ErrorSize, levels: Floats, pairs: int
 ) -> Iterator[tuple[int, Draws]]:
-    """Yield batches of antithetic draws at each level, after the data themselves at level zero.
+    """Yield each batch of antithetic draws at each level but the first, with that level's place.
 
     All levels share their random numbers, and the same seed gives the same draws. A Laplace
     error is a gamma mixture of normals, so the noise continues that gamma process: the total is
     then of one family throughout, which reaches zero at the level -1 (Koul and Song 2014).
     """
-    nobs, k = problem.measured.shape
-    yield 0, Draws(problem, np.zeros((len(problem.mixing), 1, nobs)))
-    normal, gamma = np.random.default_rng(problem.options.seed).spawn(2)
-    batch = max(_BATCH_SIZE // (2 * nobs), 1)
-    linear = problem.design.mismeasured.nonlinear is None
+    k, width, nobs = len(size.names), len(problem.mixing), problem.design.nobs
+    normal, rng = np.random.default_rng(problem.options.seed).spawn(2)
+    batch = max(_TILE_SIZE // nobs, _BATCH_COLUMNS // (width + 3), 1)
+    signs, readings = np.array([1.0, -1.0]), np.transpose(size.readings)
     for done in range(0, pairs, batch):
-        count = min(batch, pairs - done)
-        noise = size.colour(normal.standard_normal((count, k, nobs)).swapaxes(1, 2))
-        shape = (count, nobs, 1 if size.dist == "multivariate_laplace" else k)
+        noise = size.colour(_normal(normal, (min(batch, pairs - done), k, nobs)))
+        if size.dist == "normal" and not problem.curved:
+            draws = Draws.of(problem, problem.change_by(noise))
+            for position, level in enumerate(levels[1:], 1):
+                yield position, replace(draws, scales=signs * np.sqrt(level))
+            continue
+        shape = (len(noise), 1 if size.dist == "multivariate_laplace" else k, nobs)
         elapsed: Floats | float = 0.0
-        unit = None
-        for level, increment in enumerate(np.diff(levels), 1):
-            if size.dist == "normal":
-                elapsed = levels[level]
-            else:
-                elapsed = elapsed + gamma.gamma(increment * size.readings, 1 / size.readings, shape)
-            if not (linear and size.dist == "normal"):
-                yield level, Draws(problem, _change(problem, noise * np.sqrt(elapsed)))
+        for position, step in enumerate(np.diff(levels), 1):
+            elapsed += step if size.dist == "normal" else _gamma(rng, step, readings, shape)
+            move = noise * np.sqrt(elapsed)
+            if not problem.curved:
+                yield position, replace(Draws.of(problem, problem.change_by(move)), scales=signs)
                 continue
-            unit = _change(problem, noise) if unit is None else unit
-            yield level, Draws(problem, unit * np.sqrt(elapsed))
+            # A spline takes much memory to evaluate, so large draws go one at a time.
+            moves = np.array_split(np.vstack([move, -move]), 2 * min(len(move), nobs // 2**12) or 1)
+            yield position, Draws.of(problem, np.vstack([problem.change_by(m) for m in moves]))
 
 
-def _change(problem: Problem, noise: Floats) -> Floats:
-    values = np.concatenate([problem.measured + noise, problem.measured - noise])
-    return np.ascontiguousarray(np.moveaxis(problem.change_at(values), -1, 0))
+def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Floats:
+    values = np.empty(shape)
+    _fill(rng, values.reshape(-1))
+    return values
 
 
-class Refitter:
-    """Fits batches of draws at one level, with one curvature for all while that works."""
+@compiled
+def _fill(rng: np.random.Generator, values: Floats) -> None:
+    """Draw the numbers that NumPy would, in a third of the time."""
+    for i in range(len(values)):
+        values[i] = rng.standard_normal()
 
-    def __init__(self, problem: Problem, start: Floats) -> None:
-        self.problem, self.family, self.start = problem, problem.family, start
-        self._inverse: Floats | None = None
-        self._weighted = problem.design.weights is not None
 
-    def scores(self, eta: Floats) -> Floats:
-        """Return minus the derivative of each row's loss in its linear predictor."""
-        y, offset = self.problem.design.endog, self.problem.design.offset
-        eta = eta if offset is None else eta + offset
-        if self.family.link == "probit" or self.family.name == "gamma":
-            return self.family.loss(y, eta).score
-        return y - self.family.mean(eta)
-
-    def curvatures(self, eta: Floats) -> Floats:
-        """Return the second derivative, with the row's weight."""
-        eta = eta + self.problem.offset
-        if self.family.link == "probit" or self.family.name == "gamma":
-            return self.problem.weights * self.family.loss(self.problem.design.endog, eta).curvature
-        return self.problem.weights * self.family.slope(eta)
-
-    def fit(self, draws: Draws) -> tuple[Floats, Floats, Floats, Floats]:
-        """Return each draw's coefficients, their mean last step, and what came before that step.
-
-        That is each row's predictor, less the offset, and its score.
-        """
-        if self.problem.outcome is not None:
-            coefs = draws.least_squares()
-            eta = draws.predictors(coefs)
-            return (
-                coefs,
-                np.zeros_like(self.start),
-                eta,
-                self.problem.design.endog - self.problem.offset - eta,
-            )
-        inverse = self._prepare(draws) if self._inverse is None else self._inverse
-        coefs = np.tile(self.start, (draws.change.shape[1], 1))
-        with np.errstate(over="ignore", invalid="ignore"):
-            for _ in range(_SHARED_STEPS):
-                eta = draws.predictors(coefs)
-                scores = self.scores(eta)
-                totals = draws.totals(scores * self.problem.weights if self._weighted else scores)
-                steps = totals @ inverse
-                coefs += steps
-                unsettled = ~((steps * totals).sum(axis=1) <= self._enough)
-                if not unsettled.any():
-                    break
-        if unsettled.any():
-            for draw in unsettled.nonzero()[0]:
-                coefs[draw] = self._fit_one(draws.one(draw), self.start)
-            eta, steps = draws.predictors(coefs), np.zeros_like(steps)
-            scores = self.scores(eta)
-        self.start = coefs.mean(axis=0)
-        return coefs, steps.mean(axis=0), eta, scores
-
-    def _prepare(self, draws: Draws) -> Floats:
-        """Fit the first draw by itself, and take the curvature and the tolerance from there."""
-        self.start = self._fit_one(draws.one(0), self.start)
-        eta = draws.predictors(self.start)
-        curvatures = self.curvatures(eta)
-        dispersion = (self.scores(eta) ** 2 @ self.problem.weights).sum() / curvatures.sum()
-        self._enough = _TOLERANCE**2 * dispersion + _ROUNDING * curvatures[0].sum()
-        self._inverse = np.linalg.inv(draws.products(curvatures) / len(eta))
-        return self._inverse
-
-    def _fit_one(self, draw: Draws, coef: Floats) -> Floats:
-        problem = self.problem
-        coef, converged = problem.glm(problem.exog + draw.change[:, 0].T @ problem.mixing, coef)
-        if not converged:
-            raise EstimationError(
-                "A refit with added error has no finite estimate, as some columns then predict "
-                "the outcome perfectly. Fit fewer terms."
-            )
-        return coef
+def _gamma(rng: np.random.Generator, mean: float, readings: Any, shape: tuple[int, ...]) -> Floats:
+    """Draw a step of the gamma process that scales the mean error of some readings."""
+    if np.all(mean * readings == 0.5):  # The default step, which is thus drawn ten times as fast.
+        return mean * _normal(rng, shape) ** 2
+    return rng.gamma(mean * readings, 1 / readings, shape)

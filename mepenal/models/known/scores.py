@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
-from mepenal.core.products import weighted_products
 from mepenal.core.roots import Evaluation
 from mepenal.core.sandwich import Meat, sandwich
 from mepenal.exceptions import EstimationError
-from mepenal.models.known.covariance import with_error
-from mepenal.models.known.loadings import Loadings
+from mepenal.models.known.covariance import meat_of, with_error
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.roots import follow_root
+from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 
 NO_SCATTER = (
     "The measurement error accounts for all the scatter about the line, and leaves none for the "
@@ -25,22 +26,17 @@ NO_SCATTER = (
 
 
 class Scores(NamedTuple):
-    """Equations whose row i is ``residual[i] * exog[i] + G_i' pull[i]``.
+    """Each row's equations, minus their summed derivative, and their variance under the model."""
 
-    `jacobian` returns minus their derivative, and `variance` their variance if the model gives it.
-    """
-
-    residual: Floats
-    pull: Floats
+    rows: RowVectors
     jacobian: Callable[[], Floats]
     variance: Callable[[], Floats] | None = None
 
 
-def corrected_score(problem: Problem, loadings: Loadings, coef: Floats) -> Scores:
+def corrected_score(problem: Problem, size: ErrorSize, coef: Floats) -> Scores:
     """Divide exp(eta), or exp(-eta) for gamma, by the error's factor (Nakamura 1990)."""
-    y, size = problem.design.endog, loadings.size
-    eta = problem.exog @ coef + problem.offset
-    slopes = loadings.slopes(coef)
+    y, exog, loadings = problem.endog, problem.exog, problem.loadings
+    eta, slopes = exog @ coef + problem.offset, loadings.slopes(coef)
     cumulant, gradient = size.cumulant(slopes)
     if problem.family.name == "poisson":
         sign, term = 1, np.exp(eta - cumulant)
@@ -50,119 +46,95 @@ def corrected_score(problem: Problem, loadings: Loadings, coef: Floats) -> Score
         residual = term - 1
 
     def jacobian() -> Floats:
-        weights, tilt = problem.weights * term, loadings.back(gradient)
-        rooted = (problem.exog - sign * tilt) * np.sqrt(weights)[:, None]
+        weights = problem.weights * term
         entries, outer = size.cumulant_curvature(slopes)
-        total = rooted.T @ rooted - loadings.total(weights, entries)
+        total = loadings.back(exog, 1.0, -sign * gradient).products(weights)
         if outer is not None:
-            tilt = np.broadcast_to(tilt, rooted.shape)
-            total -= (tilt.T * (weights * outer)) @ tilt
-        return total
+            total -= loadings.back(exog, 0.0, gradient).products(weights * outer)
+        return total - loadings.total(weights, entries)
 
-    return Scores(residual, term[:, None] * gradient, jacobian)
+    return Scores(loadings.back(exog, residual, (term * gradient.T).T), jacobian)
 
 
-def conditional_score(problem: Problem, loadings: Loadings, coef: Floats) -> Scores:
+def conditional_score(problem: Problem, size: ErrorSize, coef: Floats) -> Scores:
     """Condition a logistic outcome on ``x* + y D b`` (Stefanski and Carroll 1987)."""
-    y, slopes = problem.design.endog, loadings.slopes(coef)
-    shift = loadings.size.times(slopes)
-    eta = problem.exog @ coef + problem.offset + (y - 0.5) * (shift * slopes).sum(axis=1)
-    mean = problem.family.mean(eta)
-    residual = y - mean
+    y, exog, loadings = problem.endog, problem.exog, problem.loadings
+    slopes = loadings.slopes(coef)
+    shift = size.times(slopes)
+    mean = problem.family.mean(
+        exog @ coef + problem.offset + (y - 0.5) * (shift * slopes).sum(axis=1)
+    )
+    given, weights = loadings.back(exog, 1.0, (y * shift.T).T), problem.weights * mean * (1 - mean)
 
     def jacobian() -> Floats:
-        root = np.sqrt(problem.weights * mean * (1 - mean))
-        pieces = loadings.pieces(shift).T * root
-        rooted, matrix = problem.exog * root[:, None], loadings.matrix
-        # The equations multiply exog + y G'Db, and eta moves with exog + (2y - 1) G'Db.
-        left, right = pieces * y, pieces * (2 * y - 1)
-        total = rooted.T @ rooted + (right @ rooted).T @ matrix
-        total += matrix.T @ (left @ rooted + (left @ right.T) @ matrix)
-        return total - loadings.total(problem.weights * residual * y)
+        gradient = loadings.back(exog, 1.0, ((2 * y - 1) * shift.T).T)
+        own = loadings.total(problem.weights * (y - mean) * y, size.entries)
+        return given.products(weights, gradient) - own
 
-    def variance() -> Floats:
-        given = problem.exog + loadings.back(y[:, None] * shift)
-        return weighted_products(given, problem.weights * mean * (1 - mean))
-
-    return Scores(residual, (residual * y)[:, None] * shift, jacobian, variance)
+    return Scores(given.times(y - mean), jacobian, lambda: given.products(weights))
 
 
 def solve_score(
-    score: Callable[[Problem, Loadings, Floats], Scores], name: str, problem: Problem
+    score: Callable[[ErrorSize, Floats], Scores],
+    name: str,
+    problem: Problem,
+    naive: Floats,
+    attenuation: Floats,
+    start: Floats | None,
 ) -> Solution:
-    """Find the root of one of this module's scores, and its covariance."""
-    loadings, weights = problem.loadings, problem.weights
-
-    def total(scores: Scores) -> Floats:
-        pulled = weights @ loadings.pieces(scores.pull) @ loadings.matrix
-        return (weights * scores.residual) @ problem.exog + pulled
+    """Find the root of a score, and its covariance. The last three are as in `follow_root`."""
+    size, weights, cov_type = problem.error, problem.weights, problem.options.cov_type
+    latest: list[Scores] = []
 
     def evaluate(share: float, coef: Floats) -> Evaluation:
-        scores = score(problem, loadings.at(share * loadings.size.params), coef)
-        return total(scores), scores.jacobian
+        latest[:] = [score(size.at(share * size.params), coef)]
+        return latest[0].rows.total(weights), latest[0].jacobian
 
-    start = problem.calibrated if problem.start is None else problem.start
-    coef = follow_root(evaluate, problem.naive, problem.attenuation, start, name)
+    coef = follow_root(evaluate, naive, attenuation, start, name)
     if not problem.options.covariance:
         return Solution(coef)
-    scores = score(problem, loadings, coef)
-    rows = problem.exog * scores.residual[:, None] + loadings.back(scores.pull)
-    stacked = with_error(
-        rows, loadings.size, lambda at: total(score(problem, loadings.at(at), coef))
-    )
-    if problem.options.cov_type != "nonrobust":
-        return Solution(coef, problem.sandwich(stacked, scores.jacobian()))
-    assert scores.variance is not None
+    rows, jacobian, variance = latest[0]  # It lies within the tolerance of the root.
+    stacked = with_error(rows, size, lambda other: score(other, coef).rows.total(weights))
+    if cov_type != "nonrobust":
+        return Solution(coef, problem.sandwich([stacked], jacobian()))
+    assert variance is not None
     # An estimated D keeps its robust share.
-    squares = scores.variance() + Meat(stacked, weights).total() - Meat(rows, weights).total()
-    return Solution(coef, sandwich(scores.jacobian(), Meat.expected(squares, len(rows))))
+    whole, given = (meat_of(problem.design, cov_type, [part]).total() for part in (stacked, rows))
+    return Solution(
+        coef, sandwich(jacobian(), Meat.expected(variance() + whole - given, len(weights)))
+    )
 
 
 def solve_gaussian_conditional(problem: Problem) -> Solution:
     """Solve the Gaussian conditional score, from corrected least squares.
 
     The two agree unless ``b'Db`` varies by row; this one then gives precise rows more weight.
+    The last parameter is the log of the equation's variance.
     """
     loadings, weights, exog = problem.loadings, problem.weights, problem.exog
-    y = problem.design.endog - problem.offset
-    start = problem.calibrated
-    dispersion = weights @ y**2 / len(y) - start @ problem.naive
+    naive, start, scatter = problem.naive, problem.calibrated, problem.mean_square(problem.naive)
+    dispersion = scatter - (start - naive) @ naive
     if not dispersion > 0:
         raise EstimationError(NO_SCATTER + " Check its size, or leave out method=.")
     unit = np.sqrt(dispersion)
 
-    def parts(loadings: Loadings, params: Floats) -> tuple[Floats, Floats, Floats]:
+    def rows(size: ErrorSize, params: Floats) -> RowVectors:
         coef, dispersion = params[:-1], np.exp(params[-1])
         slopes = loadings.slopes(coef)
-        shift = loadings.size.times(slopes) / dispersion
+        shift = size.times(slopes) / dispersion
         inflation = 1 + (shift * slopes).sum(axis=1)
-        eta = exog @ coef
-        residual = (y / unit - eta) / inflation
+        residual = (problem.endog / unit - exog @ coef) / inflation
         # T = x* + y shift, less a multiple of shift that is a function of T: the best predictor
         # of x, which leaves the equations free of the origin of y.
-        pull = (residual**2)[:, None] * shift
-        return residual, pull, residual**2 / dispersion - 1 / inflation
+        given = loadings.back(exog, residual, (residual**2 * shift.T).T)
+        return given.beside((residual**2 / dispersion - 1 / inflation)[None])
 
-    def total(loadings: Loadings, params: Floats) -> Floats:
-        residual, pull, spread = parts(loadings, params)
-        pulled = weights @ loadings.pieces(pull) @ loadings.matrix
-        return np.append((weights * residual) @ exog + pulled, weights @ spread)
+    def score(size: ErrorSize, params: Floats) -> Scores:
+        jacobian = partial(differences, lambda at: -rows(size, at).total(weights), params)
+        return Scores(rows(size, params), jacobian)
 
-    def evaluate(share: float, params: Floats) -> Evaluation:
-        scaled = loadings.at(share * loadings.size.params)
-        return total(scaled, params), lambda: -differences(lambda at: total(scaled, at), params)
-
-    naive = problem.naive / unit
-    spread = np.log(weights @ (y / unit - exog @ naive) ** 2 / len(y))
+    naive, start = np.append(naive / unit, np.log(scatter / dispersion)), np.append(start / unit, 0)
     attenuation = np.pad(problem.attenuation, (0, 1))
-    guess = np.append(start / unit, 0.0)
-    params = follow_root(
-        evaluate, np.append(naive, spread), attenuation, guess, "conditional score"
-    )
-    solution = Solution(params[:-1] * unit, dispersion=np.exp(params[-1]) * unit**2)
-    if problem.options.covariance:
-        residual, pull, spread = parts(loadings, params)
-        rows = np.column_stack([exog * residual[:, None] + loadings.back(pull), spread])
-        rows = with_error(rows, loadings.size, lambda at: total(loadings.at(at), params))
-        solution.cov = problem.sandwich(rows * unit, evaluate(1.0, params)[1]())
-    return solution
+    found = solve_score(score, "conditional score", problem, naive, attenuation, start)
+    cov = None if found.cov is None else found.cov * dispersion
+    return Solution(found.coef[:-1] * unit, cov, np.exp(found.coef[-1]) * dispersion)

@@ -7,12 +7,14 @@ from collections.abc import Callable
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
+from mepenal.core.compiled import compiled
 from mepenal.core.crossvalidation import folds_of
-from mepenal.core.roots import Evaluation
-from mepenal.models.known.covariance import with_error
 from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.roots import follow_root
+from mepenal.models.known.readings import Readings
+from mepenal.models.known.scores import Scores, solve_score
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.stacks import factorize, solve
+from mepenal.models.known.vectors import RowVectors
 
 #: Log densities that may be posited for the true value given the exact columns, standardised.
 POSITED: dict[str, Callable[[Floats], Floats]] = {
@@ -26,7 +28,7 @@ _REACH = 3.5
 # A ridge on eigenvalues that lie in [0, 1]. Unlike a truncated SVD, it keeps the score smooth.
 _RIDGE = 1e-6
 _STEP = 1e-6
-_TILE_SIZE = 2**15
+_TILE_ROWS = 264
 # Beyond so many different variances, they are rounded to steps of this share.
 _MOST_EXACT_VARIANCES, _VARIANCE_STEP = 50, 0.03
 
@@ -45,13 +47,12 @@ class Grid:
     alike : list
         The groups of rows whose error has the same law.
     change : ndarray
-        By row and point, how the mismeasured columns differ from those measured.
+        By point, column and row, how the mismeasured columns differ from those measured.
     """
 
     def __init__(self, problem: Problem, posited: str) -> None:
-        weights, error = problem.weights, problem.size.params[0]
-        measured = problem.measured[:, 0]
-        self.gaps = problem.residual_on_exact(measured)
+        weights, error, readings = problem.weights, problem.size.params[0], Readings(problem)
+        self.gaps = readings.residual[0] * readings.scale[0]
         spread = weights @ self.gaps**2 / len(weights)
         true = np.sqrt(spread - error)
         low, high = np.quantile(self.gaps, [0.0005, 0.9995]) * true / np.sqrt(spread)
@@ -67,59 +68,42 @@ class Grid:
         margin = np.ceil((5 if smooth else 7) * widest / step) * step
         self.nodes = np.arange(low - margin, high + margin + step / 2, step)
         self.alike = _alike_rows(problem.size, len(weights))
-        values = (measured - self.gaps) + self.points[:, None]
-        self.change = np.ascontiguousarray(problem.change_at(values[..., None]).swapaxes(0, 1))
+        self.change = problem.change_by(self.points[:, None, None] - self.gaps)
 
 
 def solve_semiparametric(problem: Problem) -> Solution:
     """Find the root of the semiparametric score, and its covariance."""
-    size, weights, exog = problem.size, problem.weights, problem.exog
-    if not (len(problem.mixing) and size.params[0]):
+    size, weights, mixing = problem.size, problem.weights, problem.mixing
+    if not (len(mixing) and size.params[0]):
         return Solution(problem.naive, problem.naive_cov)
-    grid = Grid(problem, problem.options.settings["posited"])
-    mixing, change = problem.mixing, grid.change
+    grid, exog = Grid(problem, problem.options.settings["posited"]), RowVectors.of(problem.exog)
 
-    def predictors(coef: Floats) -> Floats:
-        return (exog @ coef + problem.offset)[:, None] + change @ (mixing @ coef)
+    def score(size: ErrorSize, coef: Floats) -> Scores:
+        eta, slopes = problem.exog @ coef + problem.offset, mixing @ coef
+        base = _scores(problem, grid, size.params[0], eta, slopes)
 
-    def rows(multipliers: Floats) -> Floats:
-        moved = np.einsum("il,ilc->ic", multipliers, change)
-        return exog * multipliers.sum(axis=1, keepdims=True) + moved @ mixing
-
-    def evaluate(share: float, coef: Floats) -> Evaluation:
-        scaled, eta = share * size.params[0], predictors(coef)
-        base = _multipliers(problem, grid, scaled, eta)
-
-        def derivative(direction: Floats | float, step: float) -> Floats:
-            moved = _multipliers(problem, grid, scaled, eta + step * direction)
-            return rows(base - moved) * (weights / step)[:, None]
+        def fall(eta: Floats, slopes: Floats) -> RowVectors:
+            change = (base - _scores(problem, grid, size.params[0], eta, slopes)) / _STEP
+            return problem.vectors(change[0], change[1:])
 
         def jacobian() -> Floats:
             # The exact columns all move a row's predictors alike, so one difference serves them.
-            total = derivative(1.0, _STEP).T @ exog
-            span, upper = np.linalg.qr(mixing)
-            moves = change @ (span * np.linalg.norm(upper, axis=1))
-            slopes = upper / np.linalg.norm(upper, axis=1)[:, None]
-            for move, slope in zip(np.moveaxis(moves, -1, 0), slopes, strict=True):
-                total += np.outer(derivative(move, _STEP).sum(axis=0), slope)
+            total = fall(eta + _STEP, slopes).products(weights, exog)
+            for direction in problem.span[1]:
+                moved = fall(eta, slopes + _STEP * mixing @ direction)
+                total += np.outer(moved.total(weights), direction)
             return total
 
-        return weights @ rows(base), jacobian
+        return Scores(problem.vectors(base[0], base[1:]), jacobian)
 
     # Linear calibration, with the derivative of the columns taken across the middle of the grid.
     middle = len(grid.points) // 2
-    tilt = (change[:, middle] - change[:, middle - 1]) @ mixing / np.diff(grid.points)[0]
-    attenuation = (tilt.T * (weights * size.variances[:, 0])) @ tilt / len(weights)
+    tilt = (grid.change[middle] - grid.change[middle - 1]) / np.diff(grid.points)[0]
+    attenuation = problem.vectors(0.0, tilt).products(weights * size.variances[:, 0]) / len(weights)
     attenuation *= min(1, 0.9 / np.linalg.eigvalsh(attenuation)[-1])
-    coef = follow_root(evaluate, problem.naive, attenuation, problem.start, "semiparametric score")
-    if not problem.options.covariance:
-        return Solution(coef)
-
-    def scores(params: Floats) -> Floats:
-        return rows(_multipliers(problem, grid, params[0], predictors(coef)))
-
-    stacked = with_error(scores(size.params), size, lambda at: weights @ scores(at))
-    return Solution(coef, problem.sandwich(stacked, evaluate(1.0, coef)[1]()))
+    return solve_score(
+        score, "semiparametric score", problem, problem.naive, attenuation, problem.start
+    )
 
 
 def _alike_rows(size: ErrorSize, nobs: int) -> list[tuple[float, int, Ints]]:
@@ -133,43 +117,59 @@ def _alike_rows(size: ErrorSize, nobs: int) -> list[tuple[float, int, Ints]]:
     return [(multiples[rows[0]], int(counts[rows[0]]), rows) for rows in folds_of(labels)]
 
 
-def _multipliers(problem: Problem, grid: Grid, variance: float, eta: Floats) -> Floats:
-    """Return, by row, the multiple of each point's columns that makes up the score."""
-    result, y, dist = np.empty_like(eta), problem.design.endog, problem.size.dist
-    height = _TILE_SIZE // len(grid.points) ** 2
-    least = ((grid.points[1] - grid.points[0]) / 20) ** 2
-    chance, slope = problem.family.mean(eta).clip(1e-12, 1 - 1e-12), problem.family.slope(eta)
+def _scores(problem: Problem, grid: Grid, variance: float, eta: Floats, slopes: Floats) -> Floats:
+    """Return each row's score as a level and changes, which `Problem.vectors` puts together."""
+    result, family, points = np.empty((1 + len(slopes), len(eta))), problem.family, grid.points
+    least, lower = ((points[1] - points[0]) / 20) ** 2, np.tril_indices(len(points))
     for multiple, count, rows in grid.alike:
-        law = dist, max(multiple * variance, least), count
-        kernel = np.exp(_log_density(grid.nodes[:, None] - grid.points, *law))
-        kernel *= np.exp(grid.log_mass) / kernel.sum(axis=0)
-        pairs = kernel[:, :, None] * kernel[:, None]
-        for start in range(0, len(rows), height):
-            tile = rows[start : start + height]
-            seen = _log_density(grid.gaps[tile, None] - grid.points, *law) + grid.log_mass
-            seen = np.exp(seen - seen.max(axis=1, keepdims=True))
-            result[tile] = _project(kernel, pairs, seen, chance[tile], y[tile, None])
-    return result * slope
+        law = problem.size.dist, max(multiple * variance, least), count
+        kernel = np.exp(_log_density(points[:, None] - grid.nodes, *law))
+        kernel *= (np.exp(grid.log_mass) / kernel.sum(axis=1))[:, None]
+        pairs = kernel[lower[0]] * kernel[lower[1]]
+        for start in range(0, len(rows), _TILE_ROWS):
+            tile = rows[start : start + _TILE_ROWS]
+            change = grid.change.take(tile, axis=2)
+            predictors = eta[tile] + np.einsum("c,lci->li", slopes, change)
+            seen = _log_density(points[:, None] - grid.gaps[tile], *law) + grid.log_mass[:, None]
+            seen, chance = np.exp(seen - seen.max(axis=0)), family.mean(predictors)
+            multiples = _project(kernel, pairs, seen, chance, problem.endog[tile])
+            multiples *= family.slope(predictors)
+            result[0, tile] = multiples.sum(axis=0)
+            result[1:, tile] = np.einsum("li,lci->ci", multiples, change)
+    return result
 
 
 def _project(kernel: Floats, pairs: Floats, seen: Floats, chance: Floats, y: Floats) -> Floats:
     """Remove from the posited score the part that depends on the distribution of x.
 
-    `kernel` is the joint probability of each node and point, and `pairs` its products between
-    points. By row and point, `seen` is proportional to that probability at the measured value,
+    `kernel` is the joint probability of each point and node, and `pairs` its products between
+    points. By point and row, `seen` is proportional to that probability at the measured value,
     and `chance` is P(y = 1). The result is still to be multiplied by the derivative of `chance`.
     """
-    outcomes = np.array([1 - chance, chance])
-    inverse_marginals = 1 / (outcomes @ kernel.T + 1e-300)
-    products = np.tensordot(inverse_marginals, pairs, 1)
-    products *= outcomes[..., None]
-    products *= outcomes[..., None, :]
-    system = products[0] + products[1] + np.diag(_RIDGE * kernel.sum(axis=0))
-    likelihood = np.where(y == 1, chance, 1 - chance)
-    seen /= (seen * likelihood).sum(axis=1, keepdims=True)
-    solved = np.linalg.solve(system, (seen * likelihood)[..., None])[..., 0]
-    explained = ((solved * outcomes) @ kernel.T * inverse_marginals) @ kernel
-    return (2 * y - 1) * seen - (explained[1] - explained[0])
+    outcomes = np.maximum([1 - chance, chance], 1e-12)
+    inverse_marginals = 1 / (kernel.T @ outcomes + 1e-300)
+    system = np.empty((len(kernel), *chance.shape))
+    _assemble(pairs @ inverse_marginals, outcomes, _RIDGE * kernel.sum(axis=1), system)
+    posterior = seen * np.where(y == 1, outcomes[1], outcomes[0])
+    total = posterior.sum(axis=0)
+    factorize(system)
+    solve(system, posterior)
+    explained = kernel.T @ (posterior * outcomes) * inverse_marginals
+    return ((2 * y - 1) * seen - kernel @ (explained[1] - explained[0])) / total
+
+
+@compiled
+def _assemble(products: Floats, outcomes: Floats, ridge: Floats, system: Floats) -> None:
+    """Fill the lower triangle of each row's system, by summing over the two outcomes."""
+    pair = 0
+    for j in range(len(system)):
+        for k in range(j + 1):
+            extra = ridge[j] if j == k else 0.0
+            for i in range(system.shape[2]):
+                failure = products[0, pair, i] * outcomes[0, j, i] * outcomes[0, k, i]
+                success = products[1, pair, i] * outcomes[1, j, i] * outcomes[1, k, i]
+                system[j, k, i] = failure + success + extra
+            pair += 1
 
 
 def _log_density(errors: Floats, dist: str, variance: float, count: int) -> Floats:

@@ -88,12 +88,11 @@ class SIMEX(KnownErrorModel):
         options, levels = problem.options, _levels(problem.options)
         name, draws = options.settings["extrapolant"], options.settings["draws"]
         jackknife = options.settings["cov_method"] == "jackknife" or options.cov_type == "nonrobust"
-        simulation = Simulation(problem, problem.size, levels, draws // 2, jackknife)
+        simulation = Simulation(problem, levels, draws // 2, jackknife)
         fit, name, doubt = _extrapolate(simulation.curve, name, problem.family.name == "binomial")
         solution = Solution(fit.coef, notes=[Note(doubt, UnstableEstimateWarning)] if doubt else [])
         if problem.outcome is not None:
-            residuals = problem.design.endog - problem.offset - problem.exog @ problem.naive
-            solution.dispersion = float(np.average(residuals**2, weights=problem.weights))
+            solution.dispersion = problem.mean_square(problem.naive)
         grid = np.linspace(-1, levels[-1], _PLOTTED)
         solution.extras = {
             "simex_zeta": levels,

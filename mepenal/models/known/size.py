@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
+from mepenal.models.known.stacks import factorize
 
 
 @dataclass(frozen=True)
@@ -82,25 +83,23 @@ class ErrorSize:
         """D averaged over the rows."""
         return self.matrix(self.params)
 
-    @cached_property
-    def by_row(self) -> Floats:
-        """D, of shape (1 or n, k, k)."""
-        return self.matrix(self.entries)
-
     def matrix(self, entries: Floats) -> Floats:
-        """Lay out entries (the last axis) as symmetric matrices."""
+        """Lay out entries (the first axis) as symmetric matrices (the first two)."""
         k = len(self.names)
-        matrix = np.zeros((*entries.shape[:-1], k, k))
-        matrix[..., self.first, self.second] = matrix[..., self.second, self.first] = entries
+        matrix = np.zeros((k, k, *entries.shape[1:]))
+        matrix[self.first, self.second] = matrix[self.second, self.first] = entries
         return matrix
 
     def times(self, slopes: Floats) -> Floats:
         """Multiply each row's D by that row's vector; `slopes` has the shape (1 or n, k)."""
-        if len(self.params) == len(self.names):
-            return self.entries * slopes
-        if self.multipliers is None:
-            return slopes @ self.by_row[0]
-        return np.einsum("...jl,...l->...j", self.by_row, slopes)
+        k, entries = len(self.names), self.entries
+        if len(entries) == 1 and len(self.params) > k:
+            return slopes @ self.mean
+        product = (entries[:, :k].T * slopes.T).T
+        for j, other, entry in zip(self.first[k:], self.second[k:], entries.T[k:], strict=True):
+            product[:, j] += entry * slopes[:, other]
+            product[:, other] += entry * slopes[:, j]
+        return product
 
     def take(self, rows: Ints, weights: Floats) -> ErrorSize:
         """Return the size, taken as given, in some rows that have these weights."""
@@ -164,21 +163,16 @@ class ErrorSize:
         return self.counts[:, :1] if self.dist == "multivariate_laplace" else self.counts
 
     def colour(self, noise: Floats) -> Floats:
-        """Turn standard noise of shape (..., n, k) into noise with each row's covariance."""
+        """Turn standard noise of shape (..., k, n) into noise with each row's covariance."""
         if len(self.params) == len(self.names):
-            return noise * np.sqrt(self.variances)
+            return noise * np.sqrt(self.variances.T)
         if self.multipliers is None:
-            return noise @ self._root[0].T
-        return np.einsum("ijl,...il->...ij", self._root, noise)
+            return self._root[..., 0] @ noise
+        return np.einsum("jli,...li->...ji", self._root, noise)
 
     @cached_property
     def _root(self) -> Floats:
-        """The lower Cholesky factor of each row's D, which may be singular."""
-        root = np.zeros(self.by_row.shape)
-        for j in range(len(self.names)):
-            column = self.by_row[:, j:, j] - np.einsum(
-                "ijl,il->ij", root[:, j:, :j], root[:, j, :j]
-            )
-            pivot = np.where(column[:, 0] > 1e-10 * self.variances[:, j], column[:, 0], np.inf)
-            root[:, j:, j] = column / np.sqrt(pivot)[:, None]
+        root = self.matrix(self.entries.T)
+        factorize(root)
+        root[np.triu_indices(len(root), 1)] = 0.0
         return root

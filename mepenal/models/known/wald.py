@@ -97,7 +97,7 @@ def _for_testing(problem: Problem, coef: Floats, cov: Floats) -> Floats:
     hypotheses = []
     if problem.family.name == "binomial":
         hypotheses.append((np.eye(len(coef))[int(problem.design.intercept) :], np.inf))
-    mismeasured = np.linalg.qr(problem.mixing.T)[0].T
+    mismeasured = problem.span[1]
     hypotheses.append((mismeasured, _DECISIVE * len(mismeasured) * np.log(problem.design.nobs)))
     for rows, enough in hypotheses:
         statistic, displacement = _test(rows, coef, cov)

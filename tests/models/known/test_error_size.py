@@ -33,8 +33,10 @@ def test_unbalanced_replicates_give_each_row_its_covariance(readings):
     present = readings.notna()
     single = (present.sum(axis=1) == 3).idxmax()
     mixed = (present.a1 & present.a2 & present.b1 & ~present.b2).idxmax()
-    assert_allclose(size.by_row[single], COV, atol=0.015)
-    assert_allclose(size.by_row[mixed], COV * [[1 / 3, 1 / 3], [1 / 3, 1 / 2]], atol=0.01)
+    assert_allclose(size.matrix(size.entries[single]), COV, atol=0.015)
+    assert_allclose(
+        size.matrix(size.entries[mixed]), COV * [[1 / 3, 1 / 3], [1 / 3, 1 / 2]], atol=0.01
+    )
 
 
 def test_correlated_errors_in_replicates_are_corrected(readings):

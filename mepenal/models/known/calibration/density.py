@@ -9,7 +9,8 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.exceptions import DataError
-from mepenal.models.known.calibration.stage import Part, Readings, Stage
+from mepenal.models.known.calibration.stage import Part, Stage
+from mepenal.models.known.readings import Readings
 from mepenal.models.known.size import ErrorSize
 from mepenal.tweedie import KnownDensity, NormalMixture
 from mepenal.tweedie.bins import Bins
@@ -29,11 +30,11 @@ class DensityStage(Stage):
         super().__init__(readings)
         self.nodes = nodes
         weights = readings.problem.design.weights
-        self.bins = Bins.fine(self.residual[:, 0], self.noise(readings.size), weights)
+        self.bins = Bins.fine(self.residual[0], self.noise(readings.size), weights)
 
     def noise(self, size: ErrorSize) -> Noise:
         """Return the error of each row in standard units."""
-        var = size.variances[:, 0] / self.readings.scale[0] ** 2
+        var = self.readings.standard(size).variances[:, 0]
         return Noise.by_row(var, size.dist, size.readings)
 
     def density(self, params: Floats, size: ErrorSize) -> tuple[Callable[[Floats], Floats], Floats]:
@@ -45,7 +46,7 @@ class DensityStage(Stage):
         nodes, weights = posterior_rule(*self.density(params, size), noise, points, order=4)
         rule = gauss_rule(nodes - points[:, None], weights, self.nodes)
         moves, shares = (self.bins.interpolate(table.T) for table in rule)
-        return [Part(share, move[:, None]) for share, move in zip(shares, moves, strict=True)]
+        return [Part(share, move[None]) for share, move in zip(shares, moves, strict=True)]
 
 
 class MixtureStage(DensityStage):
@@ -66,7 +67,7 @@ class MixtureStage(DensityStage):
         self.params = self.fit.params.ravel()[1 : self.fit.n_free]
         influence = self.fit.influence.T * (likelihood.total / readings.nobs)
         influence[1 : self.components] -= influence[0]
-        self.influence = self.bins.interpolate(influence[1:]).T
+        self.influence = self.bins.interpolate(influence[1:])
 
     def density(self, params: Floats, size: ErrorSize) -> tuple[Callable[[Floats], Floats], Floats]:
         full = self.fit.params.copy()
@@ -97,12 +98,12 @@ class KnownStage(DensityStage):
         if not np.isfinite(var):
             raise ValueError("density must have a finite variance.")
         self._compare_with_readings()
-        if readings.exact.shape[1]:
-            fitted, residual = readings.fitted[:, 0], readings.residual[:, 0]
+        if readings.exact.width:
+            fitted, residual = readings.fitted[0], readings.residual[0]
             explained = readings.weights @ fitted**2 / readings.nobs
             self.params = np.array([0.0, explained])
             rows = [fitted, fitted * (fitted + 2 * residual) - explained]
-            self.influence = np.column_stack(rows) / readings.nobs
+            self.influence = np.array(rows) / readings.nobs
             if explained >= self.var:
                 raise DataError("The exact covariates explain more variance than density has.")
 

@@ -23,8 +23,10 @@ from mepenal.models.known.calibration.normal import (
     ValidationStage,
 )
 from mepenal.models.known.calibration.outcome import Outcome
-from mepenal.models.known.calibration.stage import Readings, Stage
-from mepenal.models.known.problem import Problem, Solution, curved_terms, linear_variables
+from mepenal.models.known.calibration.stage import Stage
+from mepenal.models.known.loadings import curved_terms
+from mepenal.models.known.problem import Problem, Solution
+from mepenal.models.known.readings import Readings
 from mepenal.models.known.size import ErrorSize
 
 _METHODS = ("auto", "linear", "mixture", "kernel")
@@ -120,19 +122,16 @@ class Calibration(KnownErrorModel):
             )
 
     def solve(self, problem: Problem) -> Solution:
-        used = linear_variables(problem.design, problem.size)[problem.involved[1]]
-        curved = bool((used < 0).any())
-        variables = np.arange(len(problem.size.names)) if curved else np.unique(used)
-        readings = Readings(problem, variables)
         gaussian = isinstance(problem.family, Gaussian)
-        integrate = bool(problem.options.settings["integrate"] and not gaussian and len(used))
-        stage = self._first_stage(readings, curved, integrate)
+        integrate = bool(problem.options.settings["integrate"] and not gaussian)
+        integrate &= len(problem.variables) > 0
+        stage = self._first_stage(Readings(problem), integrate)
         how = "" if gaussian else ", integrated" if integrate else ", plugged in"
-        solution = Outcome(stage, curved, integrate).solve()
+        solution = Outcome(stage, integrate).solve()
         return replace(solution, facts={"Calibration": stage.label + how})
 
-    def _first_stage(self, readings: Readings, curved: bool, integrate: bool) -> Stage:
-        problem, size = readings.problem, readings.size
+    def _first_stage(self, readings: Readings, integrate: bool) -> Stage:
+        problem, size, curved = readings.problem, readings.size, readings.problem.curved
         method, density = (problem.options.settings[key] for key in ("method", "density"))
         # Where the mean is linear in the true values, their law matters no further.
         shape_matters = method == "auto" and (curved or integrate)
@@ -144,7 +143,7 @@ class Calibration(KnownErrorModel):
             return NormalStage(readings)
         if isinstance(self.errors, Validation) and method == "auto" and density is None:
             truth = [problem.design.extra[self.errors.truth[name]] for name in size.names]
-            return ValidationStage(readings, np.column_stack(truth))
+            return ValidationStage(readings, np.array(truth))
         if not size.params.any():
             return NormalStage(readings)
         if density is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -9,15 +11,10 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.exceptions import IdentificationError
-from mepenal.models.known.calibration.stage import (
-    Part,
-    Readings,
-    Stage,
-    orthonormal,
-    symmetric,
-    times,
-)
+from mepenal.models.known.calibration.stage import Part, Stage, symmetric
+from mepenal.models.known.readings import Readings, orthonormal, projection
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.stacks import solver
 
 #: Independent Laplace errors take a product of rules, which holds at most 64 normals.
 MOST_LAPLACE_ERRORS = 6
@@ -35,26 +32,28 @@ class NormalStage(Stage):
         False takes the error as normal, whatever its law.
     """
 
-    constant = True
-
     def __init__(self, readings: Readings, laplace: bool = False) -> None:
         super().__init__(readings)
         self.label = "normal true values" if laplace else "best linear predictor"
         self.scales = _scale_mixture(readings.size) if laplace else [(1.0, 1.0)]
+        self.basis = readings.exact.beside(np.ones((1, 1)))
         self.estimate_cov(readings.residual, readings.inflation)
 
     def parts(self, params: Floats, size: ErrorSize, nudge: Floats) -> list[Part]:
-        scale, residual = self.readings.scale, self.residual - nudge
-        true_cov = symmetric(params, len(scale)) - size.mean / np.outer(scale, scale)
-        parts, logs = [], []
+        size, residual = self.readings.standard(size), self.residual - nudge[:, None]
+        true_cov, parts, logs = symmetric(params, len(nudge)) - size.mean, [], []
+
+        def left_over(solve: Callable[[Floats], Floats], vectors: Floats) -> Floats:
+            return np.dot(true_cov, vectors - solve(np.dot(true_cov, vectors)))
+
         for share, factor in self.scales:
-            error = self.readings.error_cov(size) * factor
-            precision = np.linalg.inv(true_cov + error)
-            gain = error @ precision
-            parts.append(Part(1.0, times(-gain, residual), error - gain @ error))
+            matrices = size.matrix(size.entries.T * factor)
+            matrices += true_cov[..., None]
+            solve, pivots = solver(matrices)
+            pull = solve(residual)
+            parts.append(Part(1.0, np.dot(true_cov, pull) - residual, partial(left_over, solve)))
             if len(self.scales) > 1:
-                distance = np.einsum("ij,ij->i", times(precision, residual), residual)
-                logs.append(np.log(share) + (np.linalg.slogdet(precision)[1] - distance) / 2)
+                logs.append(np.log(share / pivots.prod(axis=1)) - (pull * residual).sum(axis=0) / 2)
         if not logs:
             return parts
         shares = np.exp(logs - np.max(logs, axis=0))
@@ -69,12 +68,16 @@ class BerksonStage(Stage):
 
     def __init__(self, readings: Readings, laplace: bool = False) -> None:
         super().__init__(readings)
-        self.basis = readings.exact[:, :0]
+        self.basis = readings.exact @ np.empty((readings.exact.width, 0))
         self.scales = _scale_mixture(readings.size) if laplace else [(1.0, 1.0)]
 
     def parts(self, params: Floats, size: ErrorSize, nudge: Floats) -> list[Part]:
-        still, error = np.zeros_like(self.residual), self.readings.error_cov(size)
-        return [Part(share, still, error * factor) for share, factor in self.scales]
+        still, size = np.zeros_like(self.residual), self.readings.standard(size)
+
+        def cov(factor: Any, vectors: Floats) -> Floats:
+            return factor * size.times(vectors.T).T
+
+        return [Part(share, still, partial(cov, factor)) for share, factor in self.scales]
 
 
 class ValidationStage(Stage):
@@ -85,28 +88,27 @@ class ValidationStage(Stage):
 
     def __init__(self, readings: Readings, truth: Floats) -> None:
         super().__init__(readings)
-        self.known = np.isfinite(truth.sum(axis=1))
+        self.known = np.isfinite(truth.sum(axis=0))
         count, weights = int(self.known.sum()), readings.weights * self.known
         self.label = f"regression in {count:,} validation rows"
-        gaps = (truth - readings.centre) / readings.scale - readings.values
-        self.gaps = np.where(self.known[:, None], gaps, 0)
-        columns = np.column_stack([np.ones(readings.nobs), readings.exact, readings.residual])
-        self.basis = orthonormal(columns, weights)
-        spare = count - columns.shape[1]
-        if self.basis.shape[1] < columns.shape[1] or spare <= truth.shape[1]:
+        self.gaps = np.where(self.known, truth - readings.problem.measured, 0)
+        self.gaps /= readings.scale[:, None]
+        columns = readings.exact.beside(np.ones((1, 1))).beside(readings.residual)
+        self.basis, spare = orthonormal(columns, weights), count - columns.width
+        if self.basis.width < columns.width or spare <= len(truth):
             raise IdentificationError(
                 f"The {count} rows with true values cannot fit their regression on "
-                f"{columns.shape[1]} columns: they are too few, or a column or level does not "
+                f"{columns.width} columns: they are too few, or a column or level does not "
                 "vary among them. method='linear' needs only the error's variance from them."
             )
-        self.fitted = self.basis @ ((self.basis.T * weights) @ self.gaps / readings.nobs)
-        self.residual = (self.gaps - self.fitted) * self.known[:, None]
+        self.fitted = projection(self.basis, self.gaps, weights)
+        self.residual = (self.gaps - self.fitted) * self.known
         self.estimate_cov(self.residual, count / spare, self.known)
         self.residual *= np.sqrt(count / spare)
 
     def parts(self, params: Floats, size: ErrorSize, nudge: Floats) -> list[Part]:
-        cov = symmetric(params, len(nudge))[None]
-        return [Part(self.known, self.gaps), Part(~self.known, self.fitted + nudge, cov)]
+        move, cov = self.fitted + nudge[:, None], symmetric(params, len(nudge))
+        return [Part(self.known, self.gaps), Part(~self.known, move, cov.dot)]
 
 
 def _scale_mixture(size: ErrorSize) -> list[tuple[Any, Any]]:
@@ -130,5 +132,5 @@ def _scale_mixture(size: ErrorSize) -> list[tuple[Any, Any]]:
     mixture = []
     for choice in product(*rules):
         shares, factors = (np.broadcast_arrays(*values) for values in zip(*choice, strict=True))
-        mixture.append((np.prod(shares, axis=0), np.column_stack(factors)[:, :, None]))
+        mixture.append((np.prod(shares, axis=0), np.array(factors)))
     return mixture

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +14,16 @@ from mepenal.core.linalg import cholesky, cholesky_solve
 from mepenal.exceptions import EstimationError, UnstableEstimateWarning
 from mepenal.models.known.calibration.mean import CalibratedMean, Fitted
 from mepenal.models.known.calibration.stage import Stage
+from mepenal.models.known.covariance import with_error
 from mepenal.models.known.problem import Solution
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 
 _MOST_STEPS = 100
 # The fit stops once its next step is shorter than this many standard errors.
 _TOLERANCE = 1e-5
 # The first stage's parameters are in standard units.
 _STEP = 1e-4
-_TILE = 1024
 
 
 class Point(NamedTuple):
@@ -36,7 +36,7 @@ class Point(NamedTuple):
     eta: Floats
     fitted: Fitted
     gain: Floats
-    gradient: Floats
+    gradient: RowVectors
     information: Floats
 
 
@@ -47,20 +47,17 @@ class Outcome:
     ----------
     stage : Stage
         The first.
-    curved, integrate : bool
+    integrate : bool
         As in `CalibratedMean`.
     """
 
-    def __init__(self, stage: Stage, curved: bool, integrate: bool) -> None:
-        self.stage, self.curved, self.integrate = stage, curved, integrate
+    def __init__(self, stage: Stage, integrate: bool) -> None:
+        self.stage, self.integrate = stage, integrate
         self.problem = problem = stage.readings.problem
         self.family, self.weights = problem.family, problem.weights
-        self.y, self.offset = problem.design.endog, problem.offset
-        if isinstance(self.family, Gaussian):
-            # Differences of the mean would lose their digits to a large offset.
-            self.y, self.offset = self.y - self.offset, 0.0
-        self.tiles = [slice(start, start + _TILE) for start in range(0, len(self.y), _TILE)]
-        self.no_nudge = np.zeros(len(stage.readings.variables))
+        # Differences of a Gaussian mean would lose their digits to a large offset.
+        self.y, self.offset = problem.endog, problem.offset if problem.outcome is None else 0.0
+        self.no_nudge = np.zeros(len(problem.variables))
         self.mean = self._mean_at(stage.params, stage.readings.size, self.no_nudge)
 
     def solve(self) -> Solution:
@@ -84,7 +81,7 @@ class Outcome:
 
     def _mean_at(self, params: Floats, size: ErrorSize, nudge: Floats) -> CalibratedMean:
         parts = self.stage.parts(params, size, nudge)
-        return CalibratedMean(self.stage.readings, parts, self.curved, self.integrate)
+        return CalibratedMean(self.stage.readings, parts, self.integrate)
 
     def _maximise(self) -> Point:
         problem = self.problem
@@ -93,13 +90,13 @@ class Outcome:
             factor = cholesky(point.information)
             if factor is None or point.fitted.blur.mean() > LARGEST_S2:
                 break
-            score = (self.weights * point.gain * (self.y - point.fitted.mean)) @ point.gradient
+            score = point.gradient.total(self.weights * point.gain * (self.y - point.fitted.mean))
             step = cholesky_solve(factor, score)
             if isinstance(self.family, Gaussian):
                 # The mean is linear, so one step is exact.
                 eta, fitted = self._evaluate(point.coef + step)
                 return point._replace(coef=point.coef + step, eta=eta, fitted=fitted)
-            decrement, dispersion = step @ score, self._dispersion(point)
+            decrement, dispersion = float(step @ score), self._dispersion(point)
             if decrement <= _TOLERANCE**2 * max(dispersion, 1e-8) and np.abs(step).max() < 0.01:
                 return point
             point = self._descend(point, step, decrement < 0.1 * dispersion)
@@ -132,15 +129,8 @@ class Outcome:
     def _point(self, coef: Floats, evaluated: tuple[Floats, Fitted] | None = None) -> Point:
         eta, fitted = evaluated or self._evaluate(coef)
         gain = 1 / self._working(fitted.blur).variance(self._inside(fitted.mean))
-        gradient, information = np.empty_like(self.problem.exog), np.zeros((len(coef),) * 2)
-        slope, root = np.broadcast_to(fitted.slope, eta.shape), np.sqrt(self.weights * gain)
-        for rows in self.tiles:
-            tile = self.mean.to_slopes.T @ fitted.pull[rows].T
-            tile += slope[rows] * self.problem.exog[rows].T
-            gradient[rows] = tile.T
-            tile *= root[rows]
-            information += tile @ tile.T
-        return Point(coef, eta, fitted, gain, gradient, information)
+        gradient = self.problem.vectors(fitted.slope, fitted.pull)
+        return Point(coef, eta, fitted, gain, gradient, gradient.products(self.weights * gain))
 
     def _working(self, blur: Floats) -> Family:
         """Return the family that weights the rows; the error makes counts overdispersed."""
@@ -165,45 +155,22 @@ class Outcome:
 
     def _covariance(self, point: Point) -> Floats | None:
         """Return the stacked sandwich, with the first stage's equations folded into each row's."""
-        stage, nobs = self.stage, len(self.y)
-        size, changes = stage.readings.size, np.reshape(list(self._changes(point)), (-1, nobs))
-        basis = [stage.basis.T, *[np.ones((1, nobs))] * stage.constant]
-        located = len(self.no_nudge) if sum(map(len, basis)) else 0
-        others = [stage.influence.T] + ([] if size.influence is None else [size.influence.T])
-        residual = stage.residual.T[:located] / nobs
-
-        def spread(by_variable: Floats, rest: list[Floats], rows: slice) -> Floats:
-            """Lay out one line for each coefficient of the regression, and then the rest."""
-            columns = np.vstack([block[:, rows] for block in basis])
-            return np.vstack(
-                [*(line[rows] * columns for line in by_variable), *(r[:, rows] for r in rest)]
-            )
-
-        # By how much the equations' sum falls as each of the first stage's parameters rises.
-        changes *= self.weights * point.gain
-        effect = sum(
-            spread(changes[:located], [changes[located:]], rows) @ point.gradient[rows]
-            for rows in self.tiles
-        )
-        scores = point.gradient.T * (point.gain * (self.y - point.fitted.mean))
-        for rows in self.tiles:
-            scores[:, rows] -= np.transpose(effect) @ spread(residual, others, rows)
-        return self.problem.sandwich(scores.T, point.information)
-
-    def _changes(self, point: Point) -> Iterator[Floats]:
-        """Yield the mean's derivatives in the regression, the stage's parameters, and D."""
         stage, size, still = self.stage, self.stage.readings.size, self.no_nudge
+        gradient, weights = point.gradient, self.weights * point.gain
 
-        def change(params: Floats, size: ErrorSize, nudge: Floats, step: float) -> Floats:
+        def fall(params: Floats, size: ErrorSize, nudge: Floats) -> Floats:
+            """Return the change in each row's weighted residual under another first stage."""
             moved = self._mean_at(params, size, nudge)(self.family, point.eta, point.coef, False)
-            return (moved.mean - point.fitted.mean) / step
+            return weights * (point.fitted.mean - moved.mean)
 
-        if stage.basis.shape[1] or stage.constant:
-            for nudge in _STEP * np.eye(len(still)):
-                yield change(stage.params, size, nudge, _STEP)
-        for step in _STEP * np.eye(len(stage.params)):
-            yield change(stage.params + step, size, still, _STEP)
-        if size.influence is not None:
-            units = _STEP * stage.readings.scale[size.first] * stage.readings.scale[size.second]
-            for step, unit in zip(np.diag(units), units, strict=True):
-                yield change(stage.params, size.at(size.params + step), still, unit)
+        scores = gradient.times(point.gain * (self.y - point.fitted.mean))
+        steps = _STEP * np.eye(len(stage.params))
+        effects = [gradient.total(fall(stage.params + step, size, still)) for step in steps]
+        scores = scores.plus(stage.influence, np.reshape(effects, (-1, gradient.width)) / _STEP)
+        scores = with_error(scores, size, lambda at: gradient.total(fall(stage.params, at, still)))
+        parts = [scores]
+        if stage.basis.width:
+            for nudge, residual in zip(_STEP * np.eye(len(still)), stage.residual, strict=True):
+                effect = stage.basis.products(fall(stage.params, size, nudge) / _STEP, gradient)
+                parts.append(stage.basis.times(residual / len(residual)) @ effect)
+        return self.problem.sandwich(parts, point.information)

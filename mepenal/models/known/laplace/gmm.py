@@ -12,13 +12,13 @@ from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
 from mepenal.core.linalg import cholesky, invert_upper
 from mepenal.core.options import Options
-from mepenal.core.sandwich import Meat
 from mepenal.design.design import Design
 from mepenal.exceptions import DataError, EstimationError, IdentificationError
-from mepenal.models.known.covariance import robust_covariance, with_error
+from mepenal.models.known.covariance import meat_of, robust_covariance, with_error
 from mepenal.models.known.laplace.stencil import stencil, step_sizes
 from mepenal.models.known.problem import Solution
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 
 #: From parameters and regressors to the moments, one row an observation.
 Moments = Callable[[Floats, Floats], Floats]
@@ -34,8 +34,8 @@ class Modified:
 
     def __init__(self, moments: Moments, design: Design, size: ErrorSize) -> None:
         self.moments, self.design = moments, design
-        self.steps, self.measured = step_sizes(design, size), design.measured.take()
-        self.regressors = design.exog.take()
+        self.measured, self.regressors = design.measured.take(), design.exog.take()
+        self.steps = step_sizes(self.measured, size)
 
     def __call__(self, params: Floats, size: ErrorSize | None) -> Floats:
         """Return each row's moments; as measured if `size` is None."""
@@ -93,10 +93,10 @@ class GMM:
             params = np.append(params, self.size.params)
             scale = np.append(scale, spread[self.size.first] * spread[self.size.second])
         params = self._minimise(self._equations, params, scale)
-        spare, groups = first.shape[1] - wanted, options.cov_type == "cluster"
+        spare = first.shape[1] - wanted
         whiten = np.diag(1 / self._spread(self._equations(params)))
         if spare and options.settings["two_step"]:
-            whiten = self._efficient(params, groups)
+            whiten = self._efficient(params, options.cov_type)
             params = self._minimise(self._equations, params, scale, whiten)
 
         scores = self._scores(params) @ whiten
@@ -110,7 +110,7 @@ class GMM:
             raise EstimationError(_NO_ROOT)
         _require_rank(jacobian * scale)
         left, right = np.linalg.qr(jacobian)
-        cov = robust_covariance(self.design, options.cov_type, scores @ left, right)
+        cov = robust_covariance(self.design, options.cov_type, [scores @ left], right)
         solution = Solution(params[:count], None if cov is None else cov[:count, :count])
         if spare and options.settings["two_step"]:
             self._report_spare(solution, float(gap @ gap), spare)
@@ -124,22 +124,18 @@ class GMM:
         count = len(params) - len(self.size.params)
         return self.rows(params[:count], self.size.at(params[count:]))
 
-    def _scores(self, params: Floats) -> Floats:
+    def _scores(self, params: Floats) -> RowVectors:
         """Return the rows' moments, with their effect through an error estimated beforehand."""
-        return with_error(
-            self._equations(params),
-            self.size,
-            lambda at: self.weights @ self.rows(params, self.size.at(at)),
-        )
+        rows = RowVectors.of(self._equations(params))
+        return with_error(rows, self.size, lambda size: self.weights @ self.rows(params, size))
 
     def _spread(self, rows: Floats) -> Floats:
         spread = np.sqrt(self.weights @ rows**2 / len(rows))
         return np.where(spread > 0, spread, 1)
 
-    def _efficient(self, params: Floats, clustered: bool) -> Floats:
+    def _efficient(self, params: Floats, cov_type: str) -> Floats:
         """Return a square root of the inverse of the covariance of the summed moments."""
-        groups = self.design.groups if clustered else None
-        total = Meat(self._scores(params), self.design.weights, groups).total()
+        total = meat_of(self.design, cov_type, [self._scores(params)]).total()
         factor = cholesky(total)
         if factor is None or (factor.diagonal() ** 2 < 1e-11 * total.diagonal()).any():
             raise IdentificationError(

@@ -20,6 +20,7 @@ from mepenal.models.known.covariance import robust_covariance, with_error
 from mepenal.models.known.laplace.smoother import LocalFit, Smoother
 from mepenal.models.known.laplace.stencil import require_laplace
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 from mepenal.models.regression import Regression
 from mepenal.tweedie.noise import Noise, finite
 
@@ -150,20 +151,16 @@ class LocalPolynomial(KnownErrorModel):
         unit = np.sqrt(weights @ (design.endog - level) ** 2 / design.nobs) or 1.0
         y = (design.endog - level) / unit
 
-        def noise(entries: Floats) -> Noise:
-            return Noise.by_row(
-                size.at(entries).variances[:, 0] / scale**2, "laplace", size.readings
-            )
+        def noise(size: ErrorSize) -> Noise:
+            return Noise.by_row(size.variances[:, 0] / scale**2, "laplace", size.readings)
 
         knots = (self.grid - centre) / scale
         given = settings["bandwidth"] and settings["bandwidth"] / scale
-        smoother = Smoother(
-            z, y, weights, noise(size.params), knots, int(settings["degree"]), given
-        )
+        smoother = Smoother(z, y, weights, noise(size), knots, int(settings["degree"]), given)
         bandwidth = given or smoother.best_bandwidth()
 
-        def fit_at(entries: Floats) -> LocalFit:
-            fit = smoother.fit(bandwidth, smoother.bins.noise_at_points(noise(entries)))
+        def fit_at(size: ErrorSize) -> LocalFit:
+            fit = smoother.fit(bandwidth, smoother.bins.noise_at_points(noise(size)))
             if fit is None:
                 raise EstimationError(
                     "At some points of the grid the corrected local fit has no minimum. Widen the "
@@ -171,12 +168,12 @@ class LocalPolynomial(KnownErrorModel):
                 )
             return fit
 
-        fit, cov = fit_at(size.params), None
+        fit, cov = fit_at(size), None
         if options.covariance:
             rows = smoother.bins.interpolate(fit.gain) * y - smoother.bins.interpolate(fit.level)
-            rows = with_error(rows.T, size, lambda entries: fit_at(entries).curve)
+            scores = [with_error(RowVectors.of(rows.T), size, lambda other: fit_at(other).curve)]
             jacobian = np.eye(len(knots)) / unit
-            cov = robust_covariance(design, options.cov_type, rows, jacobian, smoother.degree + 1)
+            cov = robust_covariance(design, options.cov_type, scores, jacobian, smoother.degree + 1)
         facts = {
             "Degree": str(smoother.degree),
             "Bandwidth": f"{bandwidth * scale:.3g}" + ("" if given else ", chosen from the data"),

@@ -18,7 +18,7 @@ from mepenal.errors import ErrorModel
 from mepenal.models.base import Model
 from mepenal.models.known.base import KnownErrorModel
 from mepenal.models.known.laplace.gmm import GMM, Modified, Moments, natural_scale
-from mepenal.models.known.laplace.score import ModifiedScore
+from mepenal.models.known.laplace.score import solve_modified_score
 from mepenal.models.known.laplace.stencil import require_laplace
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.size import ErrorSize
@@ -168,12 +168,11 @@ class ModifiedMoments(KnownErrorModel):
 
     def solve(self, problem: Problem) -> Solution:
         if not self.own_function:
-            return ModifiedScore(problem).solve()
+            return solve_modified_score(problem)
         # The user's function sees its own units, and the solver the working ones.
         origin = problem.params(np.zeros(len(problem.columns)))[problem.columns]
-        linear = problem.sample.unshift(problem.shifted(np.eye(len(origin))))[
-            :, : len(self.exog_names)
-        ]
+        shifted = problem.basis.params(np.eye(len(origin)))
+        linear = problem.sample.unshift(shifted[:, : len(self.exog_names)])
         to_working = np.linalg.inv(linear[:, problem.columns])
         start = np.zeros(len(origin)) if self.start is None else self.start[problem.columns]
         found = self._gmm(

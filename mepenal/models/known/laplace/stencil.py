@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.design.design import Design
 from mepenal.exceptions import DataError
 from mepenal.models.known.base import refuse_berkson
 from mepenal.models.known.size import ErrorSize
@@ -34,14 +33,14 @@ def require_laplace(size: ErrorSize, model: str) -> None:
         )
 
 
-def step_sizes(design: Design, size: ErrorSize) -> Floats:
+def step_sizes(measured: Floats, size: ErrorSize) -> Floats:
     """Return each variable's step, which widens with the order of the highest derivative.
 
     Rounding error then grows no more than a million times.
     """
     order = np.max(np.atleast_2d(size.readings), axis=0).sum()
     order *= len(size.names) if size.dist == "laplace" and size.counts is None else 1
-    spread = design.measured.take().std(axis=0)
+    spread = measured.std(axis=0)
     return np.where(spread > 0, spread, 1) * max(0.01, 1e-3 ** (1 / order))
 
 

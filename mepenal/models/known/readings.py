@@ -1,0 +1,69 @@
+"""The mismeasured variables of a problem, and what its exact columns say of them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mepenal.core.arrays import Floats
+from mepenal.models.known.problem import Problem
+from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
+
+
+class Readings:
+    """The variables, standardised, and their regression on the exact columns.
+
+    Attributes
+    ----------
+    values, centre, scale : ndarray
+        The readings are ``centre + scale * values``; `values` has the shape (k, n).
+    exact : RowVectors
+        A basis of the exact columns, centred and orthogonal with mean square 1.
+    fitted, residual : ndarray
+        The two parts of `values`.
+    inflation : float
+        What makes the residuals' mean square unbiased.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.size = problem, problem.error
+        self.weights, self.nobs = problem.weights, problem.design.nobs
+        self.centre = problem.measured @ self.weights / self.nobs
+        self.values = problem.measured - self.centre[:, None]
+        self.scale = np.sqrt(self.values**2 @ self.weights / self.nobs)
+        self.values /= self.scale[:, None]
+        self.exact = _exact_basis(problem)
+        self.fitted = projection(self.exact, self.values, self.weights)
+        self.residual = self.values - self.fitted
+        self.inflation = self.nobs / max(self.nobs - self.exact.width - 1, 1)
+
+    def standard(self, size: ErrorSize) -> ErrorSize:
+        """Return the size of an error in standard deviations of the readings."""
+        return size.at(size.params / self.scale[size.first] / self.scale[size.second])
+
+
+def projection(basis: RowVectors, values: Floats, weights: Floats) -> Floats:
+    """Return the fit to each row of `values`, on columns that `orthonormal` would leave alone."""
+    return (basis @ (basis.total(values * weights).T / len(weights))).take().T
+
+
+def orthonormal(columns: RowVectors, weights: Floats) -> RowVectors:
+    """Return a basis of mean square 1 for well-scaled columns; dependent ones add nothing."""
+    values, vectors = np.linalg.eigh(columns.products(weights) / len(weights))
+    kept = values > 1e-11 * values.max(initial=0)
+    return columns @ (vectors[:, kept] / np.sqrt(values[kept]))
+
+
+def _exact_basis(problem: Problem) -> RowVectors:
+    design, here, weights = problem.design, problem.involved[0], problem.weights
+    exact = np.delete(np.arange(len(problem.columns)), here)[int(design.intercept) :]
+    basis = RowVectors.of(problem.exog) @ np.linalg.qr(np.linalg.inv(problem.whiten)[:, exact])[0]
+    # The modifier of an interaction is known too, even if it has no term of its own.
+    modifiers = design.mismeasured.modifiers
+    more = [modifiers[column] for column in problem.columns[here] if column in modifiers]
+    if design.intercept and not more:
+        return basis
+    if more:
+        basis = basis.beside(np.array([(v - v.mean()) / (v.std() or 1) for v in more]))
+    centre = basis.total(weights) / design.nobs
+    return orthonormal(basis.plus(-np.ones((1, 1)), centre[None]), weights)

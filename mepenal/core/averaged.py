@@ -15,7 +15,7 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.compiled import compiled
-from mepenal.core.families import Family, Probit, RowLoss, _exp
+from mepenal.core.families import Family, Probit, RowLoss, capped_exp
 
 #: The largest s2. At a standard deviation of 10 the outcome says nothing more about the slopes.
 LARGEST_S2 = 100.0
@@ -150,7 +150,7 @@ class AveragedLogLink(Averaged):
     """Means with the log link, which the error multiplies by ``exp(s2 / 2)``."""
 
     def mean(self, eta: Floats) -> Floats:
-        return _exp(eta + self.s2 / 2)
+        return capped_exp(eta + self.s2 / 2)
 
     def slope(self, eta: Floats) -> Floats:
         return self.mean(eta)
@@ -185,7 +185,7 @@ class AveragedPoisson(AveragedLogLink):
         return RowLoss(value, gain * (y - mean), gain * mean * gain * (1 + self._dispersion * y))
 
     def information(self, eta: Floats) -> Floats:
-        return 1 / (self._dispersion + _exp(-eta - self.s2 / 2))
+        return 1 / (self._dispersion + capped_exp(-eta - self.s2 / 2))
 
     def gain(self, eta: Floats) -> Floats:
         return 1 / (1 + self._dispersion * self.mean(eta))
@@ -213,7 +213,7 @@ class AveragedGamma(AveragedLogLink):
         return np.ones_like(eta)
 
     def gain(self, eta: Floats) -> Floats:
-        return _exp(-eta - self.s2 / 2)
+        return capped_exp(-eta - self.s2 / 2)
 
     def sensitivity(self, y: Floats, eta: Floats) -> Sensitivity:
         zero = np.zeros_like(eta)

@@ -119,7 +119,7 @@ class Logit(Binomial):
     link, ratio = "logit", "odds ratio"
 
     def mean(self, eta: Floats) -> Floats:
-        return 1 / (1 + _exp(-eta))
+        return 1 / (1 + capped_exp(-eta))
 
     def slope(self, eta: Floats) -> Floats:
         odds = np.exp(-np.abs(eta))
@@ -129,7 +129,7 @@ class Logit(Binomial):
         return np.log(mean / (1 - mean))
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
-        odds = _exp(eta)
+        odds = capped_exp(eta)
         total = 1 + odds
         mean = odds / total
         return RowLoss(
@@ -171,10 +171,10 @@ class LogLink(Family):
     link = "log"
 
     def mean(self, eta: Floats) -> Floats:
-        return _exp(eta)
+        return capped_exp(eta)
 
     def slope(self, eta: Floats) -> Floats:
-        return _exp(eta)
+        return capped_exp(eta)
 
     def predictor(self, mean: Any) -> Any:
         return np.log(mean)
@@ -192,7 +192,7 @@ class Poisson(LogLink):
         return mean
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
-        mean = _exp(eta)
+        mean = capped_exp(eta)
         return RowLoss(mean - y * eta, y - mean, mean)
 
 
@@ -205,7 +205,7 @@ class Gamma(LogLink):
         return mean**2
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
-        relative = y * _exp(-eta)
+        relative = y * capped_exp(-eta)
         return RowLoss(relative + eta, relative - 1, relative)
 
 
@@ -231,7 +231,8 @@ def get_family(family: Any, link: str | None = None) -> Family:
     )
 
 
-def _exp(eta: Floats) -> Floats:
+def capped_exp(eta: Floats) -> Floats:
+    """Return the exponential, stopping well short of overflow."""
     return np.exp(np.minimum(eta, _LARGEST_EXPONENT))
 
 

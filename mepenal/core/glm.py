@@ -157,11 +157,8 @@ class GLMLoss(SmoothLoss):
         matrix, ratios, coef = self.values(used), [], np.zeros(self.basis.width)
         starts = np.append(0, occupied(np.diff(coefs.T)) + 1)
         for start, part in zip(starts, np.split(directions, starts[1:]), strict=True):
-            rows, values, coef[used] = (
-                self.at(used, coefs[start]).rows,
-                (part @ matrix.T).T,
-                coefs[start],
-            )
+            coef[used] = coefs[start]
+            rows, values = self.at(used, coefs[start]).rows, (part @ matrix.T).T
             scores = values * rows.score[:, None]
             share = self.first_stage_share(values, rows, coef)
             own = Meat(scores, self.weights, None, diagonal=True).total()

@@ -29,9 +29,8 @@ class Shrinkage(NamedTuple):
         unit = kernel.entry_score(self.code, self.shape, 1.0, 1.0)
         if self.code != kernel.BRIDGE:
             return alpha * unit * self.weights
-        return unit * (alpha * self.weights * steepness ** (1 - self.shape)) ** (
-            1 / (2 - self.shape)
-        )
+        power = 1 / (2 - self.shape)
+        return unit * (alpha * self.weights * steepness ** (1 - self.shape)) ** power
 
     def entry_level(self, scores: Floats, steepness: Any) -> Floats:
         """Invert `entry`: return the level below which each penalised block leaves zero."""

@@ -104,9 +104,8 @@ class Walk:
 
     def truncate(self, count: int) -> None:
         """Forget all but the first levels."""
-        self.alphas, self.supports, self.sizes = (
-            values[:count] for values in (self.alphas, self.supports, self.sizes)
-        )
+        self.alphas, self.sizes = self.alphas[:count], self.sizes[:count]
+        self.supports = self.supports[:count]
         self.fits, self.finished = self.fits.take(slice(count)), True
 
     def changes(self, first: int = 0) -> Flags:

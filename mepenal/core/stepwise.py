@@ -58,10 +58,8 @@ def climb(
     used = support.nonzero()[0]
     leaves, coefs, deviances, directions = _eliminate(loss, used, top)
     steps = np.sort(leaves[leaves >= 0])
-    supports, full = (
-        np.zeros((len(coefs), len(support)), dtype=bool),
-        np.zeros((len(coefs), len(support))),
-    )
+    full = np.zeros((len(coefs), len(support)))
+    supports = np.zeros(full.shape, dtype=bool)
     supports[:, used], full[:, used] = leaves < np.arange(len(coefs))[:, None], coefs
     fits = Fits(full, deviances, np.ones(len(coefs), dtype=bool))
     gains = np.maximum(-np.diff(criterion.misfit(fits.deviances, setting)), 0.0)

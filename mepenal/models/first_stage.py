@@ -143,10 +143,8 @@ def fit_stage(
     """Regress some mismeasured variables on exact columns and instruments, and check the fit."""
     if not regression.sample.well_conditioned:
         predictors = regression.independent(np.concatenate([exact, instruments]))
-        exact, instruments = (
-            exact[np.isin(exact, predictors)],
-            instruments[np.isin(instruments, predictors)],
-        )
+        exact = exact[np.isin(exact, predictors)]
+        instruments = instruments[np.isin(instruments, predictors)]
     own, brackets = None, regression.design.mismeasured.brackets
     if by_bracket and brackets is not None:
         rows = (variables[:, None] == regression.variables).argmax(axis=1)

@@ -41,11 +41,7 @@ def screen(regression: Regression) -> tuple[Ints, Ints]:
     The instruments are all kept unless they are many (Lin, Feng and Li 2015).
     """
     design, sample, many = regression.design, regression.sample, has_many_instruments(regression)
-    exact, instruments, width = (
-        regression.exact(regression.regressors),
-        regression.instruments,
-        len(design.names),
-    )
+    exact, instruments = regression.exact(regression.regressors), regression.instruments
     if len(exact) == design.intercept and not many:
         return exact, instruments
     terms = _joined(design.terms, design.instrument_terms)
@@ -67,7 +63,7 @@ def screen(regression: Regression) -> tuple[Ints, Ints]:
     for loss in losses if options is _MANY else _worth_searching(losses):
         variable, chosen = loss.outcome, select(loss, options).columns
         kept[chosen] = True
-        if many and not (chosen >= width).any():
+        if many and not (chosen >= len(design.names)).any():
             unserved.append(variable)
     if many:
         _add_instruments(regression, kept, unserved)
@@ -101,11 +97,8 @@ def _joined(first: Terms, second: Terms) -> Terms:
 
 def _add_instruments(regression: Regression, kept: Ints, unserved: list[int]) -> None:
     """Mark the best instrument of each variable that has none, then enough to identify all."""
-    root, instruments, roles = (
-        regression.sample.root,
-        regression.instruments,
-        regression.design.mismeasured,
-    )
+    root, instruments = regression.sample.root, regression.instruments
+    roles = regression.design.mismeasured
     needed = min(len(roles.names) + len(roles.instrumented), len(instruments))
     turns = [*unserved, *np.resize(regression.variables, needed).tolist()]
     for turn, variable in enumerate(turns):

@@ -55,11 +55,8 @@ def _with_interactions(regression: Regression, stage: FirstStage, columns: Ints)
     present = np.isin(roles.columns, columns)
     targets = roles.columns[present]
     source = (regression.variables[roles.variable[present], None] == stage.columns).argmax(axis=1)
-    made = [
-        i
-        for i, c in enumerate(targets.tolist())
-        if c in roles.modifiers.keys() - roles.instrumented
-    ]
+    uninstrumented = roles.modifiers.keys() - roles.instrumented
+    made = [i for i, column in enumerate(targets.tolist()) if column in uninstrumented]
     own = np.zeros((len(stage.columns), len(stage.instruments)), dtype=bool)
     for projection in stage.projections:
         own[projection.targets] = np.isin(stage.instruments, projection.predictors)
@@ -71,9 +68,8 @@ def _with_interactions(regression: Regression, stage: FirstStage, columns: Ints)
         products = [fitted[source[i]] * roles.modifiers[targets[i]] for i in made]
         sample = sample.extended(np.array(products).T)
     predictors = np.append(stage.exact, instruments)
-    usable = sample.independent(predictors, np.ones(len(predictors), dtype=bool))[
-        len(stage.exact) :
-    ]
+    independent = sample.independent(predictors, np.ones(len(predictors), dtype=bool))
+    usable = independent[len(stage.exact) :]
     separate = own[:, usable] if len(stage.projections) > 1 else None
     return checked_stage(sample, names, targets, stage.exact, instruments[usable], separate)
 

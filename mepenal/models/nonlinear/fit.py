@@ -103,12 +103,8 @@ class _Finish:
 
     def penalised(self) -> Estimate:
         """Keep the minimiser on the path, at the pilot's s2."""
-        regression, recipe, selection, pilot = (
-            self.regression,
-            self.recipe,
-            self.selection,
-            self.pilot,
-        )
+        regression, recipe = self.regression, self.recipe
+        selection, pilot = self.selection, self.pilot
         assert selection is not None
         assert pilot is not None
         s2, converged = pilot.method.mean_s2(pilot.solution), pilot.solution.converged

@@ -48,9 +48,8 @@ class Shape:
         t = 0.1 * np.arange(36)
         tail = 1 / (1 + np.exp(np.pi * np.sinh(t)))
         weights = np.cosh(t) * tail * (1 - tail)
-        sides = (np.array([distribution.ppf(tail), distribution.isf(tail)]) - mean) / np.sqrt(
-            variance
-        )
+        quantiles = np.array([distribution.ppf(tail), distribution.isf(tail)])
+        sides = (quantiles - mean) / np.sqrt(variance)
         # Far out, an exponential tail's quantile is a straight line in minus the log probability.
         rate = np.abs(np.diff(sides[:, [24, 27, 30]])) / -np.diff(np.log(tail[[24, 27, 30]]))
         if isinstance(family, LogLink) and (rate[:, 1] > 1.05 * rate[:, 0] + 1e-3).any():

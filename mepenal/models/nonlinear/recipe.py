@@ -64,10 +64,8 @@ class Recipe:
             if (value := options.settings[name]) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; not {value!r}.")
         shape = None if latent is None else Shape.of(latent, family)
-        weighting, likelihood = (
-            options.settings["weighting"],
-            options.settings["method"] != "moments",
-        )
+        weighting = options.settings["weighting"]
+        likelihood = options.settings["method"] == "likelihood"
         if likelihood and weighting != "iterated":
             raise ValueError("method='likelihood' has no moments to weight. Leave out weighting=.")
         if likelihood and shape is not None:

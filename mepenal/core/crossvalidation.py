@@ -13,7 +13,9 @@ from mepenal.core.loss import Loss
 from mepenal.core.path import Walk
 
 _FIRST_STRETCH = 16
-# In standard deviations of the fit that noise gives.
+# As a share of the fit that noise gives a column; one that repays its noise gives 2.
+_EXHAUSTED = 0.6
+# In standard deviations of the fit that noise gives the remaining columns.
 _MARGIN = 3.0
 
 
@@ -71,15 +73,15 @@ def levels_to_validate(candidates: Candidates, shortcut: bool) -> Iterator[float
     """
     walk, loss = candidates.walk, candidates.walk.loss
     width, selects = loss.basis.width, walk.shrinkage.shape > 0
-    roomy = width - 2 * _MARGIN**2 > _FIRST_STRETCH and candidates.most_columns == width
+    roomy = width > 1.5 * _FIRST_STRETCH and candidates.most_columns == width
     if shortcut and selects and roomy and (effect := loss.design_effect) is not None:
         least = loss.full_fit.deviances[0]
         noise = effect * (least / loss.nobs if loss.profiled else 1.0)
         while not walk.finished:
-            candidates.advance(walk.sizes[-1] + 2 if len(walk) else _FIRST_STRETCH)
+            candidates.advance(walk.sizes[-1] * 5 // 4 if len(walk) else _FIRST_STRETCH)
             left = width - walk.sizes[-1]
-            if candidates.deviances[-1] - least < noise * (left - _MARGIN * np.sqrt(2 * left)):
-                yield noise * np.sqrt(2 * left) / loss.nobs
+            if candidates.deviances[-1] - least < _EXHAUSTED * noise * left:
+                yield _MARGIN * noise * np.sqrt(2 * left) / loss.nobs
                 break
     candidates.finish()
     yield 0.0

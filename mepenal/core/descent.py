@@ -9,7 +9,7 @@ import numpy as np
 from mepenal.core import kernel
 from mepenal.core.arrays import Flags, Floats
 from mepenal.core.loss import Shrinkage, block_steepness
-from mepenal.core.newton import GOOD_PROGRESS, MOST_HALVINGS, MOST_STEPS, no_worse, secant
+from mepenal.core.newton import GOOD_PROGRESS, MOST_HALVINGS, MOST_STEPS, Point, no_worse, secant
 from mepenal.core.terms import Terms
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Descent:
         The level at which another block would leave zero, as of the last `check`; -1 if all are in.
     """
 
+    point: Point
     curvature: Floats
     steepness: Floats
     next_entry: float

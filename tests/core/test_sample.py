@@ -34,6 +34,14 @@ def test_table_reads_any_layout_and_survives_pickling():
         assert_array_equal(copy.take(columns, shift, slice(7, 290)), matrix[7:290, columns] - shift)
 
 
+def test_table_copies_rows_and_refuses_those_it_lacks():
+    table, matrix = mixed_table(301, 4)
+    for rows in np.random.default_rng(0).integers(301, size=150), matrix[:, 1] > 5:
+        assert_array_equal(table.rows(rows).take(), matrix[rows])
+    with pytest.raises(IndexError):
+        table.rows(np.array([301]))
+
+
 @pytest.mark.parametrize(
     ("nobs", "width"), [(3, 1), (1001, 9), (700, 130), (500, 330), (90_000, 60)]
 )

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy.special import expit, gammaln
 from sklearn.model_selection import KFold
@@ -82,6 +83,42 @@ def test_an_early_stop_finds_the_best_of_the_whole_path(criterion, family):
         assert (results.params.to_numpy()[1:] != 0).tolist() == supports(results.path)[
             best
         ].tolist()
+
+
+@pytest.mark.parametrize("spread", [0, 0.06], ids=["sparse", "dense"])
+def test_cross_validation_stops_early_only_where_that_changes_nothing(spread):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        exog = rng.normal(size=(1000, 80))
+        endog = exog[:, 0] + exog @ rng.normal(0, spread, 80) + rng.normal(size=1000)
+        results = PenalizedGLM(endog, exog).fit(criterion="cv")
+        best = np.nanargmin(np.round(results.path.criterion, 9))
+        assert results.alpha == np.asarray(results.path.alphas)[best]
+
+
+@pytest.mark.parametrize("family", [sm.families.Binomial(), sm.families.Poisson()])
+def test_each_candidate_has_the_deviance_of_its_own_glm(family):
+    rng = np.random.default_rng(0)
+    exog = rng.normal(size=(400, 12))
+    endog = rng.poisson(np.exp(exog[:, :3] @ [1, -0.5, 0.3]))
+    endog = np.minimum(endog, 1) if isinstance(family, sm.families.Binomial) else endog
+    path = PenalizedGLM(endog, exog, family).fit("lasso", criteria.AIC(adjust=False)).path
+    distinct, levels = np.unique(supports(path), axis=0, return_index=True)
+    fits = [sm.GLM(endog, np.c_[np.ones(400), exog[:, s]], family).fit() for s in distinct]
+    expected = [fit.deviance + 2 * fit.df_model for fit in fits]
+    assert_allclose(np.asarray(path.criterion)[levels], expected, atol=2e-4)
+
+
+def test_the_adaptive_lasso_finds_its_pilot_among_many_columns():
+    false = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        exog = rng.normal(size=(100, 300))
+        endog = exog[:, :3] @ [2, -2, 1.5] + rng.normal(size=100)
+        selected = PenalizedGLM(endog, exog).fit("adaptive_lasso").selected
+        assert selected[:3] == ["x1", "x2", "x3"]
+        false.append(len(selected) - 3)
+    assert np.mean(false) < 0.5
 
 
 @pytest.mark.parametrize("width", [10, 400], ids=["tall", "wide"])

@@ -132,6 +132,13 @@ def test_many_instruments_are_selected_and_lose_most_of_the_bias():
     assert bias["default"] < bias["all"] / 4
 
 
+def test_many_useless_instruments_leave_the_best_one_and_a_warning():
+    y, z, x, _ = blocks(sim.design("G1")(0))
+    with pytest.warns(WeakInstrumentWarning, match="allowing for their selection"):
+        results = RIV(y, z, x, np.random.default_rng(1).normal(size=(200, 60))).fit()
+    assert "kept 1 of the 60 instruments" in " ".join(str(results.summary()).split())
+
+
 @pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
 def test_eminent_domain_runs_with_its_collinear_columns(read_data):
     data = read_data("eminent_domain")

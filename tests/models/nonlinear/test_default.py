@@ -244,6 +244,12 @@ def test_cross_validation(refit, draw):
     assert model.fit(criterion=CV(folds=4, rule="1se"), refit=refit).selected == ["x1", "z"]
 
 
+def test_cross_validation_with_a_full_first_stage(draw):
+    data = draw("logit", "1.2 * x1 - z", 1000)
+    model = RIV.from_formula(FULL, data, "binomial", first_stage="full")
+    assert model.fit(criterion=CV(folds=4, rule="1se")).selected == ["x1", "z"]
+
+
 def test_cross_validation_with_an_interaction_and_few_rows(draw):
     model = RIV.from_formula("y ~ x1 * z | w1 + z", draw("gamma", "2 * x1 + x1 * z", 200), "gamma")
     assert model.fit(criterion=CV(folds=3)).selected == ["x1", "z", "x1:z"]

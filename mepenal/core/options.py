@@ -45,6 +45,8 @@ class Options:
         False skips the standard errors, which a bootstrap replicate does not need.
     patience : int or None
         If given, a search ends once the path is this many columns past its best model.
+    most_columns : int or None
+        If given, no model with more penalised columns is considered.
     full_path : bool
         True follows the path to its end and returns it.
     """
@@ -62,4 +64,5 @@ class Options:
     settings: Mapping[str, Any] = field(default_factory=dict)
     covariance: bool = True
     patience: int | None = None
+    most_columns: int | None = None
     full_path: bool = False

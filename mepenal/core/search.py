@@ -133,7 +133,8 @@ class Search:
 
     def _advance(self, effect: float, patience: int | None) -> Floats:
         """Follow the path while a better model may come, and return the criterion along it."""
-        candidates, walk, most = self.candidates, self.walk, self.n_free + _FIRST_STRETCH
+        candidates, walk = self.candidates, self.walk
+        most = self.n_free + (_FIRST_STRETCH if patience is None else patience + 2)
         if walk.shrinkage.shape == 0 or (self.many and patience is None):
             candidates.finish()
         while True:

@@ -90,7 +90,7 @@ def select(
     n_free, notes = int(walk.blocks.free.sum()), []
     if n_free >= loss.nobs:
         raise EstimationError(f"{n_free} unpenalised columns need more than {loss.nobs} rows.")
-    most = min(width, loss.nobs - 1)
+    most = min(width, loss.nobs - 1, n_free + (options.most_columns or width))
     if options.alphas is not None and len(options.alphas) == 1:
         candidates = Candidates(walk, options.refit, most if options.refit else width)
         candidates.advance(width)

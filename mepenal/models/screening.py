@@ -60,34 +60,35 @@ def screen(regression: Regression) -> tuple[Ints, Ints]:
     options, unserved = _MANY if many or has_many_columns(basis) else _FEW, []
     losses = [LeastSquares(basis, variable, gram) for variable in regression.variables.tolist()]
     kept[basis.blocks.columns[basis.blocks.free]] = True
-    for loss in losses if options is _MANY else _worth_searching(losses):
-        variable, chosen = loss.outcome, select(loss, options).columns
+    limits = [basis.width] * len(losses) if options is _MANY else _most_worth_keeping(losses)
+    for loss, most in zip(losses, limits, strict=True):
+        if not most:
+            continue
+        chosen = select(loss, replace(options, most_columns=most)).columns
         kept[chosen] = True
         if many and not (chosen >= len(design.names)).any():
-            unserved.append(variable)
+            unserved.append(loss.outcome)
     if many:
         _add_instruments(regression, kept, unserved)
     return exact[kept[exact]], instruments[kept[instruments]]
 
 
-def _worth_searching(losses: list[LeastSquares]) -> list[LeastSquares]:
-    """Leave out the variables for which BIC is sure to keep no column.
+def _most_worth_keeping(losses: list[LeastSquares]) -> list[int]:
+    """Return, for each variable, the most columns whose cost in BIC all together could repay.
 
-    That is so if no one block gains the cost of a column, and all together gain less than two.
+    That is none, rather than one, if no block gains the cost of a column alone.
     """
     blocks, gram, nobs = losses[0].basis.blocks, losses[0].gram.matrix, losses[0].nobs
     if gram is None or np.count_nonzero(blocks.weights) > _FEW_BLOCKS:
-        return losses
+        return [len(blocks.columns)] * len(losses)
     each = blocks.spread_over(np.eye(len(blocks.weights), dtype=bool))
     supports = np.concatenate([each, [~blocks.free, blocks.free]]) | blocks.free
     crosses = np.array([loss.linear for loss in losses])
     totals = np.diag([loss.total for loss in losses])
     squares = sweep_fits(gram, crosses, totals, supports)[1].diagonal(axis1=1, axis2=2)
-    shares = nobs ** (-1 / nobs)  # Of the residual sum of squares, after a gain of log n.
-    hopeful = (squares[:-2].min(axis=0) < shares * squares[-1]) | (
-        squares[-2] < shares**2 * squares[-1]
-    )
-    return [loss for loss, worth in zip(losses, hopeful.tolist(), strict=True) if worth]
+    misfits = np.log([loss.deviances(own) for loss, own in zip(losses, squares.T, strict=True)]).T
+    repaid = ((misfits[-1] - misfits[:-1]) * (nobs / np.log(nobs))).astype(int)
+    return np.where(repaid[-1] > 1, repaid[-1], repaid[:-1].max(axis=0)).tolist()
 
 
 def _joined(first: Terms, second: Terms) -> Terms:

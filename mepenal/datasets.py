@@ -89,7 +89,10 @@ def _find_framingham() -> Path:
             raise DataError(f"{path} has the wrong checksum. Replace it with {_FRAMINGHAM_URL}.")
         return path
     try:
-        return Path(pooch.retrieve(_FRAMINGHAM_URL, f"sha256:{_FRAMINGHAM_SHA256}", name, cache))
+        downloader = pooch.HTTPDownloader(timeout=30)
+        return Path(
+            pooch.retrieve(_FRAMINGHAM_URL, _FRAMINGHAM_SHA256, name, cache, downloader=downloader)
+        )
     except (OSError, ValueError) as error:
         raise OSError(
             f"Could not get the Framingham data. Download {_FRAMINGHAM_URL} and save it as "

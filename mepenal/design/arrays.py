@@ -101,6 +101,7 @@ def from_arrays(
     rows, found = select_rows(gaps, per_row, carried, missing, family, index)
     if rows is not None:
         loans.release()
+    loans.pin(*given)
     fields = design_fields(found)
     index = fields["index"]
     nobs = len(index)

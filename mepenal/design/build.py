@@ -83,6 +83,7 @@ def from_formula(
     frame = Frame(data)
     parsed = builder.parse(frame.names)
     fields = design_fields(builder.keep_usable(parsed, frame))
+    frame.loans.pin(data)
     outcome, index = outcome_values(parsed, frame)[0], frame.index
     endog, fields["event"] = read_outcome(outcome, parsed.outcome, family, index)
     names = factor_names(parsed, frame)

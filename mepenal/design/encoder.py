@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats
+from mepenal.core.arrays import Flags, Floats
 from mepenal.core.table import Table, ones
 from mepenal.design.coding import Product, multiply, width
 from mepenal.design.columns import check_finite
@@ -23,14 +23,15 @@ _VERSION = 1
 
 
 class Encoded(NamedTuple):
-    """Regressors with one column a parameter, the offset if any, and the rows' labels.
+    """The regressors and any offset of the complete rows, and the labels of all the rows.
 
-    A row with a missing value is NaN throughout.
+    `complete` marks the rows that have no missing value; None stands for all.
     """
 
-    regressors: Floats
+    regressors: Table
     offset: Floats | None
     index: pd.Index  # type: ignore[assignment]
+    complete: Flags | None
 
 
 @dataclass(frozen=True)
@@ -95,15 +96,10 @@ class Encoder:
         rows = None if dropped is None else ~dropped
         frame.keep(rows)
 
-        total = total_offset(per_row, rows, frame.index)
-        if len(frame.index) == 0:
-            regressors = np.empty((0, self.width))
-        else:
-            regressors = np.concatenate(self.table(frame).blocks, axis=1)
-        if rows is not None:
-            regressors = _spread(regressors, rows)
-            total = None if total is None else _spread(total, rows)
-        return Encoded(regressors, total, index)
+        regressors = (
+            self.table(frame) if len(frame.index) else Table(0, [np.empty((0, self.width))])
+        )
+        return Encoded(regressors, total_offset(per_row, rows, frame.index), index, rows)
 
     @property
     def width(self) -> int:
@@ -197,9 +193,3 @@ class Encoder:
             )
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         return pd.DataFrame(array, index, list(self.pieces), copy=False)
-
-
-def _spread(values: Floats, rows: Floats) -> Floats:
-    spread = np.full((len(rows), *values.shape[1:]), np.nan)
-    spread[rows] = values
-    return spread

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy import uint64
 from numpy.lib.stride_tricks import as_strided
 
@@ -26,6 +27,7 @@ class Loans:
     def __init__(self, broken: bool = False) -> None:
         self._broken = broken
         self._held: list[tuple[Floats, int, bytes]] = []
+        self._pinned: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a model owns its data, as they were when it was copied.
@@ -39,6 +41,12 @@ class Loans:
         checksum, finite = _inspect(values)
         self._held.append((values, checksum, _spot(values)))
         return values, finite
+
+    def pin(self, *sources: Any) -> None:
+        """Refer to the arrays' pandas objects, which pandas 3 will then copy before an edit."""
+        if self._held:
+            labelled = (each for each in sources if isinstance(each, pd.DataFrame | pd.Series))
+            self._pinned += [each.copy(deep=False) for each in labelled]
 
     def release(self) -> None:
         """Forget the arrays, once the model has copied what it needs of them."""

@@ -15,16 +15,17 @@ def find_terms(design: Design, names: str | Iterable[str], argument: str) -> tup
     if not names:
         return ()
     terms = design.terms
-    known = {
-        _plain(name): int(term) for name, term in zip(design.names, terms.of_column, strict=True)
-    }
-    known |= {_plain(name): term for term, name in enumerate(terms.names)}
-    for name in names:
-        if _plain(name) not in known:
-            near = difflib.get_close_matches(str(name), terms.names, cutoff=0.4)
-            hint = f" The nearest are {', '.join(map(repr, near))}." if near else ""
-            raise ValueError(f"{argument} names {name!r}, which is no term of the model.{hint}")
-    return tuple(known[_plain(name)] for name in names)
+    known = dict(zip(design.names, terms.of_column.tolist(), strict=True))
+    known.update(zip(terms.names, range(len(terms)), strict=True))
+    if inexact := [name for name in names if name not in known]:
+        plain = {_plain(name): term for name, term in known.items()}
+        for name in inexact:
+            if _plain(name) not in plain:
+                near = difflib.get_close_matches(str(name), terms.names, cutoff=0.4)
+                hint = f" The nearest are {', '.join(map(repr, near))}." if near else ""
+                raise ValueError(f"{argument} names {name!r}, which is no term of the model.{hint}")
+            known[name] = plain[_plain(name)]
+    return tuple(known[name] for name in names)
 
 
 def _plain(name: Any) -> tuple[str, ...]:

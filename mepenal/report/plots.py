@@ -1,4 +1,4 @@
-"""Plots. Each draws on the axes given, or on new ones, and returns them."""
+"""The drawing behind every plot method."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from mepenal.inference.reference import critical_value
-from mepenal.report.prediction import spline_basis
+from mepenal.report.needs import need_rows
+from mepenal.report.prediction import spline_basis, standard_errors
 
 try:
     from matplotlib import pyplot, ticker
@@ -19,7 +20,8 @@ except ImportError as error:
 
 if TYPE_CHECKING:
     from mepenal.report.bootstrap import Bootstrap
-    from mepenal.report.results import PenaltyPath, Results
+    from mepenal.report.path import PenaltyPath
+    from mepenal.report.results import Results
     from mepenal.report.sensitivity import Sensitivity
 
 # More names than these cannot be told apart: by colour, and down an axis.
@@ -29,10 +31,10 @@ _GREY = "0.7"
 
 def path(results: Results, ax: Axes | None) -> Axes:
     """Draw the penalised coefficients, each times its column's standard deviation."""
-    params, design = _path_of(results).params, results.model.design
+    params, design = _path_of(results).params, need_rows(results, "The plot's scales")
     active = np.flatnonzero(params.to_numpy().any(axis=0))
     active = active[active >= int(design.intercept)]
-    scaled = params.iloc[:, active] * design.exog.take(active).std(axis=0)
+    scaled = params.iloc[:, active] * [design.exog.take(j).std() for j in active[:, None]]
     size = scaled.abs().max()
     named = size[size.index.isin(results.selected)].nlargest(_MOST_LINES).index
     others = scaled.drop(columns=named)
@@ -71,10 +73,9 @@ def coefficients(
 ) -> Axes:
     """Draw the corrected and the naive coefficients with their intervals."""
     fits = {"corrected": results}
-    whole = (
-        hasattr(results.model, "uncorrected") and "double_selection" not in results.estimate.extras
-    )
-    if whole and len(results.model.design.mismeasured.columns):
+    separate = results.estimate.extras.get("double_selection")
+    corrects = hasattr(results.model, "uncorrected") and results.model.design.mismeasured.names
+    if corrects and not separate:
         naive = results.naive()
         if naive.params.index.equals(results.params.index):
             fits["naive" if naive.converged else "naive (not converged)"] = naive
@@ -174,8 +175,7 @@ def curve(results: Results, alpha: float, ax: Axes | None) -> Axes:
     grid = np.linspace(knots[0], knots[-1], 200)
     basis = spline_basis(knots, grid)
     mean = basis @ results.estimate.params
-    variance = np.einsum("ij,ij->i", basis @ results.cov_params().to_numpy(), basis)
-    margin = critical_value(alpha, results.df_inference) * np.sqrt(np.maximum(variance, 0))
+    margin = critical_value(alpha, results.df_inference) * standard_errors(results, basis)
     ax = _axes(ax)
     _band(ax, grid, mean, mean - margin, mean + margin, alpha)
     names = results.model.design.names[column], f"Mean of {results.model.endog_names}"

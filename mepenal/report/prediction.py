@@ -14,9 +14,9 @@ import pandas as pd
 from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
 from mepenal.core.families import Family, Gaussian
-from mepenal.core.table import Table
 from mepenal.exceptions import ConvergenceWarning
 from mepenal.inference.reference import critical_value
+from mepenal.report.needs import need_one_fit, need_rows
 
 if TYPE_CHECKING:
     from mepenal.report.results import Results
@@ -63,10 +63,9 @@ class Prediction:
 def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: bool) -> Prediction:
     """Predict at new data, or at the rows of the fit if `data` is None."""
     model, estimate = results.model, results.estimate
-    results.require_one_fit("Prediction")
+    need_one_fit(results, "Prediction")
     if data is not None:
-        encoded, offset, index = model.design.encoder.encode(data, offset, exposure)
-        regressors = Table(len(encoded), [encoded])
+        regressors, offset, index, complete = model.design.encoder.encode(data, offset, exposure)
         if offset is None and model.design.offset is not None:
             raise ValueError(
                 "The model has an offset or exposure, so the new rows need one: pass offset= or "
@@ -75,8 +74,8 @@ def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: 
     elif offset is not None or exposure is not None:
         raise ValueError("An offset or exposure goes with new data; pass the data as well.")
     else:
-        design = results.require_rows("Fitted values")
-        regressors, offset, index = design.exog, design.offset, design.index
+        design = need_rows(results, "Fitted values")
+        regressors, offset, index, complete = design.exog, design.offset, design.index, None
     if not estimate.converged:
         message = "The fit did not converge, so its predictions cannot be trusted."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -88,10 +87,8 @@ def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: 
         gradient = spline_basis(curve["knots"], regressors.take(np.array([curve["column"]]))[:, 0])
         predictor = gradient @ estimate.params
     elif hasattr(model, "mean_at"):
-        family, mean = (
-            Gaussian(),
-            partial(model.mean_at, regressors=regressors.take(), offset=offset),
-        )
+        family = Gaussian()
+        mean = partial(model.mean_at, regressors=regressors.take(), offset=offset)
         predictor = mean(estimate.params)
         if intervals:
             gradient = _differences(mean, results)
@@ -100,11 +97,19 @@ def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: 
         predictor = regressors.dot(estimate.params) + (0.0 if offset is None else offset)
         if intervals:
             gradient = regressors.take(estimate.support)
-    se = np.full(len(predictor), np.nan)
-    if gradient is not None:
-        variance = np.einsum("ij,ij->i", gradient @ results.cov_params().to_numpy(), gradient)
-        se = np.sqrt(np.maximum(variance, 0))
-    return Prediction(predictor, se, family, index, results.df_inference)
+    se = np.nan if gradient is None else standard_errors(results, gradient)
+    figures = np.full((2, regressors.nobs if complete is None else len(complete)), np.nan)
+    rows = slice(None) if complete is None else complete
+    figures[0, rows], figures[1, rows] = predictor, se
+    return Prediction(figures[0], figures[1], family, index, results.df_inference)
+
+
+def standard_errors(results: Results, gradient: Floats) -> Floats:
+    """Return the standard error of each row of `gradient` times the fitted coefficients."""
+    if results.estimate.cov is None:
+        return np.full(len(gradient), np.nan)
+    variance = np.einsum("ij,ij->i", gradient @ results.cov_params().to_numpy(), gradient)
+    return np.sqrt(np.maximum(variance, 0))
 
 
 def spline_basis(knots: Floats, points: Floats) -> Floats:

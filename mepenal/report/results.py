@@ -7,22 +7,22 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from mepenal.design.design import Design
 from mepenal.design.lookup import find_terms
-from mepenal.exceptions import EstimationError, UnstableEstimateWarning
+from mepenal.exceptions import UnstableEstimateWarning
 from mepenal.report.adapters import TableAdapters
 from mepenal.report.coefficients import Coefficients
 from mepenal.report.description import Description, describe
+from mepenal.report.needs import need_estimator, need_one_fit, need_rows, need_solution
+from mepenal.report.path import PenaltyPath, whole_path
+from mepenal.report.plotting import Plotting
 from mepenal.report.prediction import Prediction, predict
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
     from mepenal.report.anderson_rubin import AndersonRubin
     from mepenal.report.bootstrap import Bootstrap
     from mepenal.report.first_stage import FirstStageResults
@@ -30,31 +30,7 @@ if TYPE_CHECKING:
     from mepenal.report.tables import Report
 
 
-class PenaltyPath(NamedTuple):
-    """The penalised fits along the grid, indexed by penalty level.
-
-    Attributes
-    ----------
-    alphas : Series
-        The penalty levels, decreasing.
-    params : DataFrame
-        The penalised coefficients, before any refit.
-    criterion : Series
-        The criterion; NaN where the fit could not be chosen.
-    criterion_se : Series or None
-        Its standard error, under cross-validation.
-    converged : Series
-        Whether each fit met its optimality conditions.
-    """
-
-    alphas: pd.Series
-    params: pd.DataFrame
-    criterion: pd.Series
-    criterion_se: pd.Series | None
-    converged: pd.Series
-
-
-class Results(TableAdapters, Coefficients):
+class Results(TableAdapters, Plotting, Coefficients):
     """A fitted model: its coefficients, tests, predictions, diagnostics and plots.
 
     Every model's ``fit`` returns one.
@@ -106,7 +82,7 @@ class Results(TableAdapters, Coefficients):
     @cached_property
     def resid(self) -> pd.Series:
         """The outcome less `fittedvalues`; it includes the effect of the measurement error."""
-        return self.require_rows("Residuals").endog - self.fittedvalues
+        return need_rows(self, "Residuals").endog - self.fittedvalues
 
     def predict(self, new_data: Any = None, offset: Any = None, exposure: Any = None) -> pd.Series:
         """Return the mean of the outcome at covariates that are taken as true values.
@@ -129,26 +105,12 @@ class Results(TableAdapters, Coefficients):
     @cached_property
     def path(self) -> PenaltyPath | None:
         """The whole path, traced on first use; None without a penalty."""
-        path = self.estimate.path
-        self._require_model("The path")
-        if path is None and self.options.penalty is not None:
-            options = replace(self.options, full_path=True, covariance=False)
-            path = self.model.estimate(self.model.design, options).path
-        if path is None:
-            return None
-        index = pd.Index(path.alphas, name="alpha")
-        return PenaltyPath(
-            pd.Series(path.alphas, name="alpha"),
-            pd.DataFrame(path.params, index, self.params.index),
-            pd.Series(path.criterion, index, name=self.estimate.criterion),
-            None if path.criterion_se is None else pd.Series(path.criterion_se, index),
-            pd.Series(path.converged, index, name="converged"),
-        )
+        return whole_path(self)
 
     @cached_property
     def first_stage(self) -> FirstStageResults | None:
         """The regressions of the mismeasured variables on the instruments; None without any."""
-        self._require_model("The first stage")
+        need_estimator(self, "The first stage", rows=False)
         if self.estimate.first_stage is None:
             return None
         from mepenal.report.first_stage import FirstStageResults
@@ -184,8 +146,8 @@ class Results(TableAdapters, Coefficients):
 
     def naive(self) -> Results:
         """Fit the same rows with the same options, as if nothing were mismeasured."""
-        self._require_model("naive()")
-        self.require_one_fit("naive()")
+        need_estimator(self, "naive()")
+        need_one_fit(self, "naive()")
         model = self.model.uncorrected()
         own = {key: self.options.settings.get(key, value) for key, value in model.settings.items()}
         return model.run(replace(self.options, settings=own))
@@ -213,8 +175,8 @@ class Results(TableAdapters, Coefficients):
         from mepenal.inference.bootstrap import replicate
         from mepenal.report.bootstrap import Bootstrap
 
-        self._require_solution("bootstrap()")
-        self.require_rows("bootstrap()")
+        need_solution(self, "bootstrap()")
+        need_rows(self, "bootstrap()")
         seed = int(np.random.default_rng(0 if rng is None else rng).integers(2**63))
         found = Bootstrap(self, replicate(self.model, self.options, n, seed, n_jobs, progress))
         if found.n_failed:
@@ -242,7 +204,7 @@ class Results(TableAdapters, Coefficients):
         """
         from mepenal.inference.debias import debias
 
-        self._require_model("debiased()")
+        need_estimator(self, "debiased()")
         found = find_terms(self.model.design, () if terms is None else terms, "terms")
         options, estimate = debias(self.model, self.options, self.estimate, found, progress)
         for text, category in estimate.notes:
@@ -266,34 +228,8 @@ class Results(TableAdapters, Coefficients):
         from mepenal.inference.sensitivity import trace
         from mepenal.report.sensitivity import Sensitivity
 
-        self._require_solution("sensitivity()")
+        need_solution(self, "sensitivity()")
         return Sensitivity(self, trace(self.model, self.options, self.estimate, over, values))
-
-    def plot_path(self, ax: Axes | None = None) -> Axes:
-        """Draw the penalised coefficients against the penalty level, with the chosen one marked."""
-        return _plots().path(self, ax)
-
-    def plot_criterion(self, ax: Axes | None = None) -> Axes:
-        """Draw the criterion, or the cross-validated loss, against the penalty level."""
-        return _plots().criterion(self, ax)
-
-    def plot_coefficients(
-        self,
-        terms: Sequence[str] | None = None,
-        alpha: float = 0.05,
-        exponentiate: bool = False,
-        ax: Axes | None = None,
-    ) -> Axes:
-        """Draw the corrected and naive coefficients: `terms`, or the first 30 that either kept."""
-        return _plots().coefficients(self, terms, alpha, exponentiate, ax)
-
-    def plot_simex(self, term: str | None = None, ax: Axes | None = None) -> Axes:
-        """Draw a SIMEX fit's extrapolation; by default, of the first mismeasured coefficient."""
-        return _plots().simex(self, term, ax)
-
-    def plot_curve(self, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
-        """Draw a local polynomial's curve with its pointwise ``1 - alpha`` band."""
-        return _plots().curve(self, alpha, ax)
 
     def save(self, path: str | os.PathLike[str], include_data: bool = False) -> None:
         """Write the fit to a file of arrays and JSON, which `mepenal.load` reads.
@@ -309,50 +245,11 @@ class Results(TableAdapters, Coefficients):
 
         save(self, path, include_data)
 
-    def require_rows(self, purpose: str) -> Design:
-        """Return the design, or say that a saved result has no rows for some purpose."""
-        self.model.design.require_rows(purpose)
-        self.model.design.require_unedited(every_row=True)
-        if not self.model.design.nobs:
-            raise ValueError(
-                f"{purpose} need the rows of the fit, which this result was saved without. "
-                "Pass new data to predict(), or save with include_data=True."
-            )
-        return self.model.design
-
-    def require_one_fit(self, purpose: str) -> None:
-        """Refuse coefficients that do not together form a model."""
-        if self.estimate.extras.get("double_selection"):
-            raise ValueError(
-                f"{purpose} needs a whole model, and double selection estimates terms beside "
-                "controls of their own. Use the results that debiased() was called on."
-            )
-
-    def _require_model(self, purpose: str) -> None:
-        if not hasattr(self.model, "estimate"):
-            raise ValueError(
-                f"{purpose} needs the model and its data, which a saved result does not hold. "
-                "Fit again, or keep the results with pickle."
-            )
-        self.model.design.require_unedited(every_row=True)
-
-    def _require_solution(self, purpose: str) -> None:
-        self._require_model(purpose)
-        self.require_one_fit(purpose)
-        if not self.converged:
-            raise EstimationError(f"{purpose} needs a fit that converged; see summary().")
-
     def _instrumented(self, purpose: str) -> FirstStageResults:
-        self._require_model(purpose)
+        need_estimator(self, purpose)
         if self.first_stage is None:
             raise ValueError(
                 f"{purpose} is about instruments, and this fit uses none. Compare it with naive(), "
                 "or vary the size of the error with sensitivity()."
             )
         return self.first_stage
-
-
-def _plots() -> Any:
-    from mepenal.report import plots
-
-    return plots

@@ -24,6 +24,7 @@ from mepenal.design.design import NO_TERMS, Design, Mismeasured
 from mepenal.design.encoder import Encoder
 from mepenal.exceptions import DataError
 from mepenal.report.description import Description
+from mepenal.report.needs import need_rows
 from mepenal.report.results import Results
 
 FORMAT, VERSION = "mepenal results", 1
@@ -52,7 +53,7 @@ class SavedModelWithoutMean(SavedModel):
 
 def save(results: Results, path: str | os.PathLike[str], include_data: bool) -> None:
     """Write results, so that the file is never seen half written."""
-    arrays = _arrays(results) | (_rows(results.require_rows("Saved data")) if include_data else {})
+    arrays = _arrays(results) | (_rows(need_rows(results, "Saved data")) if include_data else {})
     header = json.dumps(_header(results)).encode()
     path = Path(path).expanduser().resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mepenal-") as folder:

@@ -1,9 +1,10 @@
 """Simulation designs, metrics and the Monte Carlo runner."""
 
+from mepenal.simulate.dependent import DependentError
 from mepenal.simulate.designs import DESIGNS, design
 from mepenal.simulate.draw import Draw
 from mepenal.simulate.estimators import error_free, naive, riv
-from mepenal.simulate.generators import DependentError, MeasurementError
+from mepenal.simulate.measurement import MeasurementError
 from mepenal.simulate.metrics import Fits, table
 from mepenal.simulate.runner import replicate, run
 

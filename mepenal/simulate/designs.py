@@ -7,7 +7,8 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-from mepenal.simulate.generators import DependentError, MeasurementError
+from mepenal.simulate.dependent import DependentError
+from mepenal.simulate.measurement import MeasurementError
 
 # Xue's text gives Var u = 1 for G1 and G2, but the main tables come from 0.5.
 _G1 = MeasurementError(

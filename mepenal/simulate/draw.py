@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mepenal.core.arrays import Floats, Ints
-
-INTERCEPT = "Intercept"
+from mepenal.design.layout import INTERCEPT
+from mepenal.design.matrix import numbered
 
 
 @dataclass(frozen=True)
@@ -99,9 +98,4 @@ def _side_by_side(*blocks: Floats | None) -> Floats:
 
 
 def _numbered(prefix: str, block: Floats | None) -> tuple[str, ...]:
-    return () if block is None else _sequence(prefix, block.size // len(block))
-
-
-@cache
-def _sequence(prefix: str, count: int) -> tuple[str, ...]:
-    return tuple(f"{prefix}{number}" for number in range(1, count + 1))
+    return () if block is None else numbered(prefix, block.size // len(block))

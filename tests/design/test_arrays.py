@@ -4,6 +4,7 @@ import pytest
 
 from mepenal.core.families import get_family
 from mepenal.design import build
+from mepenal.design.lookup import find_terms
 from mepenal.exceptions import DataError, IdentificationError
 
 GAUSSIAN = get_family("gaussian")
@@ -41,7 +42,7 @@ def test_a_constant_column_is_the_intercept(data):
     assert (found.names, found.intercept, found.notes) == (("const", "x", "a", "b"), True, ())
     fitted = found.exog.take()
     for new in (fitted, fitted[:, 1:], np.c_[data.x, exog], data):
-        np.testing.assert_array_equal(found.encoder.encode(new).regressors, fitted)
+        np.testing.assert_array_equal(found.encoder.encode(new).regressors.take(), fitted)
 
     found = design(data.y, exog.assign(const=5.0))
     assert found.names[0] == "Intercept"
@@ -105,3 +106,9 @@ def test_editing_small_data_leaves_the_design_alone(data):
     found = design(values[:, 0], values[:, 1:])
     values[:] = 0
     np.testing.assert_array_equal(np.c_[found.endog, found.exog.take()[:, 1:]], data)
+
+
+def test_names_that_differ_only_in_spaces_are_told_apart():
+    exog = pd.DataFrame(np.eye(5, 3), columns=["age 1", "age1", "a:b"])
+    found = build.from_arrays(np.arange(5), exog, family=get_family("gaussian"))
+    assert find_terms(found, ["age 1", "age1", "b : a"], "keep") == (1, 2, 3)

@@ -43,8 +43,8 @@ def design(formula, data, family="gaussian", **keywords):
 
 def test_the_first_stored_form_still_opens():
     new = {"x": [5, 15], "g": ["a", "c"], "m1": [1, 2], "m2": [3, None], "t": [1, np.e]}
-    regressors, offset, _ = Encoder.from_json(json.loads(VERSION_1)).encode(new)
-    np.testing.assert_allclose(regressors, [[1, 2, 3, 0, 0.5, 1], [1, 2, 0, 13, 1.5, -1]])
+    regressors, offset, *_ = Encoder.from_json(json.loads(VERSION_1)).encode(new)
+    np.testing.assert_allclose(regressors.take(), [[1, 2, 3, 0, 0.5, 1], [1, 2, 0, 13, 1.5, -1]])
     np.testing.assert_allclose(offset, [0, 1])
 
 
@@ -68,15 +68,17 @@ def test_levels_that_json_cannot_hold(data):
     )
     found = design("y ~ band + C(day)", data)
     stored = Encoder.from_json(json.loads(json.dumps(found.encoder.to_json())))
-    np.testing.assert_array_equal(stored.encode(data[:2]).regressors, found.exog.take()[:2])
+    np.testing.assert_array_equal(stored.encode(data[:2]).regressors.take(), found.exog.take()[:2])
 
 
 def test_one_row_no_rows_and_only_missing_rows(data):
     found = design("y ~ bs(x, 4) + g + z", data)
     for row in (data.iloc[3], data.iloc[3].to_dict()):
-        np.testing.assert_allclose(found.encoder.encode(row).regressors, found.exog.take()[[3]])
-    assert found.encoder.encode(data[:0]).regressors.shape == (0, 8)
-    assert np.isnan(found.encoder.encode(data.assign(g=None)).regressors).all()
+        np.testing.assert_allclose(
+            found.encoder.encode(row).regressors.take(), found.exog.take()[[3]]
+        )
+    assert found.encoder.encode(data[:0]).regressors.take().shape == (0, 8)
+    assert not found.encoder.encode(data.assign(g=None)).complete.any()
 
 
 def test_a_named_exposure_comes_from_the_new_data(data):
@@ -104,7 +106,7 @@ def test_regressors_at_other_values_are_those_of_new_data(data, formula, name, l
     draws = np.random.default_rng(1).uniform(0, 11, (3, 5))
     values = found.regressors_at({name: draws if name == "x" else np.log(draws + 1)})
     for draw, block in zip(draws, values, strict=True):
-        expected = found.encoder.encode(data.iloc[rows].assign(x=draw)).regressors
+        expected = found.encoder.encode(data.iloc[rows].assign(x=draw)).regressors.take()
         np.testing.assert_allclose(block, expected[:, found.mismeasured.columns])
 
 

@@ -38,7 +38,7 @@ def assert_like_patsy(right):
     assert sorted(found.terms.names) == sorted(expected.design_info.term_names)
 
     stored = Encoder.from_json(json.loads(json.dumps(found.encoder.to_json(), allow_nan=False)))
-    again = stored.encode(DATA.iloc[[7, 3], ::-1]).regressors
+    again = stored.encode(DATA.iloc[[7, 3], ::-1]).regressors.take()
     np.testing.assert_allclose(again, found.exog.take()[[7, 3]], atol=1e-11)
 
 
@@ -309,5 +309,5 @@ def test_any_string_gives_a_design_or_our_own_error(shape, parts):
     values = found.exog.take()
     assert values.shape == (len(DATA), len(found.names))
     assert found.terms.sizes.min() > 0
-    np.testing.assert_allclose(found.encoder.encode(DATA).regressors, values)
+    np.testing.assert_allclose(found.encoder.encode(DATA).regressors.take(), values)
     assert np.isfinite(values).all()

@@ -83,3 +83,16 @@ def test_data_that_were_copied_may_be_edited(table, how, copied):
     expected, results = fit(table.copy(), how).resid, fit(table, how)
     table[:] = 0
     pd.testing.assert_series_equal(results.resid, expected)
+
+
+@pytest.mark.skipif(pd.__version__ < "3", reason="older releases write in place")
+@pytest.mark.parametrize("how", ["arrays", "formula"])
+def test_a_large_data_frame_may_be_edited(table, how):
+    data = pd.DataFrame(table).add_prefix("v")
+    if how == "arrays":
+        edited = data.iloc[:, 4:].copy()
+        results = RIV(data.v0, edited, data.v1, data[["v2", "v3"]]).fit()
+    else:
+        edited, results = data, RIV.from_formula("v0 ~ . | v1 | v2 + v3", data).fit()
+    edited.iloc[:, :] = 0.0
+    np.testing.assert_allclose(results.resid, fit(table, how).resid)

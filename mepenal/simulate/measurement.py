@@ -1,10 +1,9 @@
-"""Generators of data with measurement error, or with covariates that depend on the error."""
+"""Data from a generalised linear model whose covariates are measured with error."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,24 +12,7 @@ from numpy.typing import ArrayLike
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.families import get_family
 from mepenal.simulate.draw import Draw
-
-Sampler = Callable[[np.random.Generator, tuple[int, ...]], Floats]
-
-# Each has mean 0 and variance 1. "skewed" is a chi-squared on 4 degrees of freedom.
-_DISTRIBUTIONS: dict[str, Sampler] = {
-    "normal": lambda rng, shape: rng.standard_normal(shape),
-    "laplace": lambda rng, shape: rng.laplace(scale=np.sqrt(0.5), size=shape),
-    "skewed": lambda rng, shape: (rng.chisquare(4, shape) - 4) / np.sqrt(8),
-}
-
-# How He's settings change the independent columns Z, given the error e: which ones, and to what.
-_DEPENDENCE: dict[str, tuple[slice, Callable[[Floats, Floats], Floats]]] = {
-    "exogenous": (slice(0), lambda z, e: z),
-    "setting1": (slice(6, None), lambda z, e: z * (1 + 2 * e)),
-    "setting2": (slice(None, -6), lambda z, e: z * (1 + 2 * e)),
-    "shifted": (slice(6, None), lambda z, e: (z + 5) * (1 + e)),
-    "additive": (slice(6, 16), lambda z, e: z + e),
-}
+from mepenal.simulate.variates import Sampler, autoregression, outcome_quantile, sampler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +100,7 @@ class MeasurementError:
 
     def __post_init__(self) -> None:
         p, k, q = self._widths
-        places = set(range(k + q)).intersection(self.positions or ())
+        places = set(range(k + q)).intersection(() if self.positions is None else self.positions)
         checks = {
             "n must be at least 1": self.n >= 1,
             "rho must lie between -1 and 1": abs(self.rho) <= 1,
@@ -141,7 +123,7 @@ class MeasurementError:
         get_family(self.family)
         for variance, dist in (self.u_var, self.u_dist), (self.error_var, self.error_dist):
             _root(variance, p)
-            _sampler(dist)
+            sampler(dist)
 
     @property
     def _widths(self) -> tuple[int, int, int]:
@@ -189,7 +171,7 @@ class MeasurementError:
         dist: str | Sampler = "normal",
     ) -> Floats:
         """Draw independent variables of variance 1, one a row."""
-        sample = _sampler(dist)
+        sample = sampler(dist)
         own = sample(rng, (count, self.n))
         if groups is None:
             return own
@@ -200,10 +182,10 @@ class MeasurementError:
         _, k, q = self._widths
         variables = self._noise(rng, groups, k + q)
         if self.positions is None:
-            z, w = _chain(variables[:k], self.rho), variables[k:]
+            z, w = autoregression(variables[:k], self.rho), variables[k:]
         else:
             places = list(self.positions)
-            chain = _chain(variables, self.rho)
+            chain = autoregression(variables, self.rho)
             z, w = np.delete(chain, places, axis=0), chain[places]
         return z.T, -w.T if self.flipped else w.T
 
@@ -215,67 +197,12 @@ class MeasurementError:
         if family.name == "gaussian":
             return mean + np.sqrt(dispersion) * self._noise(rng, groups, 1)[0]
         if groups is not None:
-            return _quantile(family.name, mean, dispersion, self._noise(rng, groups, 1)[0])
+            return outcome_quantile(family.name, mean, dispersion, self._noise(rng, groups, 1)[0])
         if family.name == "binomial":
             return (rng.random(self.n) < mean).astype(float)
         if dispersion:
             mean = mean * rng.gamma(1 / dispersion, dispersion, self.n)
         return mean if family.name == "gamma" else rng.poisson(mean).astype(float)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DependentError:
-    """The sparse linear models of He (2020), whose covariates depend on the error.
-
-    There are ``floor(n ** 1.2)`` columns. The first six have the coefficient 0.8 or -0.85, drawn
-    afresh for each data set. Calling the design with a seed or generator gives a `Draw`.
-
-    Parameters
-    ----------
-    n : int, default 200
-        The number of rows.
-    covariance : {"S1", "S2"}, default "S2"
-        The normal columns Z have all correlations 0.5, or ``0.5 ** abs(i - j)``.
-    setting : str, default "exogenous"
-        With e the error: ``"exogenous"`` uses Z itself. ``"setting1"`` multiplies all but the
-        first six columns by ``1 + 2e``, and ``"setting2"`` all but the last six; both leave them
-        uncorrelated with e. Two more, not He's, are correlated with it: ``"shifted"`` has
-        ``(Z + 5)(1 + e)`` after the first six, and ``"additive"`` has ``Z + e`` in the next ten.
-    """
-
-    n: int = 200
-    covariance: str = "S2"
-    setting: str = "exogenous"
-
-    def __post_init__(self) -> None:
-        if self.covariance not in ("S1", "S2") or self.setting not in _DEPENDENCE or self.n < 10:
-            raise ValueError(
-                "Invalid design: n must be at least 10, covariance 'S1' or 'S2', and setting one "
-                f"of {list(_DEPENDENCE)}."
-            )
-
-    def __call__(self, rng: int | np.random.Generator | None = None) -> Draw:
-        """Draw one data set."""
-        rng = np.random.default_rng(rng)
-        columns = rng.standard_normal((int(self.n**1.2), self.n))
-        if self.covariance == "S1":
-            columns = np.sqrt(0.5) * (columns + rng.standard_normal(self.n))
-        else:
-            columns = _chain(columns, 0.5)
-        error = rng.standard_normal(self.n)
-        affected, change = _DEPENDENCE[self.setting]
-        columns[affected] = change(columns[affected], error)
-        params = np.zeros(1 + len(columns))
-        params[1:7] = rng.choice([0.8, -0.85], 6)
-        return Draw(endog=params[1:7] @ columns[:6] + error, params=params, exog=columns.T)
-
-
-def _chain(variables: Floats, rho: float) -> Floats:
-    """Turn independent rows into a first-order autoregression, in place."""
-    variables[1:] *= np.sqrt(1 - rho**2)
-    for previous, current in pairwise(variables):
-        current += rho * previous
-    return variables
 
 
 def _effect(columns: Floats, slopes: ArrayLike) -> Floats:
@@ -295,27 +222,3 @@ def _root(variance: ArrayLike, size: int) -> Floats:
             f"none negative, not {variance!r}."
         )
     return np.eye(size) * np.sqrt(given)
-
-
-def _sampler(dist: str | Sampler) -> Sampler:
-    if callable(dist):
-        return dist
-    if dist not in _DISTRIBUTIONS:
-        raise ValueError(
-            f"Unknown distribution {dist!r}: use {list(_DISTRIBUTIONS)} or a callable."
-        )
-    return _DISTRIBUTIONS[dist]
-
-
-def _quantile(family: str, mean: Floats, dispersion: float, normal: Floats) -> Floats:
-    """Return the outcomes that stand where some normal scores stand in their distribution."""
-    from scipy import stats
-
-    level = stats.norm.cdf(normal)
-    if family == "binomial":
-        return (level > 1 - mean).astype(float)
-    if dispersion == 0:
-        return mean if family == "gamma" else stats.poisson.ppf(level, mean)
-    if family == "gamma":
-        return stats.gamma.ppf(level, 1 / dispersion, scale=mean * dispersion)
-    return stats.nbinom.ppf(level, 1 / dispersion, 1 / (1 + mean * dispersion))

@@ -96,9 +96,8 @@ class Encoder:
         rows = None if dropped is None else ~dropped
         frame.keep(rows)
 
-        regressors = (
-            self.table(frame) if len(frame.index) else Table(0, [np.empty((0, self.width))])
-        )
+        empty = len(frame.index) == 0
+        regressors = Table(0, [np.empty((0, self.width))]) if empty else self.table(frame)
         return Encoded(regressors, total_offset(per_row, rows, frame.index), index, rows)
 
     @property

@@ -72,7 +72,8 @@ def _cubic(
     upper_bound: float | None = None,
     constraints: Any = None,
 ) -> Floats:
-    import patsy
+    """Return the natural or cyclic cubic splines that are 1 at one knot and 0 at the others."""
+    from scipy.interpolate import CubicSpline
 
     x = _vector(x)
     if not state:
@@ -82,10 +83,18 @@ def _cubic(
         upper = np.inf if upper_bound is None else upper_bound
         distinct = np.unique(x[(lower <= x) & (x <= upper)])
         state["knots"] = _knots(x, distinct, count, knots, lower_bound, upper_bound)
-    lower, *inner, upper = state["knots"]
-    spline = patsy.cc if cyclic else patsy.cr
-    basis = spline(x, knots=inner, lower_bound=lower, upper_bound=upper)
-    return te(state, basis, constraints=constraints)
+    points = np.unique(state["knots"])
+    if cyclic:
+        import patsy
+
+        basis = patsy.cc(x, knots=points[1:-1], lower_bound=points[0], upper_bound=points[-1])
+    else:
+        # patsy's cr gives the same in four times as long, and SIMEX evaluates it many times.
+        spline = CubicSpline(points, np.eye(len(points)), bc_type="natural")
+        inside = x.clip(points[0], points[-1])
+        basis, beyond = spline(inside), x != inside
+        basis[beyond] += spline(inside[beyond], nu=1) * (x - inside)[beyond, None]
+    return basis if constraints is None else te(state, basis, constraints=constraints)
 
 
 def te(state: State, *bases: Any, constraints: Any = None) -> Floats:

@@ -70,6 +70,17 @@ def test_names_and_values_are_patsys(right):
     assert_like_patsy(right)
 
 
+@pytest.mark.parametrize(
+    "right",
+    ["cr(x, df=3)", "cr(x, knots=[0, 1, 0])", "cc(x, df=2)", "cc(x, 5, constraints='center')"],
+)
+def test_cubic_splines_go_on_past_their_knots_as_patsys_do(right):
+    new = {"x": np.linspace(-9, 9, 31)}
+    expected = patsy.dmatrix(patsy.dmatrix(right, DATA).design_info, new)
+    found = design(f"y ~ {right}").encoder.encode(new).regressors.take()
+    np.testing.assert_allclose(found, expected, atol=1e-11)
+
+
 def _join(children):
     pairs = st.tuples(children, st.sampled_from(["+", "+", "-", "*", ":", "/"]), children)
     return pairs.map(" ".join) | children.map("({})".format) | children.map("({})**2".format)

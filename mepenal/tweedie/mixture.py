@@ -86,11 +86,13 @@ class NormalMixture(Density):
 
     def logpdf(self, x: Floats) -> Floats:
         """Return the log density of X."""
-        heights = np.log(self.weights / self.sds / np.sqrt(2 * np.pi))
-        logs = heights[0] - ((x - self.means[0]) / self.sds[0]) ** 2 / 2
-        for height, mean, sd in zip(heights[1:], self.means[1:], self.sds[1:], strict=True):
-            logs = np.logaddexp(logs, height - ((x - mean) / sd) ** 2 / 2)
-        return logs
+        logs = np.subtract.outer(self.means, x).T
+        logs /= self.sds
+        logs *= logs / -2
+        logs += np.log(self.weights / self.sds / np.sqrt(2 * np.pi))
+        top = logs.max(axis=-1, keepdims=True)
+        logs -= top
+        return (np.log(np.exp(logs, out=logs).sum(axis=-1)) + top[..., 0]).T
 
     def __repr__(self) -> str:
         parts = (f"{name}={getattr(self, name).tolist()}" for name in ("weights", "means", "sds"))

@@ -11,7 +11,7 @@ from mepenal.core.arrays import Floats
 from mepenal.exceptions import DataError
 
 # The mean of more Laplace readings than this is given the shape of the mean of this many.
-_MOST_READINGS = 9
+_MOST_READINGS = 25
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,18 @@ class Noise:
 
     def log_kernel(self, errors: Floats) -> Floats:
         """Return the log density of a matrix of errors, up to a constant in each row."""
-        from scipy.special import kve
-
-        size = np.abs(errors) / self.sd
         if self.dist == "normal":
-            return -(size**2) / 2
-        if np.all(self.readings == 1):
-            return -np.sqrt(2) * size
-        order = self._shape() - 0.5
-        size = np.maximum(np.sqrt(2 * order + 1) * size, 1e-12)
-        return order * np.log(size) + np.log(kve(order, size)) - size
+            return errors**2 / (-2 * self.sd**2)
+        # A mean of m Laplace errors has the density exp(-u) times a Bessel polynomial in u.
+        shape = self._shape()
+        u = np.abs(errors) * (np.sqrt(2 * shape) / self.sd)
+        if shape.max() == 1:
+            return -u
+        lower, polynomial = 1.0, 1 + u * (shape > 1)
+        for m in range(3, int(shape.max()) + 1):
+            added = u**2 * lower * ((shape >= m) / ((2 * m - 3) * (2 * m - 5)))
+            lower, polynomial = polynomial, polynomial + added
+        return np.log(polynomial) - u
 
     def scale_mixture(self) -> tuple[Floats, Floats]:
         """Return the variances and weights (last axis) of normals that mix to this law.

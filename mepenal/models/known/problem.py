@@ -28,6 +28,10 @@ NO_VARIANCE = (
     "Once the error is taken out, the columns have no variance left in some direction. Check the "
     "size of the error, or fit fewer terms."
 )
+NO_SCATTER = (
+    "The measurement error accounts for all the scatter about the line, and leaves none for the "
+    "equation's error."
+)
 
 
 class NoNaiveFit(EstimationError):

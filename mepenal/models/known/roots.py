@@ -1,22 +1,83 @@
-"""The root of corrected equations that belongs to the naive fit."""
+"""The root of corrected equations that belongs to the naive fit, and its covariance."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.roots import Evaluation, find_root
+from mepenal.core.sandwich import Meat, sandwich
 from mepenal.exceptions import EstimationError
+from mepenal.models.known.covariance import meat_of, with_error
+from mepenal.models.known.problem import Problem, Solution
+from mepenal.models.known.size import ErrorSize
+from mepenal.models.known.vectors import RowVectors
 
 _TOLERANCE, _HALVINGS, _QUICK_PROGRESS = 1e-8, 5, 0.1
 _SHORTEST_STRIDE = 1 / 64
 _REACH, _LEAST_REACH = 0.5, 0.25
 
 
-def follow_root(
+class Scores(NamedTuple):
+    """Each row's equations, minus their summed derivative, and their variance under the model."""
+
+    rows: RowVectors
+    jacobian: Callable[[], Floats]
+    variance: Callable[[], Floats] | None = None
+
+
+def solve_score(
+    score: Callable[[ErrorSize, Floats], Scores],
+    name: str,
+    problem: Problem,
+    naive: Floats,
+    attenuation: Floats,
+    start: Floats | None,
+) -> Solution:
+    """Find the root of a score, and its covariance.
+
+    Parameters
+    ----------
+    score : callable
+        From a size of error, and coefficients, to the equations.
+    name : str
+        What to call them if they have no root.
+    problem : Problem
+        The data.
+    naive : ndarray
+        The root when there is no error.
+    attenuation : ndarray
+        The error's part of the working columns' mean products.
+    start : ndarray or None
+        A guess at the root.
+    """
+    size, weights, cov_type = problem.error, problem.weights, problem.options.cov_type
+    latest: list[Scores] = []
+
+    def evaluate(share: float, coef: Floats) -> Evaluation:
+        latest[:] = [score(size.at(share * size.params), coef)]
+        return latest[0].rows.total(weights), latest[0].jacobian
+
+    coef = _follow(evaluate, naive, attenuation, start, name)
+    if not problem.options.covariance:
+        return Solution(coef)
+    rows, jacobian, variance = latest[0]  # It lies within the tolerance of the root.
+    stacked = with_error(rows, size, lambda other: score(other, coef).rows.total(weights))
+    if cov_type != "nonrobust":
+        return Solution(coef, problem.sandwich([stacked], jacobian()))
+    assert variance is not None
+    # An estimated D keeps its robust share.
+    whole, given = (meat_of(problem.design, cov_type, [part]).total() for part in (stacked, rows))
+    return Solution(
+        coef, sandwich(jacobian(), Meat.expected(variance() + whole - given, len(weights)))
+    )
+
+
+def _follow(
     evaluate: Callable[[float, Floats], Evaluation],
     naive: Floats,
     attenuation: Floats,
@@ -27,19 +88,7 @@ def follow_root(
 
     Corrected equations can have several roots, and vanish at infinity. The first stride is the
     whole way, from `start` or from the calibration estimate; it is halved whenever it fails.
-
-    Parameters
-    ----------
-    evaluate : callable
-        From a share of the error's variance, and coefficients, to the equations.
-    naive : ndarray
-        The root at a share of zero.
-    attenuation : ndarray
-        The error's part of the working columns' mean products.
-    start : ndarray or None
-        A guess at the root.
-    name : str
-        What to call the equations if they have no root.
+    `evaluate` takes a share of the error's variance, and coefficients.
     """
     if start is not None and (root := _root_near(partial(evaluate, 1.0), start)) is not None:
         return root
@@ -54,8 +103,9 @@ def follow_root(
         elif (stride := (share - reached) / 2) < _SHORTEST_STRIDE:
             raise EstimationError(
                 f"The {name} has no solution on these data: the one that starts at the naive fit "
-                f"vanishes at about {reached:.0%} of the error's variance. Check the size of the "
-                "error, fit fewer terms, or use Calibration or SIMEX."
+                f"vanishes at about {reached:.0%} of the error's variance. These equations assume "
+                "nothing of the true values, so that is common when the error is large for the "
+                "number of rows. Check its size, fit fewer terms, or use Calibration or SIMEX."
             )
     return coef
 

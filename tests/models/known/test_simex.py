@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from mepenal import SIMEX, CorrectedGLM, simulate
 from mepenal.errors import Known, Reliability, Replicates
 from mepenal.exceptions import EstimationError, UnstableEstimateWarning
-from mepenal.models.known.extrapolation import Curve, Rational
+from mepenal.models.known.simex.extrapolation import Curve, Rational
 
 KNOWN = Known({"x": 0.5})
 

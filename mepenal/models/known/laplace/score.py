@@ -9,7 +9,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.models.known.laplace.stencil import stencil, step_sizes
 from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.scores import Scores, solve_score
+from mepenal.models.known.roots import Scores, solve_score
 from mepenal.models.known.size import ErrorSize
 
 

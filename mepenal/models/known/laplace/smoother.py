@@ -13,7 +13,6 @@ from mepenal.tweedie import NormalMixture
 from mepenal.tweedie.bins import Bins
 from mepenal.tweedie.likelihood import MixtureLikelihood
 from mepenal.tweedie.noise import Noise
-from mepenal.tweedie.quadrature import gauss_rule, posterior_rule
 
 # In standard deviations of the readings.
 _STEP = 0.02
@@ -107,30 +106,29 @@ class Smoother:
         points, (counts, totals) = self.bins.points, self.sums
         params = MixtureLikelihood(self.bins, self.bins.noise).by_bic().params
         mixture = NormalMixture.from_params(params, 1.0, "normal")
-        nodes, shares = posterior_rule(mixture.logpdf, mixture.breaks, self.noise, points, order=4)
-        nodes, shares = gauss_rule(nodes, shares, 16)
         inflation = self.squares[0].sum() / counts.sum()
         low, high = np.interp([0.01, 0.99], np.cumsum(counts) / counts.sum(), np.sort(points))
         ends = min(low, self.knots[0]), max(high, self.knots[-1])
         grid = np.linspace(ends[0] - 2, ends[1] + 2, 200)
-        fits = {}
+        log_mass = mixture.logpdf(grid)
+        logs = log_mass + self.noise.log_kernel(points[:, None] - grid)
+        shares, fits = np.exp(logs - logs.max(axis=1, keepdims=True)), {}
+        shares /= shares.sum(axis=1, keepdims=True)
         for size in _PILOT_SIZES:
-            basis = np.einsum("pk,pkj->pj", shares, _natural_spline(nodes, ends, size))
+            spline = _natural_spline(grid, ends, size)
+            basis = shares @ spline
             coef = np.linalg.lstsq((basis.T * counts) @ basis, totals @ basis, rcond=1e-12)[0]
             unexplained = max(1 - totals @ basis @ coef / counts.sum(), 1e-12)
-            fits[counts.sum() / inflation * np.log(unexplained) + 3 * size] = coef
-        coef = fits[min(fits)]
-        return grid, np.exp(mixture.logpdf(grid)), _natural_spline(grid, ends, len(coef)) @ coef
+            fits[counts.sum() / inflation * np.log(unexplained) + 3 * size] = spline @ coef
+        return grid, np.exp(log_mass), fits[min(fits)]
 
 
 def _natural_spline(x: Floats, ends: tuple[float, float], size: int) -> Floats:
     """Return a basis of the cubic splines that run on as straight lines beyond their knots."""
     from scipy.interpolate import CubicSpline
 
-    spline, inside = (
-        CubicSpline(np.linspace(*ends, size), np.eye(size), bc_type="natural"),
-        x.clip(*ends),
-    )
+    spline = CubicSpline(np.linspace(*ends, size), np.eye(size), bc_type="natural")
+    inside = x.clip(*ends)
     return spline(inside) + spline(inside, 1) * (x - inside)[..., None]
 
 

@@ -41,7 +41,7 @@ def step_sizes(measured: Floats, size: ErrorSize) -> Floats:
     order = np.max(np.atleast_2d(size.readings), axis=0).sum()
     order *= len(size.names) if size.dist == "laplace" and size.counts is None else 1
     spread = measured.std(axis=0)
-    return np.where(spread > 0, spread, 1) * max(0.01, 1e-3 ** (1 / order))
+    return np.where(spread > 0, spread, 1) * max(0.01, 1e-3 ** (1 / max(order, 1)))
 
 
 def stencil(size: ErrorSize, steps: Floats) -> Stencil:

@@ -1,4 +1,4 @@
-"""Estimating equations that allow for an error of known size."""
+"""The corrected model, and its choice of method."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any, ClassVar
 from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
 from mepenal.design.design import Design
-from mepenal.models.known import scores
 from mepenal.models.known.base import KnownErrorModel, check_choice, refuse_curved
-from mepenal.models.known.least_squares import least_squares_estimate
+from mepenal.models.known.corrected import scores
+from mepenal.models.known.corrected.least_squares import least_squares_estimate
+from mepenal.models.known.corrected.semiparametric import POSITED, solve_semiparametric
 from mepenal.models.known.loadings import curved_terms
 from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.semiparametric import POSITED, solve_semiparametric
+from mepenal.models.known.roots import solve_score
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
 
@@ -137,7 +138,7 @@ class CorrectedGLM(KnownErrorModel):
         score = scores.corrected_score if method == "corrected_score" else scores.conditional_score
         start = problem.calibrated if problem.start is None else problem.start
         path = problem.naive, problem.attenuation, start
-        return scores.solve_score(partial(score, problem), _METHODS[method][0], problem, *path)
+        return solve_score(partial(score, problem), _METHODS[method][0], problem, *path)
 
     @property
     def _kind(self) -> str:

@@ -11,10 +11,11 @@ from mepenal.core.compiled import compiled
 from mepenal.core.crossvalidation import folds_of
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.readings import Readings
-from mepenal.models.known.scores import Scores, solve_score
+from mepenal.models.known.roots import Scores, solve_score
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.stacks import factorize, solve
 from mepenal.models.known.vectors import RowVectors
+from mepenal.tweedie.noise import Noise
 
 #: Log densities that may be posited for the true value given the exact columns, standardised.
 POSITED: dict[str, Callable[[Floats], Floats]] = {
@@ -122,15 +123,15 @@ def _scores(problem: Problem, grid: Grid, variance: float, eta: Floats, slopes: 
     result, family, points = np.empty((1 + len(slopes), len(eta))), problem.family, grid.points
     least, lower = ((points[1] - points[0]) / 20) ** 2, np.tril_indices(len(points))
     for multiple, count, rows in grid.alike:
-        law = problem.size.dist, max(multiple * variance, least), count
-        kernel = np.exp(_log_density(points[:, None] - grid.nodes, *law))
+        law = Noise(max(multiple * variance, least), problem.size.dist, count)
+        kernel = np.exp(law.log_kernel(points[:, None] - grid.nodes))
         kernel *= (np.exp(grid.log_mass) / kernel.sum(axis=1))[:, None]
         pairs = kernel[lower[0]] * kernel[lower[1]]
         for start in range(0, len(rows), _TILE_ROWS):
             tile = rows[start : start + _TILE_ROWS]
             change = grid.change.take(tile, axis=2)
             predictors = eta[tile] + np.einsum("c,lci->li", slopes, change)
-            seen = _log_density(points[:, None] - grid.gaps[tile], *law) + grid.log_mass[:, None]
+            seen = law.log_kernel(points[:, None] - grid.gaps[tile]) + grid.log_mass[:, None]
             seen, chance = np.exp(seen - seen.max(axis=0)), family.mean(predictors)
             multiples = _project(kernel, pairs, seen, chance, problem.endog[tile])
             multiples *= family.slope(predictors)
@@ -170,18 +171,3 @@ def _assemble(products: Floats, outcomes: Floats, ridge: Floats, system: Floats)
                 success = products[1, pair, i] * outcomes[1, j, i] * outcomes[1, k, i]
                 system[j, k, i] = failure + success + extra
             pair += 1
-
-
-def _log_density(errors: Floats, dist: str, variance: float, count: int) -> Floats:
-    """Return the log density, up to a constant, of the mean error of some readings."""
-    if dist == "normal":
-        return -(errors**2) / (2 * variance)
-    # A mean of k Laplace errors has the density exp(-u) times a Bessel polynomial of degree k - 1.
-    u = np.abs(errors) * np.sqrt(2 * count / variance)
-    polynomial, following = np.ones_like(u), 1 + u
-    for k in range(2, count + 1):
-        polynomial, following = (
-            following,
-            following + u**2 * polynomial / ((2 * k - 1) * (2 * k - 3)),
-        )
-    return np.log(polynomial) - u

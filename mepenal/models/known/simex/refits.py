@@ -9,7 +9,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.problem import Problem
-from mepenal.models.known.remeasure import Draws
+from mepenal.models.known.simex.draws import Draws
 from mepenal.models.known.vectors import RowVectors
 
 # What may remain of a refit's error, in standard errors, as judged by its last step.

@@ -61,13 +61,16 @@ class CheckLoss:
         state = self._state(params)
         value = self._value(state.residuals)
         for _ in range(_MOST_PROGRAMMES):
-            step = self._vertex(state, count)
+            step = self._vertex(state, params[-1], count)
             if step is not None:
                 reached = self._state(params + step)
                 gain = value - self._value(reached.residuals)
                 if abs(gain) <= 1e-12 * value:
                     return params + step
                 if gain > 0:
+                    # The next step is shorter, so fewer rows can change sides.
+                    moved = np.abs(reached.residuals - state.residuals).mean()
+                    count = 3 * (len(self.free) + int((np.abs(reached.residuals) < moved).sum()))
                     params, state, value = params + step, reached, value - gain
                     continue
             if count >= len(self.y):
@@ -160,7 +163,7 @@ class CheckLoss:
                     break
         return params
 
-    def _vertex(self, state: _State, count: int) -> Floats | None:
+    def _vertex(self, state: _State, quantile: float, count: int) -> Floats | None:
         """Return the step that minimises the loss of the linearised residuals.
 
         Only the `count` rows nearest the fit may change sign; None if that is too few.
@@ -170,13 +173,15 @@ class CheckLoss:
         residuals, tau = state.residuals, self.tau
         near = np.argpartition(np.abs(residuals), min(count, len(residuals)) - 1)[:count]
         signs = tau - (residuals < 0)
-        signs[near] = 0.0
+        # Taken where a residual is zero, its gradient puts the fit exactly through that row.
+        gradient = self._gradient(state._replace(gap=quantile * state.scale)).take(near)
+        rest = self._total(state, signs) - (self.weights[near] * signs[near]) @ gradient
         unit = np.abs(residuals[near]).mean() or 1.0
         # The dual: each near row takes a sign from tau - 1 to tau, and the equations must hold.
         programme = linprog(
             -residuals[near] / unit,
-            A_eq=self._gradient(state).take(near).T[self.free],
-            b_eq=-self._total(state, signs)[self.free],
+            A_eq=gradient.T[self.free],
+            b_eq=-rest[self.free],
             bounds=np.outer(self.weights[near], [tau - 1, tau]),
             method="highs-ds",
             options={"presolve": False},

@@ -1,4 +1,4 @@
-"""Simulation and extrapolation."""
+"""The SIMEX model, and its choice of extrapolant."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from mepenal.core.options import Options
 from mepenal.design.design import Design
 from mepenal.exceptions import UnstableEstimateWarning
 from mepenal.models.known.base import KnownErrorModel, check_choice
-from mepenal.models.known.extrapolation import Curve, Polynomial, Rational
 from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.simulation import Simulation
+from mepenal.models.known.simex.extrapolation import Curve, Polynomial, Rational
+from mepenal.models.known.simex.simulation import Simulation
 from mepenal.models.known.size import ErrorSize
 
 _DEGREES = {"linear": 1, "quadratic": 2}

@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
-from mepenal.core.roots import Evaluation
-from mepenal.core.sandwich import Meat, sandwich
 from mepenal.exceptions import EstimationError
-from mepenal.models.known.covariance import meat_of, with_error
-from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.roots import follow_root
+from mepenal.models.known.problem import NO_SCATTER, Problem, Solution
+from mepenal.models.known.roots import Scores, solve_score
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.vectors import RowVectors
-
-NO_SCATTER = (
-    "The measurement error accounts for all the scatter about the line, and leaves none for the "
-    "equation's error."
-)
-
-
-class Scores(NamedTuple):
-    """Each row's equations, minus their summed derivative, and their variance under the model."""
-
-    rows: RowVectors
-    jacobian: Callable[[], Floats]
-    variance: Callable[[], Floats] | None = None
 
 
 def corrected_score(problem: Problem, size: ErrorSize, coef: Floats) -> Scores:
@@ -72,37 +54,6 @@ def conditional_score(problem: Problem, size: ErrorSize, coef: Floats) -> Scores
         return given.products(weights, gradient) - own
 
     return Scores(given.times(y - mean), jacobian, lambda: given.products(weights))
-
-
-def solve_score(
-    score: Callable[[ErrorSize, Floats], Scores],
-    name: str,
-    problem: Problem,
-    naive: Floats,
-    attenuation: Floats,
-    start: Floats | None,
-) -> Solution:
-    """Find the root of a score, and its covariance. The last three are as in `follow_root`."""
-    size, weights, cov_type = problem.error, problem.weights, problem.options.cov_type
-    latest: list[Scores] = []
-
-    def evaluate(share: float, coef: Floats) -> Evaluation:
-        latest[:] = [score(size.at(share * size.params), coef)]
-        return latest[0].rows.total(weights), latest[0].jacobian
-
-    coef = follow_root(evaluate, naive, attenuation, start, name)
-    if not problem.options.covariance:
-        return Solution(coef)
-    rows, jacobian, variance = latest[0]  # It lies within the tolerance of the root.
-    stacked = with_error(rows, size, lambda other: score(other, coef).rows.total(weights))
-    if cov_type != "nonrobust":
-        return Solution(coef, problem.sandwich([stacked], jacobian()))
-    assert variance is not None
-    # An estimated D keeps its robust share.
-    whole, given = (meat_of(problem.design, cov_type, [part]).total() for part in (stacked, rows))
-    return Solution(
-        coef, sandwich(jacobian(), Meat.expected(variance() + whole - given, len(weights)))
-    )
 
 
 def solve_gaussian_conditional(problem: Problem) -> Solution:

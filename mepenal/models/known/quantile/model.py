@@ -1,4 +1,4 @@
-"""Quantile regression on orthogonal residuals."""
+"""The quantile model: the ratio of the two errors, its two stages, and their covariance."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from mepenal.core.options import Options
 from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.base import KnownErrorModel, refuse_curved
-from mepenal.models.known.check_loss import CheckLoss
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.measure import Rescaled
-from mepenal.models.known.problem import Problem, Solution
-from mepenal.models.known.scores import NO_SCATTER
+from mepenal.models.known.problem import NO_SCATTER, Problem, Solution
+from mepenal.models.known.quantile.check_loss import CheckLoss
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.vectors import RowVectors
 

@@ -14,21 +14,25 @@ from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.gram import Gram
 from mepenal.core.least_squares import LeastSquares
-from mepenal.core.linalg import cholesky, cholesky_solve, occupied, squared_norms
+from mepenal.core.linalg import cholesky, cholesky_solve, squared_norms
 from mepenal.core.linear_scores import residual_combinations
 from mepenal.core.loss import Fits, Levels, VarianceRatios
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, has_many_columns, select
+from mepenal.criteria import EBIC
 from mepenal.design.design import Design
 from mepenal.exceptions import IdentificationError
 from mepenal.models.covariance import TOO_DENSE, covariance
-from mepenal.models.known.error_sums import ErrorSums
+from mepenal.models.known.corrected.error_sums import ErrorSums
 from mepenal.models.known.problem import NO_VARIANCE
 from mepenal.models.known.size import ErrorSize
+from mepenal.models.linear import held_out_fold
 from mepenal.models.regression import Regression
 
 # Where the loss is unbounded, a candidate must keep this share of its variance in every direction.
 _LEAST_RELIABILITY = 0.05
+# So many of the terms that the path left out get a second chance.
+_WIDENING = 5
 
 
 class _CorrectedGram(Gram):
@@ -100,6 +104,20 @@ class CorrectedSquares(LeastSquares):
             return fits
         return fits._replace(converged=np.array([self._convex(support) for support in supports]))
 
+    def widened(self, support: Flags, coef: Floats) -> Flags | None:
+        # The path admits a term by its score alone, and soon ends. A term that is correlated with
+        # the chosen ones can matter much and still score low, so here each is judged given them.
+        if self.bounded:
+            return None
+        blocks, used = self.basis.blocks, support.nonzero()[0]
+        cross = self.gram.times(self.basis.units(used))
+        explained = (np.linalg.lstsq(cross[:, used], cross, rcond=None)[0] * cross).sum(axis=0)
+        scores = (self.linear - coef[used] @ cross) * ~support
+        scores /= np.sqrt(np.maximum(1 - explained, _LEAST_RELIABILITY))
+        ranks = np.argsort(blocks.norms(scores) / np.maximum(blocks.weights, 1e-100))
+        added = blocks.spread_over(np.isin(np.arange(len(ranks)), ranks[-_WIDENING:]))
+        return blocks.supports(1.0 * (support | added))
+
     def score_covariance(self, coef: Floats) -> Floats:
         directions = self.basis.params(np.eye(self.basis.width))
         return self.sums.meat(directions, self.basis.params(coef[None])).total() / self.nobs
@@ -142,7 +160,9 @@ def least_squares_estimate(
         if not options.penalty.selects and len(regression.regressors) > sample.nobs:
             raise IdentificationError(f"{NO_VARIANCE} Or use a penalty that selects.")
         loss = CorrectedSquares(regression, size)
-        selection = select(loss, options, lambda: _folds(regression, measure))
+        if not loss.bounded and options.criterion is None:  # The columns are too many for the rows.
+            options = replace(options, criterion=EBIC())
+        selection = select(loss, options, lambda: _folds(ErrorSums(regression, size), measure))
         if not loss.bounded:
             text = "The path was followed only while the corrected loss was convex on its terms."
             selection.notes.append(Note(text))
@@ -187,9 +207,9 @@ def _normal_meat(sums: ErrorSums, basis: Basis, params: Floats, robust: Meat) ->
     return Meat.expected(squares * sample.nobs / max(sample.nobs - basis.width, 1), sample.nobs)
 
 
-def _folds(regression: Regression, measure: Callable[[Design], ErrorSize]) -> Iterator[Fold]:
+def _folds(whole: ErrorSums, measure: Callable[[Design], ErrorSize]) -> Iterator[Fold]:
     """Score each fold by the corrected loss (Datta and Zou 2017)."""
-    design, whole = regression.design, ErrorSums(regression, measure(regression.design))
+    regression, design = whole.regression, whole.regression.design
     for held_out in regression.held_out():
         train = design.take(np.delete(np.arange(design.nobs), held_out))
         loss = CorrectedSquares(Regression.of(train, regression.options), measure(train))
@@ -197,17 +217,13 @@ def _folds(regression: Regression, measure: Callable[[Design], ErrorSize]) -> It
 
 
 def _fold(loss: CorrectedSquares, whole: ErrorSums, held_out: Ints) -> Fold:
-    regression, basis = whole.regression, loss.basis
-    test = regression.sample.rows.take(held_out)
+    test = whole.regression.sample.rows.take(held_out)
     weights = np.ones(test.nobs) if test.weights is None else test.weights
-    own = replace(whole.regression, design=regression.design.take(held_out))
-    sums = ErrorSums(own, whole.size.take(held_out, weights))
+    own = replace(whole.regression, design=whole.regression.design.take(held_out))
+    sums, plain = ErrorSums(own, whole.size.take(held_out, weights)), held_out_fold(loss, test)
 
     def error(coefs: Floats) -> Floats:
-        params = basis.params(coefs)
-        residuals = residual_combinations(basis, loss.outcome, params.T)
-        used = occupied(residuals.T)
-        squares = weights @ (test.table.take(used, basis.sample.shift[used]) @ residuals[used]) ** 2
-        return squares / weights.sum() - (sums.products(params) * params).sum(axis=1)
+        params = loss.basis.params(coefs)
+        return plain.error(coefs) - (sums.products(params) * params).sum(axis=1)
 
-    return Fold(loss, weights.sum(), error)
+    return plain._replace(error=error)

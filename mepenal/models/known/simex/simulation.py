@@ -9,10 +9,10 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.models.known.covariance import with_error
-from mepenal.models.known.extrapolation import Curve, Polynomial, Rational
 from mepenal.models.known.problem import Problem
-from mepenal.models.known.refits import Refits
-from mepenal.models.known.remeasure import Draws, remeasure
+from mepenal.models.known.simex.draws import Draws, remeasure
+from mepenal.models.known.simex.extrapolation import Curve, Polynomial, Rational
+from mepenal.models.known.simex.refits import Refits
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.vectors import RowVectors
 

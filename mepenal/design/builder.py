@@ -13,11 +13,12 @@ from mepenal.core.families import Family
 from mepenal.design.design import Design, Mismeasured
 from mepenal.design.expression import Categories
 from mepenal.design.factors import Learnt
-from mepenal.design.formula import Formula, parse_formula
+from mepenal.design.formula import Formula
 from mepenal.design.frame import Frame
 from mepenal.design.instrumented import instrumented_roles
 from mepenal.design.layout import INTERCEPT, lay_out
 from mepenal.design.levels import find_levels, match_levels
+from mepenal.design.parse import parse_formula
 from mepenal.design.rows import (
     carried_columns,
     read_extra,

@@ -32,12 +32,15 @@ def find_levels(values: Any) -> tuple[Ints, list[Any]]:
     if isinstance(values, np.ndarray) and values.dtype.kind in "Mm":
         values = pd.array(values)
     codes, distinct = pd.factorize(values)
-    levels = distinct.tolist()
     if isinstance(values.dtype, pd.CategoricalDtype):
-        order = np.argsort(pd.Categorical(distinct, dtype=values.dtype).codes).tolist()
+        order = pd.Categorical(distinct, dtype=values.dtype).codes.argsort()
+    elif values.dtype.kind in "fiub":
+        order = distinct.argsort()
     else:
-        order = _sorted_positions(levels)
-    return np.append(np.argsort(order), -1)[codes], [levels[i] for i in order]
+        order = np.array(_sorted_positions(distinct.tolist()), dtype=np.int64)
+    rank = np.full(len(order) + 1, -1)
+    rank[order] = np.arange(len(order))
+    return rank[codes], distinct[order].tolist()
 
 
 def match_levels(values: Any, levels: Sequence[Any], name: str) -> Ints:

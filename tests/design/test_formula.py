@@ -145,6 +145,11 @@ def test_dot_keeps_the_main_effects_of_interactions_and_powers(right, expected):
     assert " ".join(found.terms.names[1:]) == expected
 
 
+@pytest.mark.parametrize("formula", ["y ~ z:z2 | x | .", "y ~ z:z2 + [x ~ .]"])
+def test_a_dot_of_instruments_gets_no_main_effects(formula):
+    assert design(formula, DATA[["y", "x", "z", "z2", "w"]]).instrument_names == ["w"]
+
+
 @pytest.mark.parametrize("nobs", [50, 30_000, 150_000])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_many_columns_of_mixed_types_are_read_in_the_order_written(nobs, shuffle):

@@ -1,17 +1,15 @@
 """Accuracy, selection, coverage and speed of Calibration, ModifiedMoments and LocalPolynomial.
 
-Usage: python tests/studies/calibration.py STUDY [REPLICATIONS]
+Usage: python tests/studies/calibration.py STUDY [REPLICATIONS [TEXT IN THE LABELS]]
 """
 
 import sys
-import time
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
 import numpy as np
 import pandas as pd
-from known_error import PROBIT, design, estimator
+from known_error import PROBIT, design, estimator, least_ms, remeasured, wanted
 from scipy import stats
 
 from mepenal import Calibration, LocalPolynomial, ModifiedMoments, PenalizedGLM, simulate
@@ -20,17 +18,6 @@ from mepenal.simulate import song
 
 LAPLACE, SKEWED = {"error_dist": "laplace"}, {"u_dist": "skewed"}
 CURVES = {"sine": lambda x: np.sin(2 * x), "logistic": lambda x: 2 / (1 + np.exp(-2 * x))}
-
-
-def remeasured(base):
-    """Add a second reading of x, in the instrument's place."""
-
-    def draw(rng):
-        data = base(rng)
-        other = replace(base, n=len(data.endog))(rng)
-        return replace(data, instruments=data.latent + other.mismeasured - other.latent)
-
-    return draw
 
 
 def berkson(draw, dist="normal"):
@@ -119,7 +106,13 @@ def accuracy(_):
 def coverage(replications):
     """At n = 2,000 and a reliability of 2/3, with the error's size given or estimated."""
     runs = cases()
-    del runs["logit 2, skewed x, kernel"]  # Its standard errors take about a second a fit.
+    kernel = partial(calibration, method="kernel")
+    runs["logit 1, kernel"] = design("binomial"), kernel()
+    runs["gaussian, skewed x, kernel"] = design("gaussian", **SKEWED), kernel()
+    runs["Poisson 0.5, skewed x, kernel"] = design("poisson", 0.5, **SKEWED), kernel()
+    runs["Poisson 1, Laplace, kernel"] = design("poisson", **LAPLACE), kernel(dist="laplace")
+    skewed = remeasured(design("binomial", **SKEWED))
+    runs["logit, skewed x, replicates, kernel"] = skewed, kernel("replicates")
     for source in "replicates", "validation":
         for family, slope in ("gaussian", 1), ("binomial", 1), ("poisson", 0.7):
             runs[f"{family}, {source}"] = remeasured(design(family, slope)), calibration(source)
@@ -129,15 +122,12 @@ def coverage(replications):
         )
     laplace = remeasured(design("poisson", 0.7, **LAPLACE))
     runs["poisson, Laplace replicates"] = laplace, calibration("replicates", "laplace")
-    runs["logit, skewed x, replicates"] = (
-        remeasured(design("binomial", **SKEWED)),
-        calibration("replicates"),
-    )
+    runs["logit, skewed x, replicates"] = skewed, calibration("replicates")
     runs["logit, reliability"] = design("binomial"), calibration("reliability")
     runs["logit, 100 clusters"] = design("binomial", clusters=100), calibration()
     scores = [
         simulate.run({label: source}, {"": fit}, replications, terms=["x1"], progress=False)
-        for label, (source, fit) in runs.items()
+        for label, (source, fit) in wanted(runs)
     ]
     return simulate.table(
         pd.concat(scores), "coverage", "coverage:x1", "bias:x1", "sd:x1", "se:x1", "failed"
@@ -215,12 +205,7 @@ def speed(_):
     """CPU milliseconds of the default fit at 100,000 x 20, beside the naive penalised fit."""
 
     def timed(model, *arguments, **keywords):
-        times = []
-        for _ in range(3):
-            start = time.process_time()
-            model(*arguments, **keywords).fit()
-            times.append(time.process_time() - start)
-        return 1000 * min(times)
+        return least_ms(lambda: model(*arguments, **keywords).fit())
 
     rows = {}
     settings = [

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import statsmodels.genmod.families as families
+import statsmodels.api as sm
 
 from mepenal import SIMEX, CorrectedGLM, OrthogonalQuantile, PenalizedGLM, simulate
 from mepenal.errors import Known, Reliability, Replicates, Validation
 
-PROBIT = families.Binomial(families.links.Probit())
+PROBIT = sm.families.Binomial(sm.families.links.Probit())
 
 
 def design(family, slope=1.0, **changes):
@@ -31,8 +31,8 @@ def remeasured(base):
 
     def draw(rng):
         data = base(rng)
-        error = rng.normal(0, np.sqrt(data.error_var), data.latent.shape)
-        return replace(data, instruments=data.latent + error)
+        other = replace(base, n=len(data.endog))(rng)
+        return replace(data, instruments=data.latent + other.mismeasured - other.latent)
 
     return draw
 
@@ -142,11 +142,7 @@ def wide(replications):
         )
         for n, k, exact, error in [(500, 3, 4997, 1.0), (500, 1000, 0, 0.25), (400, 150, 0, 0.5)]
     }
-    estimators = {
-        "corrected": estimator(CorrectedGLM),
-        "lasso, CV": estimator(CorrectedGLM, penalty="lasso", criterion="cv"),
-        "naive": simulate.naive(),
-    }
+    estimators = {"corrected": estimator(CorrectedGLM), "naive": simulate.naive()}
     scores = simulate.run(designs, estimators, replications, progress=False)
     return simulate.table(scores, "fp", "fn", "mcc", "mse", "coverage", "failed")
 
@@ -184,7 +180,7 @@ def coverage(replications):
 
 
 def speed(_):
-    """CPU time of the default fit at 100,000 x 20, against the naive penalised fit's."""
+    """CPU time of the default fit at 100,000 x 20, beside the naive fit and a plainer baseline."""
     cases = {
         "least squares": (CorrectedGLM, "gaussian", {}),
         "corrected score": (CorrectedGLM, "poisson", {}),
@@ -193,24 +189,35 @@ def speed(_):
         "median": (OrthogonalQuantile, "gaussian", {}),
         "SIMEX, Gaussian": (SIMEX, "gaussian", {}),
         "SIMEX, logit": (SIMEX, "binomial", {}),
+        "SIMEX, Poisson": (SIMEX, "poisson", {}),
+        "SIMEX, probit": (SIMEX, PROBIT, {}),
     }
-    rows = {}
-    for label, (model, family, keywords) in wanted(cases):
-        draw = design(family, 0.5, n=100_000, n_exact=19, rho=0.5)(0)
-        data, errors = (draw.endog, draw.observed), Known({"x1": 0.5})
-        naive = _least_time(PenalizedGLM, data, family, {})
-        ours = _least_time(model, (*data, errors), family, keywords)
-        rows[label] = {"ms": 1000 * ours, "naive ms": 1000 * naive, "ratio": ours / naive}
+    rows = {label: _timed(*case) for label, case in wanted(cases)}
     return pd.DataFrame(rows).T.round(1)
 
 
-def _least_time(model, arguments, family, keywords):
+def _timed(model, family, keywords):
+    draw = design(family, 0.5, n=100_000, n_exact=19, rho=0.5)(0)
+    y, exog = draw.endog, draw.observed
+    ours = least_ms(lambda: model(y, exog, Known({"x1": 0.5}), family=family).fit(**keywords))
+    naive, baseline = least_ms(lambda: PenalizedGLM(y, exog, family=family).fit()), np.nan
+    if model is SIMEX:  # Its 400 refits of all the columns, one at a time.
+        baseline = 400 * least_ms(lambda: PenalizedGLM(y, exog, family=family).fit(None))
+    elif model is OrthogonalQuantile:
+        baseline = least_ms(lambda: sm.QuantReg(y, sm.add_constant(exog)).fit())
+    elif keywords:  # One pass over the rows' linear systems, at their smallest size.
+        systems = np.eye(12) + np.random.default_rng(0).random((len(y), 12, 12)) / 12
+        baseline = least_ms(lambda: np.linalg.solve(systems, systems[..., :1]))
+    return {"ms": ours, "naive ms": naive, "ratio": ours / naive, "baseline ms": baseline}
+
+
+def least_ms(call):
     times = []
-    while len(times) < 5 and sum(times) < 3:
+    while len(times) < 2 or (len(times) < 9 and sum(times) < 3):
         start = time.process_time()
-        model(*arguments, family=family).fit(**keywords)
+        call()
         times.append(time.process_time() - start)
-    return min(times)
+    return 1000 * min(times)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+from functools import partial, reduce
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -121,3 +123,11 @@ def test_bad_input_is_refused():
         KnownDensity(stats.poisson(2), 1)
     with pytest.raises(ValueError, match="expectation"):
         NormalMixture(1, 0, 1, 0.5).power(0, -1)
+
+
+def test_a_mean_of_laplace_errors_has_the_density_of_their_convolution():
+    grid, readings = np.linspace(-30, 30, 6001), np.array([1, 2, 5])
+    ours = np.exp(Noise(1 / readings, "laplace", readings).log_kernel(grid / readings[:, None]))
+    for density, count in zip(ours, readings, strict=True):
+        total = reduce(partial(np.convolve, mode="same"), [np.exp(-(2**0.5) * abs(grid))] * count)
+        assert_allclose(density / density.max(), total / total.max(), atol=1e-4)

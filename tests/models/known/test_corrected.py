@@ -164,17 +164,29 @@ def test_a_missing_root_is_an_error():
     assert 0 < sum(found) < 20
 
 
-def test_a_far_root_of_the_conditional_score_is_never_reported():
-    slopes = []
-    for seed in range(12):
+def profiled_score(draw, slope):
+    """The conditional score for x, once the other equations are solved as a logistic fit."""
+    y, x, exact = draw.endog, draw.mismeasured[:, 0], sm.add_constant(draw.exog)
+    shift = draw.error_var[0] * slope
+    given = x + y * shift
+    others = sm.GLM(y, exact, sm.families.Binomial(), offset=slope * (given - shift / 2)).fit()
+    return (y - others.fittedvalues) @ given
+
+
+def test_the_conditional_score_reports_its_first_root_or_truly_has_none():
+    found, grid = [], np.arange(0.7, 1.7, 0.05)
+    for seed in range(7):
         draw = simulate.design("L1", n=1000)(seed)
-        try:
-            model = CorrectedGLM(draw.endog, draw.observed, Known({"x1": 5}), family="binomial")
-            slopes.append(model.fit(None).params["x1"])
-        except EstimationError:
-            continue
-    assert 0 < len(slopes) < 12
-    assert max(slopes) < 2.5
+        model = CorrectedGLM(draw.endog, draw.observed, Known({"x1": 5}), family="binomial")
+        negative = [profiled_score(draw, slope) < 0 for slope in grid]
+        found.append(any(negative))
+        if found[-1]:
+            slope = model.fit(None).params["x1"]
+            assert slope == pytest.approx(grid[np.argmax(negative)] - 0.025, abs=0.025)
+        else:
+            with pytest.raises(EstimationError, match=r"error is large.*Calibration or SIMEX"):
+                model.fit(None)
+    assert 0 < sum(found) < 7
 
 
 def test_the_conditional_score_has_model_based_errors(noisy):
@@ -214,6 +226,15 @@ def test_the_lasso_meets_the_corrected_optimality_conditions(width):
             model.fit("lasso", alpha=0.001, refit=False)
         with pytest.raises(EstimationError, match="no penalty needs more"):
             model.fit(None)
+
+
+def test_columns_too_many_for_a_corrected_fit_are_judged_by_ebic():
+    rng = np.random.default_rng(0)
+    true = rng.normal(size=(400, 150))
+    y, exog = true[:, :3].sum(axis=1) + rng.normal(size=400), rng.normal(true, 0.5**0.5)
+    errors = Known({f"x{j + 1}": 0.5 for j in range(150)})
+    assert CorrectedGLM(y, exog, errors).fit().estimate.criterion.startswith("EBIC")
+    assert CorrectedGLM(y, exog, Known({"x1": 0.5})).fit().estimate.criterion.startswith("BIC")
 
 
 def test_with_no_error_the_path_is_the_naive_one(noisy):

@@ -106,6 +106,23 @@ def test_the_sandwich_matches_each_clusters_effect(family, extrapolant, noisy):
     assert_allclose(run(groups=groups).bse, expected, rtol=0.1)
 
 
+@pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson"])
+@pytest.mark.parametrize(("n", "product"), [(200, " + x:z"), (8000, "")])
+def test_the_curve_is_the_mean_of_separate_refits(family, n, product, noisy):
+    data, formula = noisy(family, n=n).assign(w=lambda d: 1 + d.u**2), "y ~ x + z" + product
+    keywords = {"family": family, "weights": "w", "draws": 24, "zeta": [1, 2]}
+    ours = SIMEX.from_formula(formula, data, KNOWN, **keywords).fit(None, extrapolant="linear")
+    noise = np.random.default_rng(ours.options.seed).spawn(2)[0].standard_normal((12, n))
+    peer = getattr(sm.families, family.title())()
+    for zeta, mean in zip([1, 2], ours.estimate.extras["simex_params"][1:], strict=True):
+        copies = (data.assign(x=data.x + e * (zeta / 2) ** 0.5) for e in [*noise, *-noise])
+        fits = [
+            sm.GLM.from_formula(formula, copy, family=peer, var_weights=data.w).fit().params
+            for copy in copies
+        ]
+        assert (abs(mean - np.mean(fits, axis=0)) < 2e-3 * ours.bse).all()
+
+
 def test_probit_is_corrected(noisy):
     data = noisy(n=10_000).assign(y=lambda d: d.y > 0)
     ours = fit("y ~ x + z", data, family=sm.families.Binomial(sm.families.links.Probit()), draws=10)

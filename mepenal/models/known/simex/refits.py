@@ -97,7 +97,7 @@ class Refits:
                 coefs += steps
                 lengths = np.sqrt((steps * totals).sum(axis=2))
                 if longest:
-                    self._rate = max(self._rate or _LEAST_RATE, min(lengths.max() / longest, 1))
+                    self._rate = max(self._rate or _LEAST_RATE, min(1, lengths.max() / longest))
                 unsettled = ~(lengths * (self._rate or 1) <= self._enough)
                 if not unsettled.any():
                     break

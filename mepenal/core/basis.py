@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from mepenal.core.sample import Sample
 from mepenal.core.table import Table
 
 _TILE_ROWS = 1024
+_MANY_PATCHES = 8
 
 
 class _Patch(NamedTuple):
@@ -57,7 +59,7 @@ class Basis:
         }
         for pair in blocks.products:
             products.setdefault(int(blocks.terms.of_column[pair[0][0]]), []).append(pair)
-        patches = [basis._patch(block, pairs) for block, pairs in products.items()]
+        patches = [basis._patch(block, pairs) for block, pairs in sorted(products.items())]
         for patch in patches:
             scale[patch.coordinates] = 0.0
         return replace(basis, patches=patches)
@@ -124,7 +126,7 @@ class Basis:
         """Convert coordinates to coefficients on the sample's shifted columns."""
         params = np.zeros((self.sample.width, *coefs.shape[:-1]))
         params[self.blocks.columns] = (coefs * self.scale).T
-        for coordinates, sources, matrix in self.patches:
+        for coordinates, sources, matrix in self._patches_in(coefs):
             params[sources] += matrix @ coefs.T[coordinates]
         return params.T
 
@@ -190,6 +192,17 @@ class Basis:
             matrix[rows] = convert(table.take(used, shift, rows))
         return matrix
 
+    def _patches_in(self, coefs: Floats) -> list[_Patch]:
+        """Leave out patches whose coordinates are all zero, if there are enough to repay that."""
+        if len(self.patches) < _MANY_PATCHES:
+            return self.patches
+        used = np.logical_or.reduceat(np.atleast_2d(coefs).any(axis=0), self._patch_starts)
+        return [self.patches[position] for position in used.nonzero()[0]]
+
+    @cached_property
+    def _patch_starts(self) -> Ints:
+        return np.array([patch.coordinates.start for patch in self.patches])
+
     def _patch(self, block: int, products: list[tuple[Ints, Ints]]) -> _Patch:
         own = self.blocks.terms.columns(block)
         involved = np.unique(np.concatenate([own, *(lower for _, lower in products)]))
@@ -197,11 +210,11 @@ class Basis:
         values = stand_in_columns(self.sample, sources, self.stage)
         matrix = (involved[:, None] == own).astype(float)
         for product, lower in products:
-            parents = involved.searchsorted(lower)
-            span, upper = orthonormalize(values[:, parents])
-            overlap = upper @ (span.T @ values[:, involved.searchsorted(product)])
-            matrix[np.ix_(parents, product - own[0])] = -overlap
-        matrix = matrix @ orthonormalize(values @ matrix)[1]
+            both = involved.searchsorted(np.concatenate([lower, product]))
+            upper = orthonormalize(values[:, both])[1]
+            matrix[both[:, None], product - own[0]] = upper[:, len(lower) :]
+        if [len(product) for product, _ in products] != [len(own)]:  # Else it is orthonormal now.
+            matrix = matrix @ orthonormalize(values @ matrix)[1]
         return _Patch(slice(own[0], own[-1] + 1), sources, matrix)
 
 

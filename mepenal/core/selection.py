@@ -86,7 +86,8 @@ def select(
     """
     many, width = has_many_columns(loss.basis), loss.basis.width
     criterion: Criterion = options.criterion or _usual(many)
-    walk = _start(loss, options, options.alphas, ROUGH if options.refit else PRECISE)
+    only_supports = options.refit and not options.full_path
+    walk = _start(loss, options, options.alphas, ROUGH if only_supports else PRECISE)
     n_free, notes = int(walk.blocks.free.sum()), []
     if n_free >= loss.nobs:
         raise EstimationError(f"{n_free} unpenalised columns need more than {loss.nobs} rows.")
@@ -226,8 +227,6 @@ def _on_params(walk: Walk, support: Flags, columns: Ints, curvature: Floats) -> 
 
 def _whole_path(walk: Walk, choice: Choice, options: Options) -> Path:
     loss = walk.loss
-    if walk.precision != PRECISE:
-        walk = _start(loss, options, walk.alphas, PRECISE)
     assert options.penalty is not None
     walk.advance(min(loss.basis.width, loss.nobs) if options.penalty.selects else loss.basis.width)
 

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from mepenal.core.arrays import Flags, Ints
+from mepenal.core.linalg import occupied
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,6 @@ class Terms:
     def with_parents(self, chosen: Flags) -> Flags:
         """Add to a mask over terms (the last axis) the parents of each term in it."""
         closed = chosen.copy()
-        for term, parents in self.parents.items():
-            closed[..., list(parents)] |= chosen[..., term, None]
+        for term in self.parents.keys() & occupied(np.atleast_2d(chosen)).tolist():
+            closed[..., list(self.parents[term])] |= chosen[..., term, None]
         return closed

@@ -12,7 +12,7 @@ from mepenal.core.arrays import Floats, Ints
 from mepenal.core.options import Options
 from mepenal.core.repeat import repeat
 from mepenal.design.design import Design
-from mepenal.exceptions import EstimationError
+from mepenal.exceptions import EstimationError, SeparationWarning
 from mepenal.inference.refit import FAILURES
 
 
@@ -76,7 +76,12 @@ class _Refit:
             return str(error)
         values = estimate.params[estimate.support]
         if not (estimate.converged and np.isfinite(values).all()):
-            return "The fit did not converge."
+            separated = any(note.category is SeparationWarning for note in estimate.notes)
+            return (
+                "Some outcomes were predicted perfectly."
+                if separated
+                else "The fit did not converge."
+            )
         return estimate.support, values
 
     def _resample(self, rng: np.random.Generator) -> Design:

@@ -61,7 +61,7 @@ def from_arrays(
     z1, z2, ... and the instruments w1, w2, .... pandas objects are aligned on the first one's
     index. `stated` names the columns of `exog` whose error is stated. `means` and `extra` name
     columns of `exog` too, which are then no regressors; a mean takes its first reading's place.
-    The other parameters are those of `from_formula`.
+    The other parameters are those of `Builder`.
     """
     if isinstance(endog, str):
         raise TypeError(f"endog must hold data. For a formula, use from_formula({endog!r}, data).")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mepenal.core.families import Family
 from mepenal.design.arrays import from_arrays
 from mepenal.design.builder import Builder, outcome_values
 from mepenal.design.design import Design
@@ -20,62 +18,12 @@ from mepenal.design.survey import from_partitions
 __all__ = ["from_arrays", "from_formula"]
 
 
-def from_formula(
-    formula: str,
-    data: Any,
-    *,
-    family: Family,
-    instruments: bool,
-    weights: Any = None,
-    groups: Any = None,
-    offset: Any = None,
-    exposure: Any = None,
-    missing: str = "drop",
-    mismeasured: Sequence[str] = (),
-    means: Mapping[str, Sequence[str]] | None = None,
-    extra: Sequence[str] = (),
-    required: Sequence[str] = (),
-    partitioned: bool = False,
-) -> Design:
-    """Build a design from a formula.
+def from_formula(formula: str, data: Any, *, partitioned: bool = False, **arguments: Any) -> Design:
+    """Build a design from a formula, with the `arguments` of `Builder`.
 
-    Parameters
-    ----------
-    formula : str
-        It must name instruments if `instruments` is true, and must not otherwise.
-    data : DataFrame or mapping
-        Large columns of floats are not copied unless rows are dropped.
-    family : Family
-        Decides which outcomes are valid.
-    instruments : bool
-        Whether the model has instruments.
-    weights, groups, offset, exposure : str, Series or array, optional
-        A Series is aligned on the data's index.
-    missing : {"drop", "raise"}
-        What to do with incomplete rows.
-    mismeasured : sequence of str
-        The columns, or factors as written, whose error is stated.
-    means : mapping, optional
-        Defines each key as a column: the mean of those of its readings that are present.
-    extra : sequence of str
-        Columns for `Design.extra`, which holds the readings too. They may have gaps.
-    required : sequence of str
-        Those of `extra` in which a gap makes the row incomplete.
-    partitioned : bool
-        Whether the model can be fitted to a Dask DataFrame.
+    `partitioned` says whether the model can be fitted to a Dask DataFrame.
     """
-    per_row = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
-    builder = Builder(
-        formula,
-        family,
-        instruments,
-        per_row,
-        missing,
-        mismeasured,
-        dict(means or {}),
-        extra,
-        required,
-    )
+    builder = Builder(formula, **arguments)
     if is_partitioned(data) and hasattr(data, "columns"):
         if not partitioned:
             refuse("This model")
@@ -85,7 +33,7 @@ def from_formula(
     fields = design_fields(builder.keep_usable(parsed, frame))
     frame.loans.pin(data)
     outcome, index = outcome_values(parsed, frame)[0], frame.index
-    endog, fields["event"] = read_outcome(outcome, parsed.outcome, family, index)
+    endog, fields["event"] = read_outcome(outcome, parsed.outcome, builder.family, index)
     names = factor_names(parsed, frame)
     learnt = {name: learn_factor(parsed.factor(name), frame, index) for name in names}
     return builder.assemble(parsed, frame, learnt, endog, fields)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -33,17 +33,50 @@ from mepenal.exceptions import FormulaError
 
 @dataclass
 class Builder:
-    """The arguments of `from_formula` but for the data, so that they serve any set of rows."""
+    """All that defines a design but the data, so that it serves any set of rows.
+
+    Attributes
+    ----------
+    text : str
+        The formula. It must name instruments if `instruments` is true, and must not otherwise.
+    family : Family
+        Decides which outcomes are valid.
+    instruments : bool
+        Whether the model has instruments.
+    weights, groups, offset, exposure : str, Series or array, optional
+        A Series is aligned on the data's index.
+    missing : {"drop", "raise"}
+        What to do with incomplete rows.
+    mismeasured : sequence of str
+        The columns, or factors as written, whose error is stated.
+    means : mapping
+        Defines each key as a column: the mean of those of its readings that are present.
+    extra : sequence of str
+        Columns for `Design.extra`, which holds the readings too. They may have gaps.
+    required : sequence of str
+        Those of `extra` in which a gap makes the row incomplete.
+    """
 
     text: str
     family: Family
     instruments: bool
-    per_row: Mapping[str, Any]
-    missing: str
-    stated: Sequence[str]
-    means: Mapping[str, Sequence[str]]
-    extra: Sequence[str]
-    required: Sequence[str]
+    weights: Any = None
+    groups: Any = None
+    offset: Any = None
+    exposure: Any = None
+    missing: str = "drop"
+    mismeasured: Sequence[str] = ()
+    means: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    extra: Sequence[str] = ()
+    required: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.means = dict(self.means or {})
+
+    @property
+    def per_row(self) -> dict[str, Any]:
+        """The weights, groups, offset and exposure."""
+        return {role: getattr(self, role) for role in ("weights", "groups", "offset", "exposure")}
 
     @property
     def named(self) -> dict[str, str]:
@@ -90,8 +123,8 @@ class Builder:
         roles, splitter = Mismeasured.none(len(endog)), Splitter(formula, frame, regressors, learnt)
         if self.instruments:
             roles = instrumented_roles(splitter, excluded)
-        elif self.stated:
-            roles = stated_roles(splitter, list(self.stated))
+        elif self.mismeasured:
+            roles = stated_roles(splitter, list(self.mismeasured))
         values = {name: each.values for name, each in learnt.items()}
         offsets = {
             role: name for role, name in self.named.items() if role in ("offset", "exposure")

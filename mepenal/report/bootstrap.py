@@ -11,6 +11,7 @@ import pandas as pd
 from mepenal.design.messages import listing
 from mepenal.inference.bootstrap import Replicates
 from mepenal.inference.reference import check_alpha
+from mepenal.report.plots import frequencies
 from mepenal.report.tables import Printable, Report, TextTable
 from mepenal.report.text import limits, number
 
@@ -116,8 +117,6 @@ class Bootstrap(Printable):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw how often the most frequent columns were selected, and return the axes."""
-        from mepenal.report.plots import frequencies
-
         return frequencies(self, ax)
 
     def _spread(self, values: np.ndarray, elsewhere: float) -> pd.Series:

@@ -1,4 +1,4 @@
-"""The drawing behind every plot method."""
+"""Plots. Each draws on the axes given, or on new ones, and returns them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,9 @@ from mepenal.inference.reference import critical_value
 from mepenal.report.needs import need_rows
 from mepenal.report.prediction import spline_basis, standard_errors
 
-try:
-    from matplotlib import pyplot, ticker
-    from matplotlib.axes import Axes
-except ImportError as error:
-    raise ImportError("Plots need matplotlib: pip install 'mepenal[plot]'.") from error
-
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from mepenal.report.bootstrap import Bootstrap
     from mepenal.report.path import PenaltyPath
     from mepenal.report.results import Results
@@ -29,91 +25,121 @@ _MOST_LINES, _MOST_ROWS = 10, 30
 _GREY = "0.7"
 
 
-def path(results: Results, ax: Axes | None) -> Axes:
-    """Draw the penalised coefficients, each times its column's standard deviation."""
-    params, design = _path_of(results).params, need_rows(results, "The plot's scales")
-    active = np.flatnonzero(params.to_numpy().any(axis=0))
-    active = active[active >= int(design.intercept)]
-    scaled = params.iloc[:, active] * [design.exog.take(j).std() for j in active[:, None]]
-    size = scaled.abs().max()
-    named = size[size.index.isin(results.selected)].nlargest(_MOST_LINES).index
-    others = scaled.drop(columns=named)
-    ax = _axes(ax)
-    lines = [ax.plot(scaled[name], zorder=3)[0] for name in named]
-    labels = list(named)
-    if others.shape[1]:
-        lines.append(ax.plot(others.index, others.to_numpy(), color=_GREY, linewidth=0.8)[0])
-        labels.append("others" if len(named) < len(results.selected) else "dropped")
-    ax.set_ylabel("Coefficient per standard deviation")
-    _penalty_axis(ax, results, lines, labels)
-    return ax
+class Plotting:
+    """The plots of a fit."""
 
+    def plot_path(self: Any, ax: Axes | None = None) -> Axes:
+        """Draw the penalised coefficients, per standard deviation, against the penalty level."""
+        params, design = _path_of(self).params, need_rows(self, "The plot's scales")
+        active = np.flatnonzero(params.to_numpy().any(axis=0))
+        active = active[active >= int(design.intercept)]
+        scaled = params.iloc[:, active] * [design.exog.take(j).std() for j in active[:, None]]
+        size = scaled.abs().max()
+        named = size[size.index.isin(self.selected)].nlargest(_MOST_LINES).index
+        others = scaled.drop(columns=named)
+        ax = _axes(ax)
+        lines = [ax.plot(scaled[name], zorder=3)[0] for name in named]
+        labels = list(named)
+        if others.shape[1]:
+            lines.append(ax.plot(others.index, others.to_numpy(), color=_GREY, linewidth=0.8)[0])
+            labels.append("others" if len(named) < len(self.selected) else "dropped")
+        ax.set_ylabel("Coefficient per standard deviation")
+        _penalty_axis(ax, self, lines, labels)
+        return ax
 
-def criterion(results: Results, ax: Axes | None) -> Axes:
-    """Draw the criterion along the path, with its standard error under cross-validation."""
-    found = _path_of(results)
-    if found.criterion.isna().all():
-        raise ValueError("No criterion chose this fit. Leave out alpha, or give a grid.")
-    ax = _axes(ax)
-    (line,) = ax.plot(found.criterion, marker=".")
-    if found.criterion_se is not None:
-        ends = found.criterion - found.criterion_se, found.criterion + found.criterion_se
-        ax.fill_between(found.criterion.index, *ends, color=line.get_color(), alpha=0.2, lw=0)
-    ax.set_ylabel(_plain(results.estimate.criterion or "Criterion"))
-    _penalty_axis(ax, results, [], [])
-    return ax
+    def plot_criterion(self: Any, ax: Axes | None = None) -> Axes:
+        """Draw the criterion, or the cross-validated loss, against the penalty level."""
+        found = _path_of(self)
+        if found.criterion.isna().all():
+            raise ValueError("No criterion chose this fit. Leave out alpha, or give a grid.")
+        ax = _axes(ax)
+        (line,) = ax.plot(found.criterion, marker=".")
+        if found.criterion_se is not None:
+            ends = found.criterion - found.criterion_se, found.criterion + found.criterion_se
+            ax.fill_between(found.criterion.index, *ends, color=line.get_color(), alpha=0.2, lw=0)
+        ax.set_ylabel(_plain(self.estimate.criterion or "Criterion"))
+        _penalty_axis(ax, self, [], [])
+        return ax
 
+    def plot_coefficients(
+        self: Any,
+        terms: Sequence[str] | None = None,
+        alpha: float = 0.05,
+        exponentiate: bool = False,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draw the corrected and naive coefficients: `terms`, or the first 30 that either kept."""
+        fits = {"corrected": self}
+        separate = self.estimate.extras.get("double_selection")
+        corrects = hasattr(self.model, "uncorrected") and self.model.design.mismeasured.names
+        if corrects and not separate:
+            naive = self.naive()
+            if naive.params.index.equals(self.params.index):
+                fits["naive" if naive.converged else "naive (not converged)"] = naive
+        if terms is None:
+            kept = {name for fit in fits.values() for name in fit.selected}
+            terms = [name for name in self.params.index if name in kept][:_MOST_ROWS]
+        terms = _known(terms, self.params.index)
+        ax = _axes(ax, rows=len(terms))
+        for place, (label, fit) in enumerate(fits.items()):
+            frame = fit.summary_frame(alpha, exponentiate).loc[terms]
+            height = np.arange(len(terms)) + 0.24 * (place - (len(fits) - 1) / 2)
+            fitted, colour = fit.params[terms].to_numpy() != 0, f"C{place}"
+            ax.hlines(height, frame["lower"], frame["upper"], color=colour)
+            ax.plot(frame["coef"][fitted], height[fitted], "os"[place], label=label, color=colour)
+            if not fitted.all():
+                style: dict[str, Any] = {"label": f"{label}, dropped", "color": colour}
+                ax.plot(frame["coef"][~fitted], height[~fitted], "x", **style)
+        ax.axvline(float(exponentiate), color=_GREY, linewidth=0.8, zorder=0)
+        quantity = "coefficient"
+        if exponentiate:
+            quantity = self.model.family.ratio or "exp(coef)"
+            _ratio_axis(ax)
+        ax.set_xlabel(f"{quantity.capitalize()}, with {100 * (1 - alpha):g}% interval")
+        _name_rows(ax, terms)
+        if len(fits) > 1:
+            ax.legend(frameon=False)
+        return _flag(ax, self)
 
-def coefficients(
-    results: Results,
-    terms: Sequence[str] | None,
-    alpha: float,
-    exponentiate: bool,
-    ax: Axes | None,
-) -> Axes:
-    """Draw the corrected and the naive coefficients with their intervals."""
-    fits = {"corrected": results}
-    separate = results.estimate.extras.get("double_selection")
-    corrects = hasattr(results.model, "uncorrected") and results.model.design.mismeasured.names
-    if corrects and not separate:
-        naive = results.naive()
-        if naive.params.index.equals(results.params.index):
-            fits["naive" if naive.converged else "naive (not converged)"] = naive
-    if terms is None:
-        kept = {name for fit in fits.values() for name in fit.selected}
-        terms = [name for name in results.params.index if name in kept][:_MOST_ROWS]
-    terms = _known(terms, results.params.index)
-    ax = _axes(ax, rows=len(terms))
-    for place, (label, fit) in enumerate(fits.items()):
-        frame = fit.summary_frame(alpha, exponentiate).loc[terms]
-        height = np.arange(len(terms)) + 0.24 * (place - (len(fits) - 1) / 2)
-        fitted, colour = fit.params[terms].to_numpy() != 0, f"C{place}"
-        ax.hlines(height, frame["lower"], frame["upper"], color=colour)
-        ax.plot(frame["coef"][fitted], height[fitted], "os"[place], label=label, color=colour)
-        if not fitted.all():
-            ax.plot(
-                frame["coef"][~fitted],
-                height[~fitted],
-                "x",
-                label=f"{label}, dropped",
-                color=colour,
-            )
-    ax.axvline(float(exponentiate), color=_GREY, linewidth=0.8, zorder=0)
-    quantity = "coefficient"
-    if exponentiate:
-        quantity = results.model.family.ratio or "exp(coef)"
-        ax.set_xscale("log")
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.minorticks_off()
-        low, high = ax.get_xlim()
-        if high < 1000 * low:
-            steps = ticker.MaxNLocator(5) if high < 10 * low else ticker.LogLocator(subs=(1, 2, 5))
-            ax.xaxis.set_major_locator(steps)
-    ax.set_xlabel(f"{quantity.capitalize()}, with {100 * (1 - alpha):g}% interval")
-    _name_rows(ax, terms)
-    if len(fits) > 1:
+    def plot_simex(self: Any, term: str | None = None, ax: Axes | None = None) -> Axes:
+        """Draw a SIMEX fit's extrapolation; by default, of the first mismeasured coefficient."""
+        extras, names = self.estimate.extras, self.params.index
+        if "simex_zeta" not in extras:
+            raise ValueError("Only a SIMEX fit has an extrapolation to plot.")
+        term = term or names[self.model.design.mismeasured.columns[0]]
+        column = names.get_loc(_known(term, names)[0])
+        zeta, params = extras["simex_zeta"], extras["simex_params"][:, column]
+        grid, curve = extras["simex_grid"], extras["simex_curve"][:, column]
+        ax = _axes(ax)
+        ax.plot(grid[grid >= 0], curve[grid >= 0], color="C0")
+        ax.plot(
+            grid[grid <= grid[grid >= 0][0]], curve[grid <= grid[grid >= 0][0]], "--", color="C0"
+        )
+        ax.plot(grid[0], curve[0], "D", color="C3", label="extrapolated to no error")
+        ax.plot(zeta[0], params[0], "s", color="C1", label="naive")
+        ax.plot(zeta[1:], params[1:], "o", color="C0", label="with added error")
+        ax.set(
+            xlabel="Added error, as a multiple of its variance",
+            ylabel=_plain(f"Coefficient of {term}"),
+        )
         ax.legend(frameon=False)
-    return _flag(ax, results)
+        return _flag(ax, self)
+
+    def plot_curve(self: Any, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
+        """Draw a local polynomial's curve with its pointwise ``1 - alpha`` band."""
+        if "curve" not in self.estimate.extras:
+            raise ValueError("Only a LocalPolynomial fit has a curve to plot.")
+        knots, column = (self.estimate.extras["curve"][key] for key in ("knots", "column"))
+        grid = np.linspace(knots[0], knots[-1], 200)
+        basis = spline_basis(knots, grid)
+        mean = basis @ self.estimate.params
+        margin = critical_value(alpha, self.df_inference) * standard_errors(self, basis)
+        ax = _axes(ax)
+        _band(ax, grid, mean, mean - margin, mean + margin, alpha)
+        names = self.model.design.names[column], f"Mean of {self.model.endog_names}"
+        ax.set(xlabel=_plain(names[0]), ylabel=_plain(names[1]))
+        ax.legend(frameon=False)
+        return _flag(ax, self)
 
 
 def frequencies(bootstrap: Bootstrap, ax: Axes | None) -> Axes:
@@ -126,7 +152,7 @@ def frequencies(bootstrap: Bootstrap, ax: Axes | None) -> Axes:
         if rows.any():
             ax.barh(height[rows], shares[rows], color=colour, label=f"{label} by the fit")
     ax.set(xlim=(0, 1), xlabel=f"Share of {bootstrap.n - bootstrap.n_failed:,} replicates")
-    ax.xaxis.set_major_formatter(ticker.PercentFormatter(1))
+    ax.xaxis.set_major_formatter("{x:.0%}")
     _name_rows(ax, list(shares.index))
     ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     return ax
@@ -145,47 +171,12 @@ def sensitivity(found: Sensitivity, term: str, alpha: float, ax: Axes | None) ->
     return ax
 
 
-def simex(results: Results, term: str | None, ax: Axes | None) -> Axes:
-    """Draw a coefficient against the added error, and its extrapolation to none."""
-    extras, names = results.estimate.extras, results.params.index
-    if "simex_zeta" not in extras:
-        raise ValueError("Only a SIMEX fit has an extrapolation to plot.")
-    term = term or names[results.model.design.mismeasured.columns[0]]
-    column = names.get_loc(_known(term, names)[0])
-    zeta, params = extras["simex_zeta"], extras["simex_params"][:, column]
-    grid, curve = extras["simex_grid"], extras["simex_curve"][:, column]
-    ax = _axes(ax)
-    ax.plot(grid[grid >= 0], curve[grid >= 0], color="C0")
-    ax.plot(grid[grid <= grid[grid >= 0][0]], curve[grid <= grid[grid >= 0][0]], "--", color="C0")
-    ax.plot(grid[0], curve[0], "D", color="C3", label="extrapolated to no error")
-    ax.plot(zeta[0], params[0], "s", color="C1", label="naive")
-    ax.plot(zeta[1:], params[1:], "o", color="C0", label="with added error")
-    ax.set(
-        xlabel="Added error, as a multiple of its variance", ylabel=_plain(f"Coefficient of {term}")
-    )
-    ax.legend(frameon=False)
-    return _flag(ax, results)
-
-
-def curve(results: Results, alpha: float, ax: Axes | None) -> Axes:
-    """Draw a fitted curve with its pointwise band."""
-    if "curve" not in results.estimate.extras:
-        raise ValueError("Only a LocalPolynomial fit has a curve to plot.")
-    knots, column = (results.estimate.extras["curve"][key] for key in ("knots", "column"))
-    grid = np.linspace(knots[0], knots[-1], 200)
-    basis = spline_basis(knots, grid)
-    mean = basis @ results.estimate.params
-    margin = critical_value(alpha, results.df_inference) * standard_errors(results, basis)
-    ax = _axes(ax)
-    _band(ax, grid, mean, mean - margin, mean + margin, alpha)
-    names = results.model.design.names[column], f"Mean of {results.model.endog_names}"
-    ax.set(xlabel=_plain(names[0]), ylabel=_plain(names[1]))
-    ax.legend(frameon=False)
-    return _flag(ax, results)
-
-
 def _axes(ax: Axes | None, rows: int = 0) -> Axes:
     if ax is None:
+        try:
+            from matplotlib import pyplot
+        except ImportError as error:
+            raise ImportError("Plots need matplotlib: pip install 'mepenal[plot]'.") from error
         size = (6.4, 1.6 + 0.3 * max(rows, 3)) if rows else None
         ax = pyplot.subplots(figsize=size, layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)
@@ -222,6 +213,18 @@ def _penalty_axis(ax: Axes, results: Results, lines: list[Any], labels: list[str
     )
     ax.legend(lines, map(_plain, labels), frameon=False, **beside)
     _flag(ax, results)
+
+
+def _ratio_axis(ax: Axes) -> None:
+    from matplotlib import ticker
+
+    ax.set_xscale("log")
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.minorticks_off()
+    low, high = ax.get_xlim()
+    if high < 1000 * low:
+        steps = ticker.MaxNLocator(5) if high < 10 * low else ticker.LogLocator(subs=(1, 2, 5))
+        ax.xaxis.set_major_locator(steps)
 
 
 def _name_rows(ax: Axes, names: Sequence[str]) -> None:

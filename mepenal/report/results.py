@@ -19,7 +19,7 @@ from mepenal.report.coefficients import Coefficients
 from mepenal.report.description import Description, describe
 from mepenal.report.needs import need_estimator, need_one_fit, need_rows, need_solution
 from mepenal.report.path import PenaltyPath, whole_path
-from mepenal.report.plotting import Plotting
+from mepenal.report.plots import Plotting
 from mepenal.report.prediction import Prediction, predict
 
 if TYPE_CHECKING:

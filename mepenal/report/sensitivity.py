@@ -8,6 +8,7 @@ import pandas as pd
 
 from mepenal.inference.reference import critical_value
 from mepenal.inference.sensitivity import Trace
+from mepenal.report.plots import sensitivity
 from mepenal.report.tables import Printable, Report, TextTable
 from mepenal.report.text import limits, number
 
@@ -77,6 +78,4 @@ class Sensitivity(Printable):
 
     def plot(self, term: str | None = None, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """Draw one coefficient and its interval against the assumption, and return the axes."""
-        from mepenal.report.plots import sensitivity
-
         return sensitivity(self, term or self.term, alpha, ax)

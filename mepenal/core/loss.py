@@ -219,6 +219,10 @@ class Loss:
         """Return the sample's columns that run off if some coordinates are set free of `coef`."""
         return coordinates[:0]
 
+    def widened(self, support: Flags, coef: Floats) -> Flags | None:
+        """Add to the support of a refit the blocks that the path may have overlooked, if any."""
+        return None
+
     def score_covariance(self, coef: Floats) -> Floats | None:
         """Return the mean square of the rows' scores; None if the curvature is exactly that."""
         return None

@@ -115,6 +115,8 @@ class Search:
             candidates.finish()
         if ladder is not None and candidates.refit:
             choice = self._best_rung(ladder, effect)
+            while extends and (larger := self._step_forward(choice, effect)) is not None:
+                choice = larger
         else:
             while True:
                 values = self._advance(effect, options.patience)
@@ -203,6 +205,16 @@ class Search:
         return Choice(
             support, ladder.fits.coefs[rung], level, True, values, sizes[:0], notes=[note]
         )
+
+    def _step_forward(self, choice: Choice, effect: float) -> Choice | None:
+        """Return a larger model, if the criterion finds one among the terms that the loss adds."""
+        loss, support = self.loss, self.loss.widened(choice.support, choice.coef)
+        if support is None or support.sum() > self.candidates.most_columns:
+            return None
+        if not (top := loss.refit(support[None])).converged[0]:
+            return None
+        best = self._best_rung(climb(loss, top, support, self.criterion, self.setting), effect)
+        return best if best.support.sum() > choice.support.sum() else None
 
     def flag_separation(self, choice: Choice, effect: float) -> Choice:
         """Name the columns of a model that lost only because it has no finite estimate."""

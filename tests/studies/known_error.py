@@ -137,7 +137,7 @@ def wide(replications):
             n_exact=exact,
             n_instruments=0,
             rho=0.5,
-            leak=[0.0, 0, 0, 0.8][:exact],
+            leak=[0, 0, 0, 0.8] if exact else (),
             error_var=error,
         )
         for n, k, exact, error in [(500, 3, 4997, 1.0), (500, 1000, 0, 0.25), (400, 150, 0, 0.5)]

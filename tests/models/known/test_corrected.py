@@ -228,6 +228,21 @@ def test_the_lasso_meets_the_corrected_optimality_conditions(width):
             model.fit(None)
 
 
+def test_a_term_that_the_chosen_ones_mask_is_found_among_many():
+    design = simulate.MeasurementError(
+        n=500,
+        x_params=[1, -1, 1],
+        z_params=[1, -1, 0.7],
+        n_exact=4997,
+        n_instruments=0,
+        rho=0.5,
+        leak=[0, 0, 0, 0.8],
+    )
+    errors = Known({"x1": 1, "x2": 1, "x3": 1})
+    fits = [CorrectedGLM(d.endog, d.observed, errors).fit() for d in map(design, range(10))]
+    assert sum("x6" in each.selected for each in fits) >= 8
+
+
 def test_columns_too_many_for_a_corrected_fit_are_judged_by_ebic():
     rng = np.random.default_rng(0)
     true = rng.normal(size=(400, 150))

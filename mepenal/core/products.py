@@ -22,7 +22,7 @@ _FEW_CELLS = 2**15
 _TILE_ROWS = 256
 # A thread's share: enough multiplications to repay it, and few enough to let Ctrl-C through.
 _CHUNK_WORK = 2**28
-_FEW_ROWS = 12
+_FEW_ROWS = 16
 _NO_LAYOUT = np.empty((0, 2), dtype=np.int64)
 
 
@@ -92,7 +92,8 @@ def weighted_products(values: Floats, weights: Floats) -> Floats:
 
 def thin_product(few: Floats, matrix: Floats) -> Floats:
     """Return ``few @ matrix``, for a few rows and a large column-major matrix."""
-    if not 1 < len(few) <= _FEW_ROWS or not matrix.flags.f_contiguous:
+    large = matrix.size > _FEW_CELLS // 4
+    if not (1 < len(few) <= _FEW_ROWS and large and matrix.flags.f_contiguous):
         return few @ matrix
     width, out = matrix.shape[1], np.zeros((matrix.shape[1] + 3, len(few) + 3))
     add_products(matrix.T, np.ascontiguousarray(few), len(matrix), False, out, _NO_LAYOUT, 0)

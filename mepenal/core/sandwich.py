@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
-from mepenal.core.linalg import invert
+from mepenal.core.linalg import invert, squared_norms
+from mepenal.core.products import thin_product
 
 COV_TYPES = ("HC0", "HC1", "nonrobust", "cluster")
 
@@ -82,7 +83,7 @@ class Meat:
         return self.clusters[0][1]
 
     def _square(self, scores: Floats) -> Floats:
-        return np.einsum("ij,ij->j", scores, scores) if self.diagonal else scores.T @ scores
+        return squared_norms(scores) if self.diagonal else thin_product(scores.T, scores)
 
 
 def cluster_sums(values: Floats, groups: Ints) -> tuple[Ints, Floats]:

@@ -66,7 +66,7 @@ def test_products_match_blas(nobs, width):
 
 def test_thin_product_matches_blas():
     rng = np.random.default_rng(0)
-    few, matrix = rng.normal(size=(5, 37)), np.asfortranarray(rng.normal(size=(37, 101)))
+    few, matrix = rng.normal(size=(5, 37)), np.asfortranarray(rng.normal(size=(37, 301)))
     assert_allclose(thin_product(few, matrix), few @ matrix, atol=1e-12)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.models.known.problem import Problem
+from mepenal.exceptions import IdentificationError
+from mepenal.models.known.problem import NO_VARIANCE, Problem
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.vectors import RowVectors
 
@@ -35,6 +36,9 @@ class Readings:
         self.exact = _exact_basis(problem)
         self.fitted = projection(self.exact, self.values, self.weights)
         self.residual = self.values - self.fitted
+        left = self.residual**2 @ self.weights / self.nobs * self.scale**2
+        if not self.size.berkson and (left < self.size.params[: len(left)]).any():
+            raise IdentificationError(NO_VARIANCE)
         self.inflation = self.nobs / max(self.nobs - self.exact.width - 1, 1)
 
     def standard(self, size: ErrorSize) -> ErrorSize:

@@ -18,6 +18,7 @@ from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.vectors import RowVectors
 
 _TOLERANCE, _HALVINGS, _QUICK_PROGRESS = 1e-8, 5, 0.1
+_STEP = 1e-6
 _SHORTEST_STRIDE = 1 / 64
 _REACH, _LEAST_REACH = 0.5, 0.25
 
@@ -28,6 +29,30 @@ class Scores(NamedTuple):
     rows: RowVectors
     jacobian: Callable[[], Floats]
     variance: Callable[[], Floats] | None = None
+
+
+def with_differences(
+    problem: Problem, rows: Callable[[Floats, Floats], RowVectors], params: Floats
+) -> Scores:
+    """Evaluate equations whose derivative has no closed form.
+
+    `rows` takes each row's predictor and the parameters, of which it may use the mismeasured
+    columns' slopes, and any that follow the coefficients. So a few differences serve all columns.
+    """
+    weights, places = problem.weights, np.eye(len(params))
+    coefs, others = np.split(places, [len(problem.columns)])
+    eta = problem.exog @ (coefs @ params)
+    base = rows(eta, params)
+
+    def jacobian() -> Floats:
+        exog, summed = RowVectors.of(problem.exog) @ coefs, base.total(weights)
+        fall = base.products(weights, exog) - rows(eta + _STEP, params).products(weights, exog)
+        for direction in np.vstack([problem.span[1] @ coefs, others]):
+            moved = rows(eta, params + _STEP * direction)
+            fall += np.outer(summed - moved.total(weights), direction)
+        return fall / _STEP
+
+    return Scores(base, jacobian)
 
 
 def solve_score(

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from mepenal import SIMEX, CorrectedGLM, OrthogonalQuantile, PenalizedGLM, compare, simulate
+from mepenal import (
+    SIMEX,
+    Calibration,
+    CorrectedGLM,
+    OrthogonalQuantile,
+    PenalizedGLM,
+    compare,
+    simulate,
+)
 from mepenal.errors import Berkson, Known, Reliability, Replicates
 from mepenal.exceptions import EstimationError, IdentificationError, SeparationWarning
 
@@ -172,6 +180,14 @@ def test_separation_is_named(model, noisy):
         fit = model.from_formula("y ~ x + flag", data, KNOWN, family="binomial").fit()
     assert not fit.converged
     assert fit.params.isna().all()
+
+
+@pytest.mark.parametrize("model", [Calibration, CorrectedGLM])
+def test_a_modifier_with_no_term_can_use_up_the_variance(model, noisy):
+    data = noisy("binomial").assign(proxy=lambda d: d.x + 0.3 * d.u)
+    errors = Known({"x": 0.3}, dist="laplace")
+    with pytest.raises(IdentificationError, match="no variance left"):
+        model.from_formula("y ~ x + x:proxy", data, errors, family="binomial").fit(None)
 
 
 @pytest.mark.filterwarnings("ignore:The rational extrapolant")

@@ -7,10 +7,9 @@ from functools import partial
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.core.differences import differences
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.problem import NO_SCATTER, Problem, Solution
-from mepenal.models.known.roots import Scores, solve_score
+from mepenal.models.known.roots import Scores, solve_score, with_differences
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.vectors import RowVectors
 
@@ -62,27 +61,26 @@ def solve_gaussian_conditional(problem: Problem) -> Solution:
     The two agree unless ``b'Db`` varies by row; this one then gives precise rows more weight.
     The last parameter is the log of the equation's variance.
     """
-    loadings, weights, exog = problem.loadings, problem.weights, problem.exog
+    loadings, exog = problem.loadings, problem.exog
     naive, start, scatter = problem.naive, problem.calibrated, problem.mean_square(problem.naive)
     dispersion = scatter - (start - naive) @ naive
     if not dispersion > 0:
         raise EstimationError(NO_SCATTER + " Check its size, or leave out method=.")
     unit = np.sqrt(dispersion)
 
-    def rows(size: ErrorSize, params: Floats) -> RowVectors:
+    def rows(size: ErrorSize, eta: Floats, params: Floats) -> RowVectors:
         coef, dispersion = params[:-1], np.exp(params[-1])
         slopes = loadings.slopes(coef)
         shift = size.times(slopes) / dispersion
         inflation = 1 + (shift * slopes).sum(axis=1)
-        residual = (problem.endog / unit - exog @ coef) / inflation
+        residual = (problem.endog / unit - eta) / inflation
         # T = x* + y shift, less a multiple of shift that is a function of T: the best predictor
         # of x, which leaves the equations free of the origin of y.
         given = loadings.back(exog, residual, (residual**2 * shift.T).T)
         return given.beside((residual**2 / dispersion - 1 / inflation)[None])
 
     def score(size: ErrorSize, params: Floats) -> Scores:
-        jacobian = partial(differences, lambda at: -rows(size, at).total(weights), params)
-        return Scores(rows(size, params), jacobian)
+        return with_differences(problem, partial(rows, size), params)
 
     naive, start = np.append(naive / unit, np.log(scatter / dispersion)), np.append(start / unit, 0)
     attenuation = np.pad(problem.attenuation, (0, 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mepenal.core.compiled import compiled
 from mepenal.core.crossvalidation import folds_of
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.readings import Readings
-from mepenal.models.known.roots import Scores, solve_score
+from mepenal.models.known.roots import Scores, solve_score, with_differences
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.stacks import factorize, solve
 from mepenal.models.known.vectors import RowVectors
@@ -28,7 +29,6 @@ _FEWEST_POINTS, _MOST_POINTS = 12, 40
 _REACH = 3.5
 # A ridge on eigenvalues that lie in [0, 1]. Unlike a truncated SVD, it keeps the score smooth.
 _RIDGE = 1e-6
-_STEP = 1e-6
 _TILE_ROWS = 264
 # Beyond so many different variances, they are rounded to steps of this share.
 _MOST_EXACT_VARIANCES, _VARIANCE_STEP = 50, 0.03
@@ -77,25 +77,13 @@ def solve_semiparametric(problem: Problem) -> Solution:
     size, weights, mixing = problem.size, problem.weights, problem.mixing
     if not (len(mixing) and size.params[0]):
         return Solution(problem.naive, problem.naive_cov)
-    grid, exog = Grid(problem, problem.options.settings["posited"]), RowVectors.of(problem.exog)
+    grid = Grid(problem, problem.options.settings["posited"])
+
+    def rows(variance: float, eta: Floats, coef: Floats) -> RowVectors:
+        return _scores(problem, grid, variance, eta + problem.offset, mixing @ coef)
 
     def score(size: ErrorSize, coef: Floats) -> Scores:
-        eta, slopes = problem.exog @ coef + problem.offset, mixing @ coef
-        base = _scores(problem, grid, size.params[0], eta, slopes)
-
-        def fall(eta: Floats, slopes: Floats) -> RowVectors:
-            change = (base - _scores(problem, grid, size.params[0], eta, slopes)) / _STEP
-            return problem.vectors(change[0], change[1:])
-
-        def jacobian() -> Floats:
-            # The exact columns all move a row's predictors alike, so one difference serves them.
-            total = fall(eta + _STEP, slopes).products(weights, exog)
-            for direction in problem.span[1]:
-                moved = fall(eta, slopes + _STEP * mixing @ direction)
-                total += np.outer(moved.total(weights), direction)
-            return total
-
-        return Scores(problem.vectors(base[0], base[1:]), jacobian)
+        return with_differences(problem, partial(rows, size.params[0]), coef)
 
     # Linear calibration, with the derivative of the columns taken across the middle of the grid.
     middle = len(grid.points) // 2
@@ -118,8 +106,10 @@ def _alike_rows(size: ErrorSize, nobs: int) -> list[tuple[float, int, Ints]]:
     return [(multiples[rows[0]], int(counts[rows[0]]), rows) for rows in folds_of(labels)]
 
 
-def _scores(problem: Problem, grid: Grid, variance: float, eta: Floats, slopes: Floats) -> Floats:
-    """Return each row's score as a level and changes, which `Problem.vectors` puts together."""
+def _scores(
+    problem: Problem, grid: Grid, variance: float, eta: Floats, slopes: Floats
+) -> RowVectors:
+    """Return each row's score, given its predictor and the mismeasured columns' slopes."""
     result, family, points = np.empty((1 + len(slopes), len(eta))), problem.family, grid.points
     least, lower = ((points[1] - points[0]) / 20) ** 2, np.tril_indices(len(points))
     for multiple, count, rows in grid.alike:
@@ -137,7 +127,7 @@ def _scores(problem: Problem, grid: Grid, variance: float, eta: Floats, slopes: 
             multiples *= family.slope(predictors)
             result[0, tile] = multiples.sum(axis=0)
             result[1:, tile] = np.einsum("li,lci->ci", multiples, change)
-    return result
+    return problem.vectors(result[0], result[1:])
 
 
 def _project(kernel: Floats, pairs: Floats, seen: Floats, chance: Floats, y: Floats) -> Floats:

@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
+import statsmodels.api as sm
 from known_error import PROBIT, design, estimator, least_ms, remeasured, wanted
 from scipy import stats
 
@@ -201,6 +202,16 @@ def curves(replications):
     )
 
 
+def robust_ols(y, exog):
+    return sm.OLS(y, sm.add_constant(exog)).fit(cov_type="HC0").bse
+
+
+def local_fits(y, x):
+    """Uncorrected local quadratics at 25 points, with a given bandwidth and no standard errors."""
+    gaps = (x - knot for knot in np.linspace(-2, 2, 25))
+    return [np.polyfit(gap, y, 2, w=np.exp(-(gap**2)))[-1] for gap in gaps]
+
+
 def speed(_):
     """CPU milliseconds of the default fit at 100,000 x 20, beside the naive penalised fit."""
 
@@ -234,6 +245,9 @@ def speed(_):
             row[model.__name__] = timed(model, y, exog, errors, family=family)
         if (family, dist) == ("gaussian", "laplace"):
             row["LocalPolynomial"] = timed(LocalPolynomial, y, exog[:, 0], errors)
+            row["local fits"] = least_ms(partial(local_fits, y, exog[:, 0]))
+        if family == "gaussian":
+            row["OLS"] = least_ms(partial(robust_ols, y, exog))
     return pd.DataFrame(rows).T.round()
 
 

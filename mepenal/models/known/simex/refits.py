@@ -17,7 +17,8 @@ _TOLERANCE, _ROUNDING = 5e-3, 1e-24
 # A step is taken to leave at least this share of its length.
 _LEAST_RATE = 0.02
 _SHARED_STEPS = 10
-_ROWS_FOR_CURVATURE = 2**16
+# The curvature is averaged over draws with about this many rows in all.
+_ROWS_FOR_STEPS, _ROWS_FOR_COVARIANCE = 2**12, 2**16
 _ALL = slice(None)
 
 
@@ -107,7 +108,7 @@ class Refits:
                 coefs[place] = self._fit_one(draws.copy(*place), below[place] + self._drift)
             scores = draws.sums(coefs, self.score)[1]
         if not self.fits:
-            self._take_curvature(draws, coefs)
+            self._take_curvature(draws, coefs, _ROWS_FOR_COVARIANCE)
         self._drift = (coefs - below).mean(axis=(0, 1))
         self.scores += scores
         return coefs
@@ -117,13 +118,13 @@ class Refits:
         columns, weights = draws.copy(0, 0), self.problem.weights
         coef = self._fit_one(columns, start)
         self._drift, self._rate = coef - start, 0.0
-        self._take_curvature(draws, coef[None])
+        self._take_curvature(draws, coef[None], _ROWS_FOR_STEPS)
         eta = (columns @ coef[:, None]).take()[:, 0]
         squares, bend = weights @ self.score(_ALL, eta) ** 2, weights @ self._bend(_ALL, eta)
         self._enough = np.sqrt(_TOLERANCE**2 * squares / bend + _ROUNDING * bend)
 
-    def _take_curvature(self, draws: Draws, coefs: Floats) -> None:
-        count = max(_ROWS_FOR_CURVATURE // self.problem.design.nobs, 1)
+    def _take_curvature(self, draws: Draws, coefs: Floats, rows: int) -> None:
+        count = max(rows // self.problem.design.nobs, 1)
         self.curvature = draws.first(count).products(coefs[:count], self._bend)
         self._inverse = np.linalg.inv(self.curvature)
 

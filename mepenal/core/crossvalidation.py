@@ -74,9 +74,10 @@ def levels_to_validate(candidates: Candidates, shortcut: bool) -> Iterator[float
     walk, loss = candidates.walk, candidates.walk.loss
     width, selects = loss.basis.width, walk.shrinkage.shape > 0
     roomy = width > 1.5 * _FIRST_STRETCH and candidates.most_columns == width
-    if shortcut and selects and roomy and (effect := loss.design_effect) is not None:
+    if shortcut and selects and roomy and loss.full_fit.converged[0]:
+        # A rough size will do: a small one stops later, and a large one demands more of a rise.
         least = loss.full_fit.deviances[0]
-        noise = effect * (least / loss.nobs if loss.profiled else 1.0)
+        noise = least / loss.nobs
         while not walk.finished:
             candidates.advance(walk.sizes[-1] * 5 // 4 if len(walk) else _FIRST_STRETCH)
             left = width - walk.sizes[-1]

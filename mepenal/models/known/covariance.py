@@ -40,15 +40,15 @@ def meat_of(design: Design, cov_type: str, scores: Sequence[RowVectors]) -> Meat
     """Square the sum of some unweighted row scores, with the design's weights and clusters."""
     weights, groups = design.weights, design.groups if cov_type == "cluster" else None
 
-    def tile_meat(rows: slice) -> Meat:
+    def tile_meat(start: int) -> Meat:
+        rows = slice(start, start + _TILE_ROWS)
         return Meat(
-            reduce(add, (part.take(rows) for part in scores)),
+            RowVectors.add_up(scores, rows),
             None if weights is None else weights[rows],
             None if groups is None else groups[rows],
         )
 
-    starts = range(0, design.nobs, _TILE_ROWS)
-    return reduce(add, (tile_meat(slice(start, start + _TILE_ROWS)) for start in starts))
+    return reduce(add, map(tile_meat, range(0, design.nobs, _TILE_ROWS)))
 
 
 def robust_covariance(

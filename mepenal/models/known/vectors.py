@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
-from mepenal.core.products import weighted_products
+from mepenal.core.products import thin_product, weighted_products
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,24 @@ class RowVectors:
 
     def take(self, rows: Ints | slice = slice(None)) -> Floats:
         """Lay out the vectors of some rows, one a row."""
-        values = self.exog[rows].T
-        values = (values if self.frame is None else self.frame.T @ values) * self.level[rows]
-        if len(self.amounts):
-            values += np.dot(self.directions.T, self.amounts[:, rows])
+        return self.add_up([self], rows)
+
+    @staticmethod
+    def add_up(parts: Sequence[RowVectors], rows: Ints | slice) -> Floats:
+        """Lay out the sum of several parts in some rows."""
+        directions = np.concatenate([part.directions for part in parts])
+        values = np.dot(directions.T, np.concatenate([part.amounts[:, rows] for part in parts]))
+        for part in parts:
+            own = part.exog[rows].T
+            values += (own if part.frame is None else part.frame.T @ own) * part.level[rows]
         return values.T
 
     def total(self, weights: Floats) -> Floats:
         """Return the weighted sum over the rows; for several rows of weights, one for each."""
-        own = self._framed((weights * self.level) @ self.exog)
-        return own + (weights @ self.amounts.T) @ self.directions
+        return (
+            self._framed(self._summed(weights * self.level))
+            + (weights @ self.amounts.T) @ self.directions
+        )
 
     def products(self, weights: Floats, other: RowVectors | None = None) -> Floats:
         """Return the weighted sum of each row's vector times its own, or `other`'s, transposed."""
@@ -76,8 +85,11 @@ class RowVectors:
             if (part := np.maximum(sign * both, 0)).any():
                 plain += sign * weighted_products(self.exog, part)
         plain = other._framed(plain)
-        plain += ((level * other.amounts) @ self.exog).T @ other.directions
+        plain += self._summed(level * other.amounts).T @ other.directions
         return self._framed(plain.T).T + self.directions.T @ other.total(weights * self.amounts)
+
+    def _summed(self, weights: Floats) -> Floats:
+        return thin_product(weights, self.exog) if weights.ndim > 1 else weights @ self.exog
 
     def _framed(self, values: Floats) -> Floats:
         return values if self.frame is None else values @ self.frame

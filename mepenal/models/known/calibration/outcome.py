@@ -156,7 +156,7 @@ class Outcome:
     def _covariance(self, point: Point) -> Floats | None:
         """Return the stacked sandwich, with the first stage's equations folded into each row's."""
         stage, size, still = self.stage, self.stage.readings.size, self.no_nudge
-        gradient, weights = point.gradient, self.weights * point.gain
+        gradient, weights, nobs = point.gradient, self.weights * point.gain, len(self.y)
 
         def fall(params: Floats, size: ErrorSize, nudge: Floats) -> Floats:
             """Return the change in each row's weighted residual under another first stage."""
@@ -165,12 +165,12 @@ class Outcome:
 
         scores = gradient.times(point.gain * (self.y - point.fitted.mean))
         steps = _STEP * np.eye(len(stage.params))
-        effects = [gradient.total(fall(stage.params + step, size, still)) for step in steps]
-        scores = scores.plus(stage.influence, np.reshape(effects, (-1, gradient.width)) / _STEP)
+        falls = np.reshape([fall(stage.params + step, size, still) for step in steps], (-1, nobs))
+        scores = scores.plus(stage.influence, gradient.total(falls) / _STEP)
         scores = with_error(scores, size, lambda at: gradient.total(fall(stage.params, at, still)))
         parts = [scores]
         if stage.basis.width:
             for nudge, residual in zip(_STEP * np.eye(len(still)), stage.residual, strict=True):
                 effect = stage.basis.products(fall(stage.params, size, nudge) / _STEP, gradient)
-                parts.append(stage.basis.times(residual / len(residual)) @ effect)
+                parts.append(stage.basis.times(residual / nobs) @ effect)
         return self.problem.sandwich(parts, point.information)

@@ -42,10 +42,9 @@ class RowVectors:
 
     def plus(self, amounts: Floats, directions: Floats) -> RowVectors:
         """Add multiples, of shape (m, 1 or n), of further directions."""
-        amounts = np.vstack(
-            [self.amounts, np.broadcast_to(amounts, (len(amounts), len(self.exog)))]
-        )
-        return replace(self, amounts=amounts, directions=np.vstack([self.directions, directions]))
+        amounts = np.broadcast_to(amounts, (len(amounts), len(self.exog)))
+        directions = np.concatenate([self.directions, directions])
+        return replace(self, amounts=np.concatenate([self.amounts, amounts]), directions=directions)
 
     def beside(self, values: Floats) -> RowVectors:
         """Lengthen the vectors by some values, of shape (m, 1 or n)."""
@@ -72,10 +71,8 @@ class RowVectors:
 
     def total(self, weights: Floats) -> Floats:
         """Return the weighted sum over the rows; for several rows of weights, one for each."""
-        return (
-            self._framed(self._summed(weights * self.level))
-            + (weights @ self.amounts.T) @ self.directions
-        )
+        own = self._framed(self._summed(weights * self.level))
+        return own + (weights @ self.amounts.T) @ self.directions
 
     def products(self, weights: Floats, other: RowVectors | None = None) -> Floats:
         """Return the weighted sum of each row's vector times its own, or `other`'s, transposed."""

@@ -31,3 +31,24 @@ def noisy():
         )
 
     return draw
+
+
+@pytest.fixture(scope="session")
+def unbalanced():
+    """Draw ``eta = 0.3 + 0.7 a - 0.5 b + 0.5 z + product a b``, and each variable's readings.
+
+    There are one to three of each, and the errors on one occasion are correlated.
+    """
+
+    def draw(n, product=0, seed=0):
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=n)
+        a, b = true = 0.4 * z + rng.normal(size=(2, n))
+        eta = 0.3 + 0.7 * a - 0.5 * b + 0.5 * z + product * a * b
+        data = {"y": eta + rng.normal(size=n), "event": rng.logistic(size=n) < eta, "z": z}
+        for k in range(3):
+            values = true + 0.6 * rng.normal(size=(2, n)) + 0.4 * rng.normal(size=n)
+            data[f"a{k}"], data[f"b{k}"] = np.where(rng.random((2, n)) < 0.3 * k, np.nan, values)
+        return pd.DataFrame(data), {name: [f"{name}{k}" for k in range(3)] for name in "ab"}
+
+    return draw

@@ -218,3 +218,14 @@ def test_a_cell_of_each_published_table():
         assert mse == pytest.approx(published[name][0], rel=0.3)
     default = np.mean([(song.default(draw).params.iloc[0] - 1) ** 2 for draw in draws[:60]])
     assert default < published[0.8][0] / 2
+
+
+@pytest.mark.parametrize(("outcome", "family"), [("y", "gaussian"), ("event", "binomial")])
+@pytest.mark.parametrize("product", [0, 0.4])
+def test_two_variables_with_unbalanced_readings(outcome, family, product, unbalanced):
+    data, readings = unbalanced(10_000, product)
+    formula = f"{outcome} ~ a + b + z" + " + a:b" * bool(product)
+    ours = Calibration.from_formula(formula, data, Replicates(readings), family=family).fit(None)
+    truth = [0.3, 0.7, -0.5, 0.5, product][: len(ours.params)]
+    assert (abs(ours.params - truth) < 3.5 * ours.bse).all()
+    assert abs(ours.naive().params["a"] - 0.7) > 4 * ours.bse["a"]

@@ -49,6 +49,16 @@ def test_correlated_errors_are_drawn_with_their_covariance(correlation, noisy):
     ).all()
 
 
+@pytest.mark.parametrize("dist", ["normal", "laplace"])
+def test_unbalanced_readings_of_two_variables_give_corrected_least_squares(dist, unbalanced):
+    data, readings = unbalanced(4000)
+    errors = Replicates(readings, dist)
+    exact = CorrectedGLM.from_formula("y ~ a + b + z", data, errors).fit(penalty=None)
+    ours = fit("y ~ a + b + z", data, errors, draws=200)
+    assert (abs(ours.params - exact.params) < 0.2 * exact.bse).all()
+    assert_allclose(ours.bse, exact.bse, rtol=0.03)
+
+
 @pytest.mark.parametrize("laplace", [False, True])
 def test_a_square_is_evaluated_again_at_each_draw(laplace, noisy):
     data = noisy(n=20_000, square=0.5, var=0.3, laplace=laplace)

@@ -90,10 +90,9 @@ class Simulation:
             scores = self.levels[position].scores / self._counts[position]
             if problem.outcome is None:
                 terms += [(scores, by_scores), (fitted[position], by_products / nobs)]
-            else:  # The products are then those with the outcome, and the fit drops out of them.
-                terms.append(
-                    (scores if by_products.any() else scores - fitted[position], by_scores)
-                )
+            else:  # The products are those with the outcome, so only coefficients need the fit.
+                scores -= 0 if by_products.any() else fitted[position]
+                terms.append((scores, by_scores))
         parts = [problem.vectors(rows[0], rows[1:]) @ by for rows, by in terms if by.any()]
         centre = sum(part.total(problem.weights) for part in parts) / nobs
         return [parts[0].plus(-np.ones((1, 1)), np.atleast_2d(centre)), *parts[1:]]
@@ -123,8 +122,7 @@ class Simulation:
         for position, draws in remeasure(problem, size, curve.levels, pairs):
             (by_scores, by_products), coef = maps[position], curve.coefs[position]
             scores, gram = draws.sums(coef, self.levels[position].score)[0], draws.gram()
-            total += (
-                scores.sum(axis=(0, 1)) @ by_scores + (coef - curve.origin) @ gram @ by_products
-            )
+            total += scores.sum(axis=(0, 1)) @ by_scores
+            total += (coef - curve.origin) @ gram @ by_products
             total -= fit.weights[position] * (fit.coef - curve.origin) @ gram @ fit.inverse
         return total / (2 * pairs)

@@ -8,3 +8,5 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[Any]
 Flags: TypeAlias = NDArray[Any]
+#: A ``scipy.sparse.csr_array``.
+Sparse: TypeAlias = Any

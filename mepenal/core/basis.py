@@ -12,8 +12,8 @@ from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.blocks import Blocks
 from mepenal.core.first_stage import FirstStage
 from mepenal.core.linalg import occupied, orthonormalize
+from mepenal.core.matrices import Matrix
 from mepenal.core.sample import Sample
-from mepenal.core.table import Table
 
 _TILE_ROWS = 1024
 _MANY_PATCHES = 8
@@ -174,22 +174,15 @@ class Basis:
             return values.T @ values
         return np.ascontiguousarray(self.standardize(self.standardize(self.sample.gram.T).T).T)
 
-    def matrix(self, table: Table | None = None) -> Floats:
-        """Return the standardised values of the sample's own rows, or of others like them."""
-        table = self.sample.rows.table if table is None else table
-        matrix, used, convert = np.empty((self.width, table.nobs)).T, None, self.standardize
-        shift = self.sample.shift
-        if 2 * self.width < self.sample.width:
-            combinations = self.combinations(np.eye(self.width))
-            used = occupied(combinations.T)
-            shift, transposed = shift[used], combinations[used].T
-
-            def convert(values: Floats) -> Floats:
-                return (transposed @ values.T).T
-
+    def matrix(self) -> Matrix:
+        """Return the standardised values of the sample's rows."""
+        sample, table = self.sample, self.sample.rows.table
+        if 2 * self.width < sample.width or (table.sparse is not None and self.width < table.nobs):
+            return sample.row_matrix(self.combinations(np.eye(self.width)))
+        matrix = np.empty((self.width, table.nobs)).T
         for start in range(0, table.nobs, _TILE_ROWS):
             rows = slice(start, start + _TILE_ROWS)
-            matrix[rows] = convert(table.take(used, shift, rows))
+            matrix[rows] = self.standardize(table.take(None, sample.shift, rows))
         return matrix
 
     def _patches_in(self, coefs: Floats) -> list[_Patch]:

@@ -137,10 +137,8 @@ class FirstStage:
 
     def fitted_rows(self, position: int) -> Floats:
         """Return one column's fit on each row, in the user's units."""
-        sample, fitted = self.sample, self.fitted[:, position]
-        used = fitted.nonzero()[0]
-        shifted = sample.rows.table.take(used, sample.shift[used]) @ fitted[used]
-        return shifted + sample.shift[self.columns[position]]
+        shifted = self.sample.row_values(self.fitted[:, [position]])[:, 0]
+        return shifted + self.sample.shift[self.columns[position]]
 
     def spans(self, columns: Ints) -> bool:
         """Whether some regressors, once fitted, are combinations of one set of predictors."""

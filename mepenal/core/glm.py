@@ -11,10 +11,11 @@ from mepenal.core.basis import Basis
 from mepenal.core.families import Family, RowLoss
 from mepenal.core.linalg import occupied
 from mepenal.core.loss import VarianceRatios
+from mepenal.core.matrices import Matrix, combined, cross_products
 from mepenal.core.newton import Point
-from mepenal.core.products import weighted_products
 from mepenal.core.sandwich import Meat
 from mepenal.core.smooth import SmoothLoss
+from mepenal.core.vectors import FEW_COLUMNS
 
 _ROWS_PER_COLUMN = 5
 
@@ -30,7 +31,7 @@ class GLMLoss(SmoothLoss):
         The outcome's distribution.
     endog, offset : ndarray
         The outcome, and what is added to the linear predictor.
-    matrix : ndarray, optional
+    matrix : ndarray or RowVectors, optional
         The standardised rows, if not ``basis.matrix()``.
     """
 
@@ -40,7 +41,7 @@ class GLMLoss(SmoothLoss):
         family: Family,
         endog: Floats,
         offset: Floats | None = None,
-        matrix: Floats | None = None,
+        matrix: Matrix | None = None,
     ) -> None:
         self.basis, self.family, self.endog, self.offset = basis, family, endog, offset
         self.matrix = basis.matrix() if matrix is None else matrix
@@ -48,7 +49,7 @@ class GLMLoss(SmoothLoss):
         self.weights, self.groups, self.n_groups = rows.weights, rows.groups, rows.n_groups
         self.least_effect = 1.0 if family.name == "binomial" else 0.0
         self.least_loss = self.mean(family.least_loss(endog))
-        self._gathered = (b"", self.matrix[:, :0])
+        self._gathered = (b"", np.empty((len(endog), 0)))
 
     def mean(self, values: Floats) -> Floats:
         """Average over the rows, with their weights."""
@@ -58,12 +59,12 @@ class GLMLoss(SmoothLoss):
         """Multiply each row's value by its weight."""
         return values if self.weights is None else self.weights * values
 
-    def values(self, coordinates: Ints) -> Floats:
+    def values(self, coordinates: Ints) -> Matrix:
         """Return the rows of some coordinates, given in order."""
         if len(coordinates) == self.basis.width:
             return self.matrix
         if coordinates.tobytes() != self._gathered[0]:
-            self._gathered = (coordinates.tobytes(), self.matrix.T[coordinates].T)
+            self._gathered = (coordinates.tobytes(), self.matrix[:, coordinates])
         return self._gathered[1]
 
     def predictor(self, coef: Floats) -> Floats:
@@ -138,7 +139,7 @@ class GLMLoss(SmoothLoss):
     def _full_rows(self) -> RowLoss:
         return self.family.loss(self.endog, self.predictor(self.full_fit.coefs[0]))
 
-    def first_stage_share(self, values: Floats, rows: RowLoss, coef: Floats) -> Floats | None:
+    def first_stage_share(self, values: Matrix, rows: RowLoss, coef: Floats) -> Matrix | None:
         """Return what a first stage adds to the rows' scores along some directions, if any.
 
         `values` holds the rows of those directions, and `rows` is the loss at `coef`.
@@ -149,7 +150,7 @@ class GLMLoss(SmoothLoss):
         rows = self.family.loss(self.endog, self.predictor(coef))
         share = self.first_stage_share(self.matrix, rows, coef)
         if share is None:
-            return weighted_products(self.matrix, self.weigh(rows.score) ** 2) / self.nobs
+            return cross_products(self.matrix, self.weigh(rows.score) ** 2) / self.nobs
         share += self.matrix * rows.score[:, None]
         return Meat(share, self.weights).total() / self.nobs
 
@@ -158,7 +159,8 @@ class GLMLoss(SmoothLoss):
         starts = np.append(0, occupied(np.diff(coefs.T)) + 1)
         for start, part in zip(starts, np.split(directions, starts[1:]), strict=True):
             coef[used] = coefs[start]
-            rows, values = self.at(used, coefs[start]).rows, (part @ matrix.T).T
+            rows, few = self.at(used, coefs[start]).rows, len(part) <= FEW_COLUMNS
+            values = combined(matrix, part.T) if few else matrix @ part.T
             scores = values * rows.score[:, None]
             share = self.first_stage_share(values, rows, coef)
             own = Meat(scores, self.weights, None, diagonal=True).total()
@@ -167,7 +169,7 @@ class GLMLoss(SmoothLoss):
             curvature = self.weigh(rows.curvature)
             average = (self.weigh(rows.score) ** 2).sum() / curvature.sum()
             average = max(average, self._least_dispersion(rows))
-            curvatures = curvature @ values**2 + 1e-300
+            curvatures = Meat(values, np.sqrt(curvature), None, diagonal=True).total() + 1e-300
             ratios.append([np.full(len(part), average), own / curvatures, total / curvatures])
         return VarianceRatios(*np.concatenate(ratios, axis=1))
 
@@ -177,14 +179,14 @@ class GLMLoss(SmoothLoss):
         if self.basis.sample.intercept:
             level = self.family.predictor(np.maximum(self.mean(self.endog), 1e-10) * (1 - 1e-10))
             level -= 0.0 if self.offset is None else self.mean(self.offset)
-            origin[0] = level / self.matrix[0, 0]
+            origin[0] = level / self.matrix[:1, :1].item()
         return origin
 
 
 class GLMPoint(Point):
     """The loss at one linear predictor, with its rows."""
 
-    def __init__(self, loss: GLMLoss, values: Floats, coef: Floats) -> None:
+    def __init__(self, loss: GLMLoss, values: Matrix, coef: Floats) -> None:
         self.loss, self.values, self.coef = loss, values, coef
         self.eta = values @ coef
         if loss.offset is not None:
@@ -196,7 +198,7 @@ class GLMPoint(Point):
         self.score = self._weighted_score @ values / loss.nobs
 
     def curvature(self) -> Floats:
-        return weighted_products(self.values, self.loss.weigh(self.rows.curvature)) / self.loss.nobs
+        return cross_products(self.values, self.loss.weigh(self.rows.curvature)) / self.loss.nobs
 
     def full_score(self) -> Floats:
         return self._weighted_score @ self.loss.matrix / self.loss.nobs

@@ -8,14 +8,10 @@ from mepenal.core.arrays import Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.gram import Gram
 from mepenal.core.linalg import squared_norms
-from mepenal.core.linear_scores import (
-    linear_equations,
-    linear_meat,
-    residual_combinations,
-    sum_of_products,
-)
+from mepenal.core.linear_scores import linear_equations, linear_meat, residual_combinations
 from mepenal.core.loss import VarianceRatios
 from mepenal.core.quadratic import Quadratic
+from mepenal.core.sample import sum_of_products
 
 # Cross-products resolve a residual sum of squares only to this share of the total.
 _PERFECT_FIT = 1e-13
@@ -62,18 +58,16 @@ class LeastSquares(Quadratic):
         equations = linear_equations(basis, outcome, directions, params)
         direction, residual = equations[0], residual_combinations(basis, outcome, params)
 
-        def scores(residuals: Floats, *values: Floats) -> Floats:
-            own = [residuals, values[0] * residuals]
-            return np.concatenate([*own, sum_of_products(*values)], axis=1)
-
-        if sample.rows.clustered:
-            meat = sample.meat(equations, sum_of_products, diagonal=True)
-        else:
-            meat = sample.meat([residual, *equations], scores, diagonal=True)
-        variances = meat.total() / self.nobs
         curvatures = squared_norms(sample.values(direction))
         if sample.rows.clustered:
-            average = squared_norms(sample.values(residual))
-            return VarianceRatios(average, variances / curvatures, variances / curvatures)
+            average = np.broadcast_to(squared_norms(sample.values(residual)), len(directions))
+            total = sample.meat(equations, diagonal=True).total() / self.nobs / curvatures
+            return VarianceRatios(average, total, total)
+
+        def scores(residuals: Floats, *values: Floats) -> Floats:
+            own = [np.broadcast_to(residuals, values[0].shape), values[0] * residuals]
+            return np.concatenate([*own, sum_of_products(*values)], axis=1)
+
+        variances = sample.meat([residual, *equations], scores, diagonal=True).total() / self.nobs
         average, own, total = variances.reshape(3, -1)
         return VarianceRatios(average, own / curvatures, total / curvatures)

@@ -8,6 +8,8 @@ from scipy.linalg import lapack
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.exceptions import EstimationError
 
+_SMALL = 100
+
 
 def cholesky(matrix: Floats) -> Floats | None:
     """Return the upper Cholesky factor, or None unless the matrix is positive definite."""
@@ -41,6 +43,16 @@ def trace_of_ratio(matrix: Floats, factor: Floats) -> float:
     return 2 * np.vdot(upper, matrix) - upper.diagonal() @ matrix.diagonal()
 
 
+def largest_eigenvalue(matrix: Floats) -> float:
+    """Return that of a positive matrix; for a large one, a power iteration's generous estimate."""
+    if len(matrix) <= _SMALL:
+        return np.linalg.eigvalsh(matrix)[-1]
+    vector = matrix[matrix.diagonal().argmax()] + matrix.mean(axis=0)
+    for _ in range(12):
+        vector = matrix @ (vector / (np.linalg.norm(vector) or 1.0))
+    return 1.1 * float(np.linalg.norm(vector))
+
+
 def orthonormalize(matrix: Floats) -> tuple[Floats, Floats]:
     """Return Q and the upper triangular U for which ``matrix @ U = Q`` has orthonormal columns."""
     width = matrix.shape[1]
@@ -57,9 +69,13 @@ def orthonormalize(matrix: Floats) -> tuple[Floats, Floats]:
 def independent(matrix: Floats, floors: Floats) -> Flags:
     """Mark the columns that lie further than their floor from the span of the earlier ones."""
     kept = np.zeros(matrix.shape[1], dtype=bool)
-    basis = np.empty((min(matrix.shape), len(matrix)))
-    rank = 0
-    for j, column in enumerate(matrix.T):
+    first = 0
+    if _SMALL < len(kept) <= len(matrix):  # LAPACK settles those before the first that fails.
+        matrix = np.triu(lapack.dgeqrf(matrix, lwork=32 * len(kept))[0][: len(kept)])
+        first = int(np.append(np.abs(matrix.diagonal()) > floors, False).argmin())
+        kept[:first], matrix = True, matrix[first:, first:]
+    basis, rank = np.empty((min(matrix.shape), len(matrix))), 0
+    for j, column in enumerate(matrix.T, first):
         for _ in range(2):  # The second pass removes the rounding error of the first.
             column = column - (basis[:rank] @ column) @ basis[:rank]
         distance = np.sqrt(column @ column)

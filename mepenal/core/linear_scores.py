@@ -39,14 +39,6 @@ def linear_equations(
     return equations
 
 
-def sum_of_products(*values: Floats) -> Floats:
-    """Multiply the first array by the second, the third by the fourth and so on, and add."""
-    total = values[0] * values[1]
-    for multiplier, residual in zip(values[2::2], values[3::2], strict=True):
-        total += multiplier * residual
-    return total
-
-
 def linear_meat(
     basis: Basis, outcome: int, params: Floats, cov_type: str, dtype: Any = np.float64
 ) -> Meat:
@@ -56,11 +48,12 @@ def linear_meat(
     """
     sample, params, clustered = basis.sample, params[:, None], cov_type == "cluster"
     large = sample.nobs * sample.width**2 > _LITTLE_WORK and 2 * basis.width > sample.width
-    if large and sample.well_conditioned and not clustered and cov_type != "nonrobust":
+    plain = sample.well_conditioned and not sample.rows.is_sparse
+    if large and plain and not clustered and cov_type != "nonrobust":
         return Meat.expected(_squares_by_column(basis, outcome, params, dtype), sample.nobs)
     equations = linear_equations(basis, outcome, np.eye(basis.width), params)
     if cov_type != "nonrobust":
-        return sample.meat(equations, sum_of_products, clustered=clustered)
+        return sample.meat(equations, clustered=clustered)
     values = [sample.values(part) for part in equations]
     pairs = list(zip(values[::2], values[1::2], strict=True))
     squares = np.sum([(a.T @ b) * (e.T @ f) for a, e in pairs for b, f in pairs], axis=0)

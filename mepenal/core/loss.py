@@ -11,7 +11,7 @@ import numpy as np
 from mepenal.core import kernel
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.basis import Basis
-from mepenal.core.linalg import cholesky, trace_of_ratio
+from mepenal.core.linalg import cholesky, largest_eigenvalue, trace_of_ratio
 from mepenal.core.terms import Terms
 
 _TINY = 1e-100
@@ -232,7 +232,7 @@ class Loss:
     ) -> VarianceRatios | None:
         """Compare the score's variance along each row of `directions`, at that row of `coefs`.
 
-        The rows cover only the coordinates `used`.
+        One row of `coefs` can serve them all. The rows cover only the coordinates `used`.
         """
         return None
 
@@ -243,5 +243,5 @@ def block_steepness(curvature: Floats, blocks: Terms) -> Floats:
     if len(blocks) < len(curvature):
         for block in (blocks.sizes > 1).nonzero()[0]:
             run = slice(*blocks.bounds[block : block + 2])
-            steepness[block] = np.linalg.eigvalsh(curvature[run, run])[-1]
+            steepness[block] = largest_eigenvalue(curvature[run, run])
     return steepness

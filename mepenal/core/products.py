@@ -49,7 +49,7 @@ def products(
     size = sum(len(part.columns) for part in parts) or width
     if not table.nobs:
         return np.zeros((size, size))
-    if size > _MOST_COLUMNS or table.nobs * size < _FEW_CELLS:
+    if size > _MOST_COLUMNS or table.nobs * size < _FEW_CELLS or table.sparse is not None:
         return _by_blas(table, shift, factors, parts, dtype)
     if parts:
         sources, scales = (np.concatenate([part[i] for part in parts]) for i in range(2))

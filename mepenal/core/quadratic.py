@@ -18,6 +18,8 @@ from mepenal.core.sweep import sweep_fits
 _DISTINCT = 1e-5
 # Among many columns, the path runs on three for each that may enter, and looks this far ahead.
 _LOOK_AHEAD = 30
+# Past this many columns, sweeping them in takes as long as this many factorisations.
+_LARGE, _FACTORS_A_SWEEP = 200, 15
 
 
 class Quadratic(Loss):
@@ -107,6 +109,10 @@ class Quadratic(Loss):
         return Fits(coefs, self.deviances(squares), np.isfinite(squares))
 
     def _sweep(self, gram: Floats, linear: Floats, supports: Flags) -> tuple[Floats, Floats]:
+        if len(gram) > _LARGE and (sizes := supports.sum(axis=1)).max(initial=0) > _LARGE:
+            few = ((sizes / sizes.max()) ** 3).sum() < _FACTORS_A_SWEEP
+            if few and (coefs := _by_factors(gram, linear, supports)) is not None:
+                return coefs, self.total - coefs @ linear
         coefs, residuals = sweep_fits(gram, linear[None], np.array([[self.total]]), supports)
         return coefs[:, 0], residuals[:, 0, 0]
 
@@ -139,3 +145,14 @@ class Quadratic(Loss):
 
     def steepness(self, coef: Floats) -> Floats:
         return self.gram.steepness
+
+
+def _by_factors(gram: Floats, linear: Floats, supports: Flags) -> Floats | None:
+    """Fit each support by itself; None if a column nearly repeats others."""
+    coefs = np.zeros(supports.shape)
+    for coef, support in zip(coefs, supports, strict=True):
+        factor = cholesky(gram[support][:, support])
+        if factor is None or factor.diagonal().min(initial=1.0) < _DISTINCT:
+            return None
+        coef[support] = cholesky_solve(factor, linear[support])
+    return coefs

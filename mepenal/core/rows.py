@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
+from mepenal.core.matrices import Matrix, cross_products, read
 from mepenal.core.products import Scaled, products
 from mepenal.core.table import Table
 
 # A tile of this many numbers stays in the second-level cache.
 _TILE_SIZE = 2**16
 _FEWEST_ROWS = 512
+# A tile of a sparse table takes longer to set up.
+_SPARSE_ROWS = 2**14
 
 
 class Tile(NamedTuple):
     """Some consecutive rows. `values` is a copy that the reader may overwrite."""
 
-    values: Floats
+    values: Matrix
     weights: Floats | None
     groups: Ints | None
 
@@ -57,19 +60,35 @@ class Rows:
         """Whether the rows have clusters."""
         return self.groups is not None
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether some columns are."""
+        return self.table.sparse is not None
+
     def head(self, count: int) -> Floats:
         """Copy the first rows."""
         return self.table.take(rows=slice(count))
 
-    def reduce(self, function: Callable[[Tile], Any], columns: Ints | None, shift: Floats) -> Any:
-        """Add up a function of each tile of some columns (None for all), less their `shift`."""
+    def reduce(
+        self,
+        function: Callable[[Tile], Any],
+        columns: Ints | None,
+        shift: Floats,
+        whole: bool = False,
+    ) -> Any:
+        """Add up a function of each tile of some columns (None for all), less their `shift`.
+
+        With `whole`, a table with sparse columns is one tile.
+        """
         height = max(_TILE_SIZE // max(len(shift), 1), _FEWEST_ROWS, len(shift))
+        if self.table.sparse is not None:
+            height = self.nobs if whole else _SPARSE_ROWS
         total = None
         for start in range(0, self.nobs, height):
             rows = slice(start, start + height)
             weights = None if self.weights is None else self.weights[rows]
             groups = None if self.groups is None else self.groups[rows]
-            part = function(Tile(self.table.take(columns, shift, rows), weights, groups))
+            part = function(Tile(read(self.table, columns, shift, rows), weights, groups))
             total = part if total is None else total + part
         return total
 
@@ -80,6 +99,9 @@ class Rows:
 
         With `parts`, return the products of those scores, in which weights enter squared.
         """
+        if self.table.sparse is not None and not parts:
+            weights = np.ones(self.nobs) if self.weights is None else self.weights
+            return cross_products(read(self.table, None, shift), weights)
         factors = self.weights if parts or self.weights is None else np.sqrt(self.weights)
         return products(self.table, shift, factors, parts, dtype)
 

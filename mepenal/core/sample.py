@@ -10,18 +10,22 @@ import numpy as np
 from scipy.linalg import blas
 
 from mepenal.core.arrays import Flags, Floats, Ints
-from mepenal.core.linalg import cholesky, independent, occupied, squared_norms
+from mepenal.core.factoring import GRAM_SHARE, factor_from_rows, trusted_factor
+from mepenal.core.linalg import independent, occupied, squared_norms
+from mepenal.core.matrices import Matrix, combined, read
 from mepenal.core.rows import Rows, Tile
 from mepenal.core.sandwich import Meat
 from mepenal.core.table import Table
+from mepenal.core.vectors import FEW_COLUMNS, RowVectors
 from mepenal.exceptions import DataError
 
-# A Gram matrix squares the condition number. It is used only while every column keeps this
-# share of its length outside the span of the earlier ones.
-_GRAM_SHARE = 2e-3
 # A column with less than this share of its spread, or of its size, is taken as collinear.
 _COLLINEAR_SHARE = 1e-7
 _ROUNDING_SHARE = 1e-14
+# Products are taken among the columns, and only then combined, if no combination's terms exceed
+# it by more than this factor. Their rounding error grows with its square.
+_MOST_CANCELLATION = 1e4
+_TILE_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class Sample:
     def well_conditioned(self) -> bool:
         """Whether no column is close to a combination of the others."""
         square = self.width < self.nobs and self.width == len(self.root)
-        floor = _GRAM_SHARE * self.spread + _ROUNDING_SHARE * np.abs(self.shift)
+        floor = GRAM_SHARE * self.spread + _ROUNDING_SHARE * np.abs(self.shift)
         return square and bool((np.abs(self.root.diagonal()) > floor).all())
 
     def unit(self, columns: Ints) -> Floats:
@@ -115,31 +119,64 @@ class Sample:
         )
         return independent(self.root[:, columns] * varies, floors + share * spread)
 
+    def row_values(self, combinations: Floats) -> Floats:
+        """Return some combinations row by row, for rows that are in memory."""
+        table, used = self.rows.table, occupied(combinations.T)
+        shift, combinations = self.shift[used], combinations[used]
+        if table.sparse is not None:
+            return combined(read(table, used, shift), combinations)
+        values = np.empty((combinations.shape[1], table.nobs)).T
+        for start in range(0, table.nobs, _TILE_ROWS):
+            rows = slice(start, start + _TILE_ROWS)
+            values[rows] = combined(table.take(used, shift, rows), combinations)
+        return values
+
+    def row_matrix(self, combinations: Floats) -> Matrix:
+        """Return `row_values`, but leave many combinations of sparse columns in that form."""
+        if self.stays_sparse(combinations):
+            used = occupied(combinations.T)
+            return read(self.rows.table, used, self.shift[used]) @ combinations[used]
+        return self.row_values(combinations)
+
     def meat(
         self,
         combinations: Sequence[Floats],
-        scores: Callable[..., Floats],
+        scores: Callable[..., Floats] | None = None,
         diagonal: bool = False,
         clustered: bool = True,
     ) -> Meat:
         """Sum the squares of scores in one pass, with the rows' weights and clusters.
 
-        `scores` receives the values of each matrix of `combinations` on a tile of rows.
+        `scores` receives the values of each matrix of `combinations` on a tile of rows. The default
+        is `sum_of_products`.
         """
         stacked = np.concatenate(combinations, axis=1)
         used = occupied(stacked.T)
-        transposed = stacked[used].T
-        parts, start = [], 0
+        stacked, parts, start = stacked[used], [], 0
         for part in combinations:
             parts.append(slice(start, start + part.shape[1]))
             start += part.shape[1]
+        whole = scores is None and combinations[-1].shape[1] == 1
+        whole = whole and all(map(self.stays_sparse, combinations[::2]))
 
         def tile_meat(tile: Tile) -> Meat:
-            values = (transposed @ tile.values.T).T
+            if whole and isinstance(tile.values, RowVectors):
+                values = [tile.values @ stacked[:, part] for part in parts]
+                values[1::2] = [residual.take() for residual in values[1::2]]
+            else:
+                together = combined(tile.values, stacked)
+                values = [together[:, part] for part in parts]
             groups = tile.groups if clustered else None
-            return Meat(scores(*[values[:, p] for p in parts]), tile.weights, groups, diagonal)
+            return Meat((scores or sum_of_products)(*values), tile.weights, groups, diagonal)
 
-        return self.rows.reduce(tile_meat, used, self.shift[used])
+        return self.rows.reduce(tile_meat, used, self.shift[used], whole)
+
+    def stays_sparse(self, combinations: Floats) -> bool:
+        """Whether some combinations of sparse columns are best kept as `RowVectors`."""
+        if combinations.shape[1] <= FEW_COLUMNS or not self.rows.is_sparse:
+            return False
+        terms = np.abs(combinations * self.spread[:, None]).max(axis=0)
+        return (terms**2 <= _MOST_CANCELLATION**2 * squared_norms(self.values(combinations))).all()
 
     def unshift(self, params: Floats, outcome: int | None = None) -> Floats:
         """Convert coefficients on the first columns, along the last axis, to the user's origin.
@@ -164,7 +201,7 @@ class Sample:
 
     def narrowed(self, columns: Ints) -> Sample:
         """Copy some columns of rows that are in memory."""
-        rows = replace(self.rows, table=Table(self.rows.nobs, [self.rows.table.take(columns)]))
+        rows = replace(self.rows, table=self.rows.table.columns(columns))
         return Sample(rows, self.nobs, self.intercept, self.shift[columns], self.root[:, columns])
 
     def extended(self, columns: Floats) -> Sample:
@@ -200,22 +237,12 @@ def _rough_centre(rows: Rows, intercept: bool) -> Floats:
     return shift
 
 
-def _weighted(tile: Tile) -> Floats:
-    values = tile.values
-    if tile.weights is not None:
-        values *= np.sqrt(tile.weights)[:, None]
-    return values
-
-
-class _Stack:
-    """Rows that are replaced by their QR factor whenever they outnumber the columns."""
-
-    def __init__(self, values: Floats) -> None:
-        tall = len(values) > values.shape[1]
-        self.values = np.linalg.qr(values, mode="r") if tall else values
-
-    def __add__(self, other: _Stack) -> _Stack:
-        return _Stack(np.concatenate([self.values, other.values]))
+def sum_of_products(*values: Matrix) -> Matrix:
+    """Multiply the first array by the second, the third by the fourth and so on, and add."""
+    total = values[0] * values[1]
+    for multiplier, residual in zip(values[2::2], values[3::2], strict=True):
+        total += multiplier * residual
+    return total
 
 
 def _centred(
@@ -230,20 +257,21 @@ def _centred(
 
     `scale` holds the squares against which its rounding error counts, if not its own.
     """
-    if gram is not None and (root := cholesky(gram)) is not None:
-        scale = gram.diagonal() if scale is None else scale
-        if (root.diagonal() ** 2 > _GRAM_SHARE**2 * scale).all():
+    if gram is not None:
+        # Sparse columns are shifted only after their products are taken.
+        scale = (gram.diagonal() if scale is None else scale) + 1e-4 * shift**2
+        if (root := trusted_factor(gram, scale)) is not None:
             if intercept:  # The factor's first step has centred the rest.
                 means = root[0].copy()
                 means[0] = root[0, 1:] = gram[0, 1:] = gram[1:, 0] = 0.0
                 gram = blas.dger(-1.0, means, means, a=gram.T, overwrite_a=True).T
                 shift = shift + means / root[0, 0]
             return Sample(rows, nobs, intercept, shift, np.asfortranarray(root), gram)
-    root, unit = rows.reduce(lambda tile: _Stack(_weighted(tile)), None, shift).values, nobs**-0.5
+    root = factor_from_rows(rows, shift, nobs, gram, scale)
     if not intercept:
-        return Sample(rows, nobs, intercept, shift, root * unit)
+        return Sample(rows, nobs, intercept, shift, root)
     ones = root[:, :1].copy()
     centre = shift + ones[:, 0] @ root / squared_norms(ones)
     centre[0] = 0.0
-    root = blas.dgemm(-unit, ones, (centre - shift)[None], unit, root, overwrite_c=True)
+    root = blas.dgemm(-1.0, ones, (centre - shift)[None], 1.0, root, overwrite_c=True)
     return Sample(rows, nobs, intercept, centre, root)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.linalg import invert, squared_norms
+from mepenal.core.matrices import Matrix, laid_out
 from mepenal.core.products import thin_product
+from mepenal.core.vectors import FEW_COLUMNS, RowVectors
 
 COV_TYPES = ("HC0", "HC1", "nonrobust", "cluster")
+_TILE_ROWS = 2048
 
 
 class Meat:
@@ -20,7 +26,7 @@ class Meat:
 
     Parameters
     ----------
-    scores : ndarray
+    scores : ndarray or RowVectors
         The unweighted equations, one row an observation.
     weights : ndarray, optional
         Sampling weights.
@@ -32,7 +38,7 @@ class Meat:
 
     def __init__(
         self,
-        scores: Floats,
+        scores: Matrix,
         weights: Floats | None = None,
         groups: Ints | None = None,
         diagonal: bool = False,
@@ -41,12 +47,27 @@ class Meat:
             scores = scores * weights[:, None]
         self.nobs = len(scores)
         self.diagonal = diagonal
-        self.clusters: list[tuple[Ints, Floats]] = []
+        self.clusters: list[tuple[Ints, Matrix]] = []
         self.squares: Any = 0.0
         if groups is None:
             self.squares = self._square(scores)
         else:
             self.clusters.append(cluster_sums(scores, groups))
+
+    @classmethod
+    def of_sum(
+        cls, parts: Sequence[RowVectors], weights: Floats | None, groups: Ints | None
+    ) -> Meat:
+        """Square the sum of several parts of the scores, without laying it out whole."""
+        if parts[0].width > FEW_COLUMNS and any(part.is_sparse for part in parts):
+            return cls(reduce(add, parts), weights, groups)
+
+        def tile(start: int) -> Meat:
+            rows = slice(start, start + _TILE_ROWS)
+            own_weights, own_groups = (v if v is None else v[rows] for v in (weights, groups))
+            return cls(RowVectors.add_up(parts, rows), own_weights, own_groups)
+
+        return reduce(add, map(tile, range(0, len(parts[0]), _TILE_ROWS)))
 
     @classmethod
     def expected(cls, squares: Floats, nobs: int) -> Meat:
@@ -76,23 +97,29 @@ class Meat:
             return n_groups / max(n_groups - 1, 1) * (self.nobs - 1) / spare
         return self.nobs / spare if cov_type == "HC1" else 1.0
 
-    def _merge(self) -> Floats:
+    def _merge(self) -> Matrix:
         if len(self.clusters) > 1:
             codes, sums = zip(*self.clusters, strict=True)
-            self.clusters = [cluster_sums(np.concatenate(sums), np.concatenate(codes))]
+            stacked = np.concatenate([laid_out(part) for part in sums])
+            self.clusters = [cluster_sums(stacked, np.concatenate(codes))]
         return self.clusters[0][1]
 
-    def _square(self, scores: Floats) -> Floats:
+    def _square(self, scores: Matrix) -> Floats:
+        if isinstance(scores, RowVectors):
+            squares = scores.products(np.ones(len(scores)))
+            return squares.diagonal() if self.diagonal else squares
         return squared_norms(scores) if self.diagonal else thin_product(scores.T, scores)
 
 
-def cluster_sums(values: Floats, groups: Ints) -> tuple[Ints, Floats]:
+def cluster_sums(values: Matrix, groups: Ints) -> tuple[Ints, Matrix]:
     """Return the clusters that occur, and the sum of the rows in each."""
-    from scipy.sparse import csr_matrix
+    from scipy.sparse import csr_array
 
     codes, position = np.unique(groups, return_inverse=True)
     count = len(groups)
-    members = csr_matrix((np.ones(count), position, np.arange(count + 1)), (count, len(codes)))
+    members = csr_array((np.ones(count), position, np.arange(count + 1)), (count, len(codes)))
+    if isinstance(values, RowVectors):
+        return codes, values.summed_by(members)
     return codes, members.T @ values
 
 

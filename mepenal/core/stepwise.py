@@ -10,7 +10,8 @@ from scipy.linalg import blas
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.blocks import Blocks
 from mepenal.core.linalg import cholesky, invert_upper
-from mepenal.core.loss import Fits, Loss
+from mepenal.core.loss import Fits, Loss, VarianceRatios
+from mepenal.core.vectors import FEW_COLUMNS
 from mepenal.criteria import InformationCriterion, Setting
 from mepenal.exceptions import EstimationError
 
@@ -68,9 +69,8 @@ def climb(
     # A score test uses the smaller model's residuals. Under clusters it could never exceed
     # their number, so there it is the Wald test, with the larger model's.
     clusters = loss.n_groups
-    at = steps + (clusters is not None)
     directions = directions[np.argsort(leaves, kind="stable")[len(used) - len(steps) :]]
-    ratios = loss.variance_ratios(used, directions, coefs[at]) if len(steps) else None
+    ratios = _ratios(loss, used, directions, steps, coefs[int(clusters is not None) :])
     if ratios is None:
         return Ladder(supports, fits, gains, np.ones(len(gains)))
     sizes = np.bincount(steps)
@@ -85,6 +85,22 @@ def climb(
     # As a likelihood ratio on the clusters, which allows for the tails of Student's t.
     gains = sizes * clusters * np.log1p(wald / (sizes * (clusters - 1)))
     return Ladder(supports, fits, gains, total / variances[1:])
+
+
+def _ratios(
+    loss: Loss, used: Ints, directions: Floats, steps: Ints, coefs: Floats
+) -> Floats | None:
+    """Return the three `VarianceRatios` of each direction, at the coefficients of its step."""
+    ratios, sizes = np.empty((len(VarianceRatios._fields), len(steps))), np.bincount(steps)
+    # The many directions of a large term share their residuals, and so most of the work.
+    batches = [(steps == step, np.array([step])) for step in (sizes > FEW_COLUMNS).nonzero()[0]]
+    if (small := sizes[steps] <= FEW_COLUMNS).any():
+        batches.append((small, steps[small]))
+    for batch, at in batches:
+        if (found := loss.variance_ratios(used, directions[batch], coefs[at])) is None:
+            return None
+        ratios[:, batch] = found
+    return ratios if batches else None
 
 
 def _eliminate(loss: Loss, used: Ints, top: Fits) -> tuple[Ints, Floats, Floats, Floats]:

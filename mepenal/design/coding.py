@@ -10,7 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.core.arrays import Floats, Sparse
+from mepenal.core.table import MOST_BYTES, require_room
 from mepenal.design import limits
 from mepenal.design.factors import Factor, Learnt
 from mepenal.design.term import Term, factors_of
@@ -18,6 +19,11 @@ from mepenal.exceptions import DataError
 
 #: Factors to multiply, each with whether it is coded in full. The first varies fastest.
 Product: TypeAlias = tuple[tuple[str, bool], ...]
+
+# Indicators are held sparse once that leaves out this many zeros: in each row, and in all.
+_SPARED_COLUMNS, _SPARED_CELLS = 48, 2**18
+# A fit holds about this many square matrices of all the columns at once, at the least.
+_SQUARES = 5
 
 
 class Coder:
@@ -87,6 +93,7 @@ def multiply(
     product: Product, factors: Mapping[str, Factor], values: Mapping[str, Floats]
 ) -> Floats:
     """Return a product's columns, from the evaluated factors."""
+    require_room(len(values[product[0][0]]), width(product, factors))
     block, *others = (factors[name].expand(values[name], full) for name, full in product)
     with np.errstate(over="ignore", invalid="ignore"):
         for other in others:
@@ -95,16 +102,52 @@ def multiply(
     return block
 
 
+def multiply_sparsely(
+    product: Product, factors: Mapping[str, Factor], values: Mapping[str, Floats]
+) -> tuple[Sparse, Floats]:
+    """Return the same columns as a sparse array, and each row's entries in it."""
+    from scipy.sparse import csr_array
+
+    nobs, count = len(values[product[0][0]]), 1
+    places, entries = np.zeros((nobs, 1), dtype=np.int64), np.ones((nobs, 1))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for name, full in product:
+            own_places, own = factors[name].entries(values[name], full)
+            places = (places[:, None] + count * own_places[:, :, None]).reshape(nobs, -1)
+            entries = (entries[:, None] * own[:, :, None]).reshape(nobs, -1)
+            count *= factors[name].size(full)
+    starts = np.arange(nobs + 1) * entries.shape[1]
+    return csr_array((entries.ravel(), places.ravel(), starts), (nobs, count)), entries
+
+
+def sparse_products(
+    products: Iterable[Product], factors: Mapping[str, Factor], nobs: float = math.inf
+) -> set[Product]:
+    """Return the products that are mostly zeros, if those are enough to be worth leaving out."""
+    sizes = {each: (width(each, factors), _entries_a_row(each, factors)) for each in products}
+    spared = {each: total - held for each, (total, held) in sizes.items() if total > 3 * held}
+    zeros = sum(spared.values())
+    return set(spared) if zeros >= _SPARED_COLUMNS and zeros * nobs >= _SPARED_CELLS else set()
+
+
+def _entries_a_row(product: Product, factors: Mapping[str, Factor]) -> int:
+    return width(tuple(each for each in product if not factors[each[0]].has_indicators), factors)
+
+
 def check_size(
     coded: Sequence[tuple[Term, list[Product]]], factors: Mapping[str, Factor], nobs: int
 ) -> None:
     """Refuse terms that would expand past the limits, before anything is allocated."""
     widths = [sum(width(product, factors) for product in products) for _, products in coded]
-    widest, size = max(widths, default=0), 8 * nobs * sum(widths)
+    sparse = sparse_products((each for _, products in coded for each in products), factors, nobs)
+    indicators = sum(width(each, factors) for each in sparse)
+    held = sum(widths) - indicators + sum(_entries_a_row(each, factors) for each in sparse)
+    cells = min(nobs * held + _SQUARES * indicators**2, nobs * sum(widths))
+    widest, size = max(widths, default=0), 8 * cells
     if widest > limits.MAX_TERM_COLUMNS:
         limit = f"{limits.MAX_TERM_COLUMNS:,} columns a term"
-    elif size > limits.MAX_EXPANDED_BYTES:
-        limit = f"{limits.MAX_EXPANDED_BYTES / 2**30:g} GiB"
+    elif size > MOST_BYTES:
+        limit = f"{MOST_BYTES / 2**30:g} GiB"
     else:
         return
     raise DataError(

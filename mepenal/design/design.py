@@ -264,7 +264,7 @@ class Design:
             )
         part = replace(
             self,
-            exog=Table(self.nobs, [self.exog.take(columns)]),
+            exog=self.exog.columns(columns),
             names=[self.names[column] for column in columns.tolist()],
             terms=Terms([whole.names[term] for term in kept], bounds, parents),
             mismeasured=roles,

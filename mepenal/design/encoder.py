@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Flags, Floats
+from mepenal.core.arrays import Flags, Floats, Sparse
 from mepenal.core.table import Table, ones
-from mepenal.design.coding import Product, multiply, width
+from mepenal.design.coding import Product, multiply, multiply_sparsely, sparse_products, width
 from mepenal.design.columns import check_finite
 from mepenal.design.factors import Factor
 from mepenal.design.frame import Frame
@@ -107,6 +107,17 @@ class Encoder:
             1 if isinstance(piece, str) else width(piece, self.factors) for piece in self.pieces
         )
 
+    @property
+    def has_large_factors(self) -> bool:
+        """Whether some columns are sparse, given enough rows."""
+        return bool(sparse_products(self._products, self.factors))
+
+    @property
+    def _products(self) -> list[Product]:
+        return (
+            [piece for piece in self.pieces if not isinstance(piece, str)] if self.factors else []
+        )
+
     def table(self, frame: Frame, values: Mapping[str, Floats] | None = None) -> Table:
         """Build the columns of complete rows; `values` spares evaluating the factors again."""
         if values is None:
@@ -152,16 +163,20 @@ class Encoder:
             stored["constant"],
         )
 
-    def _blocks(self, frame: Frame, values: Mapping[str, Floats]) -> Iterator[Floats]:
+    def _blocks(self, frame: Frame, values: Mapping[str, Floats]) -> Iterator[Floats | Sparse]:
+        sparse = sparse_products(self._products, self.factors, len(frame.index))
         runs: Iterable[tuple[type, Any]] = groupby(self.pieces, type)
         for kind, run in runs:
             if kind is str:
                 yield from frame.blocks(list(run))
                 continue
             for product in run:
-                block = multiply(product, self.factors, values)
+                if product in sparse:
+                    block, entries = multiply_sparsely(product, self.factors, values)
+                else:
+                    block = entries = multiply(product, self.factors, values)
                 if len(product) > 1:
-                    check_finite(block, ":".join(name for name, _ in product), frame.index)
+                    check_finite(entries, ":".join(name for name, _ in product), frame.index)
                 yield block
 
     def _named(self, data: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats
+from mepenal.core.arrays import Floats, Ints
 from mepenal.design import limits
 from mepenal.design.columns import (
     Column,
@@ -81,13 +81,24 @@ class Factor:
             return values
         if self.contrasts is not None:
             return np.array(self.contrasts["full" if full else "reduced"])[values]
-        rows = np.arange(len(values))
-        if not full:
-            rows = rows[values != self.reference]
-            values = values - (values > self.reference)
+        places, entries = self.entries(values, full)
         dummies = np.zeros((len(values), self.size(full)), order="F")
-        dummies[rows, values[rows]] = 1
+        dummies[np.arange(len(values)), places[:, 0]] = entries[:, 0]
         return dummies
+
+    @property
+    def has_indicators(self) -> bool:
+        """Whether at most one of a row's columns is not zero."""
+        return self.levels is not None and self.contrasts is None
+
+    def entries(self, values: Floats, full: bool) -> tuple[Ints, Floats]:
+        """Return the columns of each row that need not be zero, and their values."""
+        if not self.has_indicators:
+            return np.arange(self.size(full))[None], self.expand(values, full)
+        if full:
+            return values[:, None], np.ones((len(values), 1))
+        places = np.maximum(values - (values >= self.reference), 0)
+        return places[:, None], 1.0 * (values != self.reference)[:, None]
 
     def run(
         self, data: Any, index: pd.Index, given: tuple[str, ...] = (), learn: bool = False

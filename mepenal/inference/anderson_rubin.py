@@ -19,7 +19,6 @@ from mepenal.inference.diagnostics import (
     Statistic,
     instrument_directions,
     pooled_stage,
-    row_values,
     wald_of_last,
 )
 from mepenal.inference.reference import wald_pvalue
@@ -69,8 +68,8 @@ def reduced_form(model: Any, options: Options, estimate: Estimate) -> FirstStage
 
 def no_effect_test(model: Any, reduced: FirstStage, cov_type: str) -> Statistic:
     """Test that the instruments do not enter a generalised linear model of the outcome."""
-    instruments = row_values(reduced.sample, instrument_directions(reduced))
-    fit = regress(model, [model.design.exog.take(reduced.exact), instruments], cov_type)
+    instruments = reduced.sample.row_values(instrument_directions(reduced))
+    fit = regress(model, [*model.design.exog.columns(reduced.exact).blocks, instruments], cov_type)
     return wald_of_last(fit, instruments.shape[1], reduced.sample, cov_type)
 
 

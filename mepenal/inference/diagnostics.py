@@ -10,12 +10,14 @@ from mepenal.core.arrays import Floats, Ints
 from mepenal.core.estimate import Estimate
 from mepenal.core.first_stage import FirstStage
 from mepenal.core.linalg import squared_norms
+from mepenal.core.matrices import combined, cross_products
 from mepenal.core.sample import Sample
 from mepenal.core.sandwich import Meat
+from mepenal.core.table import Table
 from mepenal.exceptions import EstimationError
 from mepenal.inference.reference import wald_pvalue
 from mepenal.inference.refit import last_columns, regress
-from mepenal.inference.strength import f_statistics, row_products, wald
+from mepenal.inference.strength import f_statistics, wald
 
 
 class Statistic(NamedTuple):
@@ -46,12 +48,6 @@ def instrument_directions(stage: FirstStage, index: int = 0) -> Floats:
     return projection.combinations(coordinates, stage.sample.width)
 
 
-def row_values(sample: Sample, combinations: Floats) -> Floats:
-    """Return some combinations of a sample's columns, row by row."""
-    used = np.flatnonzero(combinations.any(axis=1))
-    return sample.rows.table.take(used, sample.shift[used]) @ combinations[used]
-
-
 def pooled_stage(stage: FirstStage, columns: Ints, exact: Ints, instruments: Ints) -> FirstStage:
     """Regress some of a stage's sample on one set of predictors, less any that others imply."""
     predictors = np.concatenate([exact, instruments])
@@ -75,7 +71,7 @@ def first_stage_errors(stage: FirstStage, cov_type: str) -> Floats:
                 noise = np.sum(sample.values(error) ** 2) / (sample.nobs - width)
                 found = noise * squared_norms(sample.values(readers))
             else:
-                meat = sample.meat([readers, error], row_products, diagonal=True)
+                meat = sample.meat([readers, error], diagonal=True)
                 found = meat.total() * meat.factor(cov_type, width) / sample.nobs**2
             variances[projection.predictors, target] = found
     return np.sqrt(variances)
@@ -111,7 +107,7 @@ def effective_f(stage: FirstStage, cov_type: str) -> Floats:
             noise /= sample.nobs - width
         else:
             directions = instrument_directions(stage, index)
-            meat = sample.meat([directions, errors], row_products, diagonal=True)
+            meat = sample.meat([directions, errors], diagonal=True)
             noise = meat.total().sum() * meat.factor(cov_type, width) / sample.nobs**2
         values[projection.targets] = squared_norms(projection.loadings) / noise
     return values
@@ -173,9 +169,9 @@ def wu_hausman(model: Any, estimate: Estimate, cov_type: str) -> Statistic:
     stage = _equation(model, estimate)
     if stage is None or not len(stage.columns):
         return Statistic()
-    columns = model.design.exog.take(np.union1d(estimate.support, stage.exact))
+    columns = model.design.exog.columns(np.union1d(estimate.support, stage.exact))
     try:
-        fit = regress(model, [columns, row_values(stage.sample, stage.residuals)], cov_type)
+        fit = regress(model, [*columns.blocks, stage.sample.row_values(stage.residuals)], cov_type)
     except EstimationError:
         return Statistic()
     return wald_of_last(fit, len(stage.columns), stage.sample, cov_type)
@@ -227,31 +223,31 @@ def _linear_distance(stage: FirstStage, outcome: int, spare: Floats, cov_type: s
         raise EstimationError("The fit is perfect.")
     if cov_type == "nonrobust":
         return sample.nobs * np.sum(gap**2) / variance
-    return wald(sample.nobs * gap[:, 0], sample.meat([directions, residual], row_products).total())
+    return wald(sample.nobs * gap[:, 0], sample.meat([directions, residual]).total())
 
 
 def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float:
     design, sample, (projection,) = model.design, stage.sample, stage.projections
     count, weights = len(spare), sample.rows.weights
-    # Orthonormal columns, but for an intercept of ones.
-    columns = row_values(
-        sample, projection.combinations(np.eye(len(projection.upper)), sample.width)
-    )
-    if design.intercept:
-        columns[:, 0] = 1.0
-    params = regress(model, [columns], "HC0").params
-    eta = columns @ params + (0.0 if design.offset is None else design.offset)
+    instruments = sample.row_values(instrument_directions(stage))
+    blocks = [*sample.rows.table.columns(stage.exact).blocks, instruments]
+    params = regress(model, blocks, "HC0").params
+    eta = Table(design.nobs, blocks).dot(params) + (0.0 if design.offset is None else design.offset)
     _, score, curvature = model.family.loss(design.endog, eta)
-    hessian = columns.T @ (columns * (curvature * (1.0 if weights is None else weights))[:, None])
+    # These span the same, are orthonormal, and end with the same instruments.
+    columns = sample.row_matrix(
+        projection.combinations(np.eye(len(projection.upper)), sample.width)
+    )
+    hessian = cross_products(columns, curvature * (1.0 if weights is None else weights))
     slopes = _slopes(projection.loadings, params[-count:])
     gap, readers = spare.T @ params[-count:], np.linalg.inv(hessian)[:, -count:] @ spare
     # The scores are moved to the null hypothesis; at the free fit, few clusters reject too often.
     restriction = readers @ np.linalg.solve(spare.T @ readers[-count:], gap)
     score = score + curvature * (columns @ restriction)
     # Each row's influence on the gap: through the reduced form, less through the first stage.
-    influence = columns @ readers * score[:, None]
-    passed_on = row_values(sample, stage.residuals @ slopes[:, None])
-    influence -= columns[:, -count:] @ spare * passed_on / sample.nobs
+    influence = combined(columns, readers) * score[:, None]
+    passed_on = sample.row_values(stage.residuals @ slopes[:, None])
+    influence -= instruments @ spare * passed_on / sample.nobs
     return wald(gap, Meat(influence, weights, sample.rows.groups).total())
 
 

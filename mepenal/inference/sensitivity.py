@@ -82,7 +82,7 @@ def _direct_effect(
         fitted = np.flatnonzero(np.isin(design.terms.of_column, list(terms)))
         exact = np.setdiff1d(fitted, design.mismeasured.columns)
         # At its whole association with the outcome, an instrument leaves nothing to explain.
-        reduced = regress(model, [design.exog.take(exact), instrument], options.cov_type)
+        reduced = regress(model, [*design.exog.columns(exact).blocks, instrument], options.cov_type)
         effect, variance = last_columns(reduced, 1)
         reach = max(np.abs(effect).sum(), 2 * np.sqrt(variance.sum()))
         values = np.unique(reach * np.arange(-10, 11) / 10)

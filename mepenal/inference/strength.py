@@ -55,7 +55,8 @@ def _f_statistics(
     walds = np.empty(n_targets)
     # Few variables share one pass; many would make the joint meat needlessly large.
     for first in range(0, n_targets, together := max(32 // count, 1)):
-        meat = sample.meat([directions, errors[:, first : first + together]], row_products)
+        some = errors[:, first : first + together]
+        meat = sample.meat([directions, some], row_products if some.shape[1] > 1 else None)
         squares = meat.total() * (meat.factor(cov_type, n_predictors) / sample.nobs**2)
         for i in range(len(squares) // count):
             run = slice(i * count, (i + 1) * count)

@@ -14,7 +14,7 @@ from mepenal.core.estimate import Estimate, Note
 from mepenal.core.families import Family
 from mepenal.core.glm import GLMLoss, GLMPoint
 from mepenal.core.linalg import occupied
-from mepenal.core.products import weighted_products
+from mepenal.core.matrices import combined, cross_products
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection
 from mepenal.exceptions import ConvergenceWarning, CovarianceWarning, SeparationWarning
@@ -95,7 +95,7 @@ def _equations(point: GLMPoint, cov_type: str) -> tuple[Floats, Meat]:
         scores = point.values * point.rows.score[:, None]
         return point.curvature(), Meat(scores, loss.weights, loss.groups)
     information, dispersion = family.information(point.eta), 1.0
-    squares = weighted_products(point.values, loss.weigh(information))
+    squares = cross_products(point.values, loss.weigh(information))
     if family.has_dispersion:
         pearson = loss.weigh(point.rows.score**2 / information).sum()
         dispersion = pearson / max(loss.nobs - len(squares), 1)
@@ -121,7 +121,7 @@ def _fold(loss: GLMLoss, held_out: Ints, weights: Floats) -> Fold:
 
     def error(coefs: Floats) -> Floats:
         used = occupied(coefs)
-        predictors = coefs[:, used] @ loss.matrix[np.ix_(held_out, used)].T + offset
+        predictors = combined(loss.matrix[held_out][:, used], coefs[:, used].T).T + offset
         losses = np.array([family.loss(endog, eta).value for eta in predictors])
         return 2 * (losses - family.least_loss(endog)) @ weights / weights.sum()
 

@@ -16,6 +16,7 @@ from mepenal.core.first_stage import FirstStage
 from mepenal.core.least_squares import LeastSquares
 from mepenal.core.linalg import occupied, orthonormalize
 from mepenal.core.linear_scores import linear_meat, residual_combinations
+from mepenal.core.matrices import combined
 from mepenal.core.rows import Rows, Tile
 from mepenal.core.selection import Selection
 from mepenal.models.covariance import TOO_DENSE, covariance
@@ -67,10 +68,10 @@ def held_out_fold(
 
     def mean_squares(residuals: Floats) -> Floats:
         used = occupied(residuals.T)
-        combinations = residuals[used].T
+        combinations = residuals[used]
 
         def squares(tile: Tile) -> Floats:
-            values = (combinations @ tile.values.T) ** 2
+            values = combined(tile.values, combinations).T ** 2
             return values.sum(axis=1) if tile.weights is None else values @ tile.weights
 
         return test.reduce(squares, used, basis.sample.shift[used]) / weight

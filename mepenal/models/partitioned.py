@@ -49,13 +49,24 @@ class PartitionedRows(Elsewhere):
         """The number of clusters, if there are any."""
         return self.design.n_groups if self.clustered else None
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether some columns may be, which each partition decides for itself."""
+        return self.design.encoder.has_large_factors
+
     def head(self, count: int) -> Floats:
         """Copy the first rows."""
         return self.first.head(count)
 
-    def reduce(self, function: Callable[[Tile], Any], columns: Ints | None, shift: Floats) -> Any:
+    def reduce(
+        self,
+        function: Callable[[Tile], Any],
+        columns: Ints | None,
+        shift: Floats,
+        whole: bool = False,
+    ) -> Any:
         """Add up `Rows.reduce`."""
-        return self._sum(lambda rows: rows.reduce(function, columns, shift))
+        return self._sum(lambda rows: rows.reduce(function, columns, shift, whole))
 
     def products(
         self, shift: Floats, parts: Sequence[Scaled] = (), dtype: Any = np.float64

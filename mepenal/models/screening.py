@@ -26,7 +26,7 @@ _MANY_INSTRUMENTS = 0.1
 # design effect, and can stop soon after its best model.
 _FEW = Options(SCAD(), BIC(adjust=False), patience=6)
 _MANY = replace(_FEW, criterion=EBIC(adjust=False))
-_FEW_BLOCKS = 16
+_FEW_BLOCKS, _FEW_COLUMNS = 16, 64
 
 
 def has_many_instruments(regression: Regression) -> bool:
@@ -79,7 +79,7 @@ def _most_worth_keeping(losses: list[LeastSquares]) -> list[int]:
     That is none, rather than one, if no block gains the cost of a column alone.
     """
     blocks, gram, nobs = losses[0].basis.blocks, losses[0].gram.matrix, losses[0].nobs
-    if gram is None or np.count_nonzero(blocks.weights) > _FEW_BLOCKS:
+    if gram is None or np.count_nonzero(blocks.weights) > _FEW_BLOCKS or len(gram) > _FEW_COLUMNS:
         return [len(blocks.columns)] * len(losses)
     each = blocks.spread_over(np.eye(len(blocks.weights), dtype=bool))
     supports = np.concatenate([each, [~blocks.free, blocks.free]]) | blocks.free

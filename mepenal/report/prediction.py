@@ -14,12 +14,15 @@ import pandas as pd
 from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
 from mepenal.core.families import Family, Gaussian
+from mepenal.core.matrices import Matrix, laid_out, read
 from mepenal.exceptions import ConvergenceWarning
 from mepenal.inference.reference import critical_value
 from mepenal.report.needs import need_one_fit, need_rows
 
 if TYPE_CHECKING:
     from mepenal.report.results import Results
+
+_TILE_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: 
         family = model.family
         predictor = regressors.dot(estimate.params) + (0.0 if offset is None else offset)
         if intervals:
-            gradient = regressors.take(estimate.support)
+            gradient = read(regressors, estimate.support, np.zeros(len(estimate.support)))
     se = np.nan if gradient is None else standard_errors(results, gradient)
     figures = np.full((2, regressors.nobs if complete is None else len(complete)), np.nan)
     rows = slice(None) if complete is None else complete
@@ -104,11 +107,16 @@ def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: 
     return Prediction(figures[0], figures[1], family, index, results.df_inference)
 
 
-def standard_errors(results: Results, gradient: Floats) -> Floats:
+def standard_errors(results: Results, gradient: Matrix) -> Floats:
     """Return the standard error of each row of `gradient` times the fitted coefficients."""
     if results.estimate.cov is None:
         return np.full(len(gradient), np.nan)
-    variance = np.einsum("ij,ij->i", gradient @ results.cov_params().to_numpy(), gradient)
+    cov, variance = results.cov_params().to_numpy(), np.empty(len(gradient))
+    for start in range(0, len(gradient), _TILE_ROWS):
+        tile = gradient[start : start + _TILE_ROWS]
+        variance[start : start + _TILE_ROWS] = np.einsum(
+            "ij,ij->i", laid_out(tile @ cov), laid_out(tile)
+        )
     return np.sqrt(np.maximum(variance, 0))
 
 

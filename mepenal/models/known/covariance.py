@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import add
 
 import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.sandwich import Meat, sandwich
+from mepenal.core.vectors import RowVectors
 from mepenal.design.design import Design
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
-
-_TILE_ROWS = 2048
 
 
 def with_error(
@@ -38,17 +34,7 @@ def with_error(
 
 def meat_of(design: Design, cov_type: str, scores: Sequence[RowVectors]) -> Meat:
     """Square the sum of some unweighted row scores, with the design's weights and clusters."""
-    weights, groups = design.weights, design.groups if cov_type == "cluster" else None
-
-    def tile_meat(start: int) -> Meat:
-        rows = slice(start, start + _TILE_ROWS)
-        return Meat(
-            RowVectors.add_up(scores, rows),
-            None if weights is None else weights[rows],
-            None if groups is None else groups[rows],
-        )
-
-    return reduce(add, map(tile_meat, range(0, design.nobs, _TILE_ROWS)))
+    return Meat.of_sum(scores, design.weights, design.groups if cov_type == "cluster" else None)
 
 
 def robust_covariance(

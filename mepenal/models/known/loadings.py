@@ -8,9 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
+from mepenal.core.matrices import Matrix
+from mepenal.core.vectors import RowVectors
 from mepenal.design.design import Design
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 
 def linear_variables(design: Design, size: ErrorSize) -> Ints:
@@ -77,7 +78,7 @@ class Loadings:
         """Return ``G coef``: each row's slope in each variable."""
         return np.dot(self._members.T * (self.matrix @ coef), self.modifiers.T).T
 
-    def back(self, exog: Floats, level: Floats | float, vectors: Floats) -> RowVectors:
+    def back(self, exog: Matrix, level: Floats | float, vectors: Floats) -> RowVectors:
         """Return ``level * exog + G'v``, for each row's vector v over the variables."""
         rows = RowVectors.of(exog).times(level)
         return rows.plus(self.modifiers.T * vectors.T[self.variable], self.matrix)

@@ -16,12 +16,13 @@ from mepenal.core.estimate import Note
 from mepenal.core.families import Family
 from mepenal.core.glm import GLMLoss
 from mepenal.core.linalg import cholesky, cholesky_solve
+from mepenal.core.matrices import Matrix
 from mepenal.core.options import Options
+from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import EstimationError, IdentificationError
 from mepenal.models.known.covariance import robust_covariance
 from mepenal.models.known.loadings import Loadings, linear_variables
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 from mepenal.models.regression import Regression
 
 NO_VARIANCE = (
@@ -100,7 +101,7 @@ class Problem:
         return self.basis.params(np.eye(len(self.columns)))[:, self.columns].T
 
     @cached_property
-    def exog(self) -> Floats:
+    def exog(self) -> Matrix:
         """The working columns as measured, of shape (n, p)."""
         return self.basis.matrix()
 
@@ -207,7 +208,7 @@ class Problem:
         residual = root[:, self.outcome] - root[:, self.columns] @ (self.whiten @ coef)
         return float(residual @ residual)
 
-    def glm(self, exog: Floats, start: Floats | None = None) -> tuple[Floats, bool]:
+    def glm(self, exog: Matrix, start: Floats | None = None) -> tuple[Floats, bool]:
         """Fit a non-Gaussian outcome to columns like the working ones; say if that converged."""
         design = self.design
         loss = GLMLoss(self.basis, self.family, design.endog, design.offset, exog)

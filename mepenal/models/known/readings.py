@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import IdentificationError
 from mepenal.models.known.problem import NO_VARIANCE, Problem
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 
 class Readings:

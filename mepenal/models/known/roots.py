@@ -11,11 +11,11 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.roots import Evaluation, find_root
 from mepenal.core.sandwich import Meat, sandwich
+from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.covariance import meat_of, with_error
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 _TOLERANCE, _HALVINGS, _QUICK_PROGRESS = 1e-8, 5, 0.1
 _STEP = 1e-6

@@ -11,6 +11,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.averaged import LARGEST_S2, Averaged, average
 from mepenal.core.families import Family
+from mepenal.core.matrices import cross_products
 from mepenal.core.roots import Evaluation, find_root
 from mepenal.models.nonlinear.problem import Linearized, Problem
 
@@ -127,7 +128,7 @@ class Method:
             return coef * np.sqrt((1 + self.flattening * new) / (1 + self.flattening * old))
         coef = coef.copy()
         if self.problem.intercept:
-            coef[0] += (old - new) / 2 / self.problem.exog[0, 0]
+            coef[0] += (old - new) / 2 / self.problem.exog[:1, :1].item()
         return coef
 
     def steadied(self, estimate: float, state: Floats, information: Floats, noise: Floats) -> float:
@@ -154,7 +155,7 @@ def _equations(
     _, score, curvature = family.loss(problem.y, problem.predictor(coef))
 
     def derivative() -> Floats:
-        jacobian = problem.multipliers.T * (problem.weights * curvature) @ problem.exog
+        jacobian = cross_products(problem.multipliers, problem.weights * curvature, problem.exog)
         return jacobian + np.diag(precision)
 
     return problem.weights * score @ problem.multipliers - precision * (coef - centre), derivative

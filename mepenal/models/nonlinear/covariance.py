@@ -7,7 +7,9 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.basis import Basis
 from mepenal.core.estimate import Note
+from mepenal.core.matrices import laid_out
 from mepenal.core.sandwich import Meat
+from mepenal.core.vectors import RowVectors
 from mepenal.models.covariance import covariance
 from mepenal.models.nonlinear.alternation import Method, Solution
 from mepenal.models.nonlinear.iterated import Iterated
@@ -31,15 +33,17 @@ def stacked_covariance(
     scores, jacobian, by_fitted = method.linearize(solution)
     k, rows, cov_type = basis.width, basis.sample.rows, stage.regression.options.cov_type
     fold = np.vstack([np.eye(k), -(jacobian[:k, k:] @ np.linalg.pinv(jacobian[k:, k:], 1e-13)).T])
-    effects = (stage.project(j, by_fitted(j), fold) for j in range(len(stage.scale)))
+    effects = (
+        stage.project(j, RowVectors.of(by_fitted(j))) @ fold for j in range(len(stage.scale))
+    )
     if cov_type == "nonrobust":
         assert isinstance(method, Iterated)
-        meat = _expected_meat(method, solution, fold, np.array(list(effects)))
+        meat = _expected_meat(
+            method, solution, fold, np.array([effect.take() for effect in effects])
+        )
     else:
-        scores = (fold.T @ scores.T).T
-        for effect, residual in zip(effects, stage.residuals.T, strict=True):
-            scores += effect * residual[:, None]
-        meat = Meat(scores, rows.weights, rows.groups)
+        shares = map(RowVectors.times, effects, stage.residuals.T)
+        meat = Meat.of_sum([RowVectors.of(scores) @ fold, *shares], rows.weights, rows.groups)
     curvature = -fold.T @ jacobian[:, :k] / basis.sample.nobs
     return covariance(basis, curvature, meat, cov_type, penalty)
 
@@ -63,7 +67,8 @@ def _expected_meat(method: Iterated, solution: Solution, fold: Floats, effects: 
     multipliers = method.directions(slopes, method.basis(slopes))[1]
     on_m = np.broadcast_to(multipliers.transpose(2, 0, 1) @ fold[k:], effects.shape)
     cross = (slopes @ method.latent_covariance(solution.coef, solution.state)).T[:, :, None]
-    on_s, m_along, v_along = problem.multipliers, (on_m * cross).sum(0), (effects * cross).sum(0)
+    on_s = laid_out(problem.multipliers)
+    m_along, v_along = (on_m * cross).sum(0), (effects * cross).sum(0)
     root = np.linalg.cholesky(problem.correlation).T
     terms = [
         (on_s, middle, on_s),

@@ -15,6 +15,7 @@ from mepenal.core.basis import Basis
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.families import Family
 from mepenal.core.glm import GLMLoss
+from mepenal.core.matrices import Matrix
 from mepenal.core.options import Options
 from mepenal.core.selection import Selection, select
 from mepenal.core.smooth import ENOUGH
@@ -153,7 +154,7 @@ class _Finish:
     def _problem(self, sloped: Ints) -> Problem:
         return self.stage.problem(self.recipe.family, self.basis, self.basis.matrix(), sloped)
 
-    def _start(self, method: Method, matrix: Floats) -> Solution:
+    def _start(self, method: Method, matrix: Matrix) -> Solution:
         """Fit at the pilot's s2, which also shows any separation."""
         design, selection, pilot = self.stage.design, self.selection, self.pilot
         s2 = FIRST_GUESS if pilot is None else pilot.method.mean_s2(pilot.solution)

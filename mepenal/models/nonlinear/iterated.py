@@ -11,6 +11,7 @@ from scipy.linalg import eigh
 
 from mepenal.core.arrays import Floats
 from mepenal.core.averaged import LARGEST_S2
+from mepenal.core.vectors import RowVectors
 from mepenal.models.nonlinear.alternation import Method, Solution
 from mepenal.models.nonlinear.problem import Linearized, Problem
 
@@ -82,30 +83,27 @@ class Iterated(Method):
         _, score, curvature = family.loss(problem.y, eta)
         information, change = family.information(eta), family.sensitivity(problem.y, eta)
         k, cross = len(solution.coef), slopes @ latent
-        factors = np.vstack(
-            [problem.multipliers.T, row_dots(multipliers, problem.residuals[:, None]).T]
-        )
+        columns, weights = RowVectors.of(problem.multipliers), problem.weights
+        observed = row_dots(multipliers, problem.residuals[:, None]).T
         expected = row_dots(multipliers, cross[:, None]).T
 
-        def combine(of_score: Floats, of_information: Floats) -> Floats:
-            rows = factors * of_score
-            rows[k:] -= expected * of_information
-            return rows.T
+        def combine(of_score: Floats, of_information: Floats) -> RowVectors:
+            return columns.times(of_score).beside(observed * of_score - expected * of_information)
 
         by_eta = combine(-curvature, change.information_eta)
-        by_s2 = problem.pool(combine(change.score_s2, change.information_s2))
-        by_slopes = 2 * by_s2[:, :, None] * cross[:, None]
-        by_nuisance = by_s2.T @ row_dots(crosses, slopes[:, None])
+        by_s2 = combine(change.score_s2, change.information_s2)
+        s2_by_slopes = 2 * (problem.modifiers[:, :, None] * cross[:, None]).reshape(len(cross), -1)
+        by_coef = by_eta.products(weights, RowVectors.of(problem.exog))
+        by_coef += by_s2.total(s2_by_slopes.T * weights).T @ problem.loadings.reshape(-1, k)
+        by_nuisance = by_s2.total(row_dots(crosses, slopes[:, None]).T * weights).T
         pooled = multipliers * problem.pool(information)[:, None, None]
-        by_slopes[:, k:] -= pooled @ latent
+        by_coef[k:] -= problem.in_coef(pooled @ latent)
         by_nuisance[k:] -= np.einsum("ilp,imp->lm", pooled, crosses)
-        by_coef = by_eta.T @ (problem.exog.T * problem.weights).T + problem.in_coef(by_slopes)
         held = combine(-information, change.bend)
 
-        def by_fitted(j: int) -> Floats:
-            rows = held * slopes[:, [j]]
-            rows[:, k:] -= score[:, None] * multipliers[:, :, j]
-            return rows
+        def by_fitted(j: int) -> RowVectors:
+            places = np.eye(len(observed), held.width, k)
+            return held.times(slopes[:, j]).plus(-score * multipliers[:, :, j].T, places)
 
         return Linearized(combine(score, information), np.hstack([by_coef, by_nuisance]), by_fitted)
 

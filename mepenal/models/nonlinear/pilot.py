@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +19,10 @@ from mepenal.core.families import RowLoss
 from mepenal.core.glm import GLMLoss
 from mepenal.core.lognormal import GammaLognormal, PoissonLognormal
 from mepenal.core.loss import Fits
+from mepenal.core.matrices import Matrix, combined, cross_products
 from mepenal.core.options import Options
-from mepenal.core.products import weighted_products
 from mepenal.core.selection import Selection, has_many_columns, select
+from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import ConvergenceWarning
 from mepenal.models.first_stage import opening_stage
 from mepenal.models.generalized import glm_folds
@@ -45,36 +48,41 @@ _ROWS_PER_DISPERSION = 100
 class StagedLoss(GLMLoss):
     """A loss on fitted columns, whose score carries the first stage's noise."""
 
-    def __init__(self, basis: Basis, matrix: Floats, stage: Stage, held: Held) -> None:
+    def __init__(self, basis: Basis, matrix: Matrix, stage: Stage, held: Held) -> None:
         offset = held.offset if np.ndim(held.offset) else None
         super().__init__(basis, held.family, stage.design.endog, offset, matrix)
         self.stage, self.slopes = stage, held.slopes
 
-    def first_stage_share(self, values: Floats, rows: RowLoss, coef: Floats) -> Floats:
-        errors, loadings = self._share_factors(values, self.predictor(coef))
-        return (loadings.T @ errors).T
+    def first_stage_share(self, values: Matrix, rows: RowLoss, coef: Floats) -> Matrix:
+        factors = self._share_factors(values, self.predictor(coef))
+        if isinstance(values, RowVectors):
+            return reduce(add, (RowVectors.of(errors) @ loadings for errors, loadings in factors))
+        return reduce(add, (combined(errors, loadings) for errors, loadings in factors))
 
     def score_covariance(self, coef: Floats) -> Floats:
         # The share has a low rank, so it is never formed.
         eta = self.predictor(coef)
-        score = self.weigh(self.family.loss(self.endog, eta).score)
-        errors, loadings = self._share_factors(self.matrix, eta)
-        errors = self.weigh(errors)
-        half = loadings.T @ ((errors * score) @ self.matrix + errors @ errors.T @ loadings / 2)
-        return (weighted_products(self.matrix, score**2) + half + half.T) / self.nobs
+        score = self.family.loss(self.endog, eta).score
+        squares = np.ones(len(eta)) if self.weights is None else self.weights**2
+        factors = list(self._share_factors(self.matrix, eta))
+        half = cross_products(self.matrix, squares * score**2 / 2)
+        for errors, loadings in factors:
+            own = cross_products(errors, squares * score, self.matrix)
+            own += sum(cross_products(errors, squares / 2, other) @ by for other, by in factors)
+            half += loadings.T @ own
+        return (half + half.T) / self.nobs
 
-    def _share_factors(self, values: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        """Return A and B, for which ``A.T @ B`` is the first stage's share of the scores."""
-        stage, slopes = self.stage, self.slopes
+    def _share_factors(self, values: Matrix, eta: Floats) -> Iterator[tuple[Matrix, Floats]]:
+        """Yield pairs whose products add up to the first stage's share of the scores."""
+        residuals, slopes = self.stage.residuals, self.slopes
         weights = self.weigh(self.family.information(eta)) / -self.nobs
-        parts = []
-        for targets, span in stage.spans:
+        for targets, span in self.stage.spans:
             if len(slopes) == 1:
-                parts.append((span, stage.residuals[:, targets] @ slopes[0, targets], weights))
+                parts = [(residuals[:, targets] @ slopes[0, targets], weights)]
             else:
-                parts += [(span, stage.residuals[:, j], weights * slopes[:, j]) for j in targets]
-        errors = np.vstack([span.T * error for span, error, _ in parts])
-        return errors, np.vstack([span.T * factor @ values for span, _, factor in parts])
+                parts = [(residuals[:, j], weights * slopes[:, j]) for j in targets]
+            for error, factor in parts:
+                yield span * error[:, None], cross_products(span, factor, values)
 
 
 class Pilot(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.differences import STEP
 from mepenal.core.families import Family
+from mepenal.core.matrices import Matrix, laid_out
 
 
 class Point(NamedTuple):
@@ -40,7 +41,7 @@ class Linearized(NamedTuple):
 
     Attributes
     ----------
-    scores : ndarray
+    scores : ndarray or RowVectors
         Each row's equations.
     jacobian : ndarray
         The derivative of their weighted sum in the coefficients, then the nuisances.
@@ -48,9 +49,9 @@ class Linearized(NamedTuple):
         Gives, for a variable, each row's derivative in that variable's fitted value.
     """
 
-    scores: Floats
+    scores: Matrix
     jacobian: Floats
-    by_fitted: Callable[[int], Floats]
+    by_fitted: Callable[[int], Matrix]
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ class Problem:
         The outcome and the sampling weights.
     offset : ndarray or float
         Added to the linear predictor.
-    exog : ndarray
+    exog : ndarray or RowVectors
         The columns at the fitted first stage, standardised. The prior needs them orthonormal.
-    multipliers : ndarray
+    multipliers : ndarray or RowVectors
         What multiplies the residual in the equations: `exog`, or its projection.
     residuals : ndarray
         The first stage's residuals, one column a variable.
@@ -85,8 +86,8 @@ class Problem:
     y: Floats
     weights: Floats
     offset: Any
-    exog: Floats
-    multipliers: Floats
+    exog: Matrix
+    multipliers: Matrix
     residuals: Floats
     modifiers: Floats
     loadings: Floats
@@ -97,6 +98,12 @@ class Problem:
         """The covariance of the residuals, nudged so that it has an inverse."""
         products = self.residuals.T * self.weights @ self.residuals / self.weights.sum()
         return products + 1e-10 * np.eye(len(products))
+
+    def laid_out(self) -> Problem:
+        """Return the problem with its columns as arrays, which numerical derivatives need."""
+        exog = laid_out(self.exog)
+        multipliers = exog if self.multipliers is self.exog else laid_out(self.multipliers)
+        return replace(self, exog=exog, multipliers=multipliers)
 
     def predictor(self, coef: Floats) -> Floats:
         """Return the linear predictor."""

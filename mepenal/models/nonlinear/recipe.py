@@ -96,10 +96,10 @@ class Recipe:
     def method(self, problem: Problem) -> Method:
         """Return the estimator that alternates. The thesis's objective starts from its solution."""
         if self.likelihood:
-            return Likelihood(problem)
+            return Likelihood(problem.laid_out())
         if self.shape is None:
             return Iterated(problem)
-        return NonNormal(problem, self.shape, np.random.default_rng(self.seed))
+        return NonNormal(problem.laid_out(), self.shape, np.random.default_rng(self.seed))
 
     def objective(
         self, method: Method, default: Solution, stage: Stage, weight: Floats | None = None

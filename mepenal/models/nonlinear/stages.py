@@ -12,6 +12,8 @@ from mepenal.core.basis import Basis
 from mepenal.core.families import Family
 from mepenal.core.first_stage import FirstStage
 from mepenal.core.linalg import squared_norms
+from mepenal.core.matrices import Matrix
+from mepenal.core.vectors import RowVectors
 from mepenal.models.nonlinear.problem import Problem
 from mepenal.models.regression import Regression
 
@@ -70,11 +72,11 @@ class Stage:
         """Return orthonormal coordinates for some regressors."""
         return Basis.orthonormal(self.of_regressors.sample, columns, self.of_regressors)
 
-    def rows_in(self, basis: Basis) -> Floats:
+    def rows_in(self, basis: Basis) -> Matrix:
         """Return the rows of a basis, with this stage's fits in place of its own."""
         return replace(basis, sample=self.of_regressors.sample, stage=self.of_regressors).matrix()
 
-    def problem(self, family: Family, basis: Basis, exog: Floats, columns: Ints) -> Problem:
+    def problem(self, family: Family, basis: Basis, exog: Matrix, columns: Ints) -> Problem:
         """Pose the problem of a basis with rows `exog`, allowing for the slopes of `columns`."""
         design, present = self.design, np.isin(self._columns, columns)
         modifiers, mixing = self._modifier_basis(self._columns[present])
@@ -87,31 +89,26 @@ class Stage:
     @cached_property
     def residuals(self) -> Floats:
         """Each variable less its fit, with variance 1."""
-        return self._values(self.fit.residuals / self.scale)
+        return self.fit.sample.row_values(self.fit.residuals / self.scale)
 
     @property
     def measured(self) -> Floats:
         """The variables, in the user's units."""
         return self.fit.sample.rows.table.take(self.fit.columns)
 
-    def project(self, position: int, values: Floats, mixing: Floats) -> Floats:
-        """Return the fit of ``values @ mixing`` on one variable's predictors."""
-        span = next(span for targets, span in self.spans if position in targets)
-        coefs = (span.T * self._weights) @ values @ mixing / self.fit.sample.nobs
-        return (coefs.T @ span.T).T
+    def project(self, position: int, values: RowVectors) -> RowVectors:
+        """Return the fit of some columns on one variable's predictors."""
+        span = RowVectors.of(next(span for targets, span in self.spans if position in targets))
+        return span @ span.products(self._weights / self.fit.sample.nobs, values)
 
     @cached_property
-    def spans(self) -> list[tuple[Ints, Floats]]:
+    def spans(self) -> list[tuple[Ints, Matrix]]:
         """For each set of predictors, its variables and its orthonormal rows."""
-        width = self.fit.sample.width
-        return [
-            (part.targets, self._values(part.combinations(np.eye(len(part.predictors)), width)))
-            for part in self.fit.projections
-        ]
-
-    def _values(self, combinations: Floats) -> Floats:
-        sample, used = self.fit.sample, np.flatnonzero(combinations.any(axis=1))
-        return (combinations[used].T @ sample.rows.table.take(used, sample.shift[used]).T).T
+        sample, spans = self.fit.sample, []
+        for part in self.fit.projections:
+            combinations = part.combinations(np.eye(len(part.predictors)), sample.width)
+            spans.append((part.targets, sample.row_matrix(combinations)))
+        return spans
 
     def _modifier_basis(self, columns: Ints) -> tuple[Floats, Floats]:
         """Factor the modifiers of some columns into orthonormal rows and their mixing matrix."""

@@ -51,7 +51,7 @@ class Objective:
         scale: Floats,
         integrators: Sequence[Integrator] = (),
     ) -> None:
-        self.problem, self.measured, self.scale = method.problem, measured, scale
+        self.problem, self.measured, self.scale = method.problem.laid_out(), measured, scale
         self.sides: Sequence[Integrator | None] = integrators or [None]
         self.basis = method.basis(self.problem.slopes(default.coef))
         self.weight = np.eye(1 + len(scale))

@@ -11,13 +11,13 @@ from mepenal.core.averaged import LARGEST_S2, average
 from mepenal.core.estimate import Note
 from mepenal.core.families import Binomial, Family, Gaussian, LogLink, Poisson
 from mepenal.core.linalg import cholesky, cholesky_solve
+from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import EstimationError, UnstableEstimateWarning
 from mepenal.models.known.calibration.mean import CalibratedMean, Fitted
 from mepenal.models.known.calibration.stage import Stage
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.problem import Solution
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 _MOST_STEPS = 100
 # The fit stops once its next step is shorter than this many standard errors.

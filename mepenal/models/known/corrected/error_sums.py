@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Flags, Floats, Ints
+from mepenal.core.matrices import combined, laid_out, with_multiples
 from mepenal.core.rows import Tile
 from mepenal.core.sandwich import Meat
 from mepenal.core.table import Table
+from mepenal.core.vectors import RowVectors
 from mepenal.design.design import Design
 from mepenal.models.known.loadings import Loadings
 from mepenal.models.known.size import ErrorSize
@@ -57,10 +59,11 @@ class ErrorSums:
                 columns, lambda loadings, weights: loadings.effect(weights, left, right)
             )
         used = np.append(active.nonzero()[0], regression.outcome)
-        residuals = -params[:, used]
-        residuals[:, -1] = 1.0
-        along, shift = directions[:, used], regression.sample.shift[used]
+        residuals = -params[:, used].T
+        residuals[-1] = 1.0
+        along, shift = directions[:, used].T, regression.sample.shift[used]
         clustered = regression.options.cov_type == "cluster"
+        compact = len(params) == 1 and regression.sample.stays_sparse(directions.T)
 
         def part_meat(part: Design, size: ErrorSize) -> Meat:
             loadings = Loadings.of(part, size, columns, np.eye(len(columns)))
@@ -72,27 +75,30 @@ class ErrorSums:
                 else np.empty((part.nobs, 0))
                 for values in (modifiers, size.entries, size.influence)
             ]
-            bounds = np.cumsum([len(used), by_row[0].shape[1], by_row[1].shape[1]])
-            fixed = loadings.products(modifiers, left, right)[0].T if len(modifiers) == 1 else None
+            bounds = np.cumsum([by_row[0].shape[1], by_row[1].shape[1]])
+            fixed = loadings.products(modifiers, left, right)[0] if len(modifiers) == 1 else None
+            whole = compact and fixed is not None
 
             def tile_meat(tile: Tile) -> Meat:
-                values, own_modifiers, entries, influence = np.split(tile.values.T, bounds)
+                values, rest = tile.values[:, : len(used)], laid_out(tile.values[:, len(used) :])
+                own_modifiers, entries, influence = np.split(rest.T, bounds)
                 entries = entries if len(entries) else size.entries[:1].T
-                scores = along @ values
-                scores *= residuals @ values
+                sparse = whole and isinstance(values, RowVectors)
+                scores = values @ along if sparse else combined(values, along)
+                scores *= combined(values, residuals)
                 if fixed is not None:
-                    scores += fixed @ entries
+                    scores = with_multiples(scores, entries, fixed)
                 else:
                     products = loadings.products(own_modifiers.T, left, right)
-                    scores += (products * entries.T[:, :, None]).sum(axis=1).T
+                    scores += (products * entries.T[:, :, None]).sum(axis=1)
                 if effect is not None and len(influence):
-                    scores += effect.T @ influence
-                return Meat(scores.T, tile.weights, tile.groups, diagonal)
+                    scores = with_multiples(scores, influence, effect)
+                return Meat(scores, tile.weights, tile.groups, diagonal)
 
             table = Table(part.nobs, [*rows.table.blocks, *by_row])
             wanted = np.append(used, np.arange(rows.width, table.width))
             padded = np.append(shift, np.zeros(table.width - rows.width))
-            return replace(rows, table=table).reduce(tile_meat, wanted, padded)
+            return replace(rows, table=table).reduce(tile_meat, wanted, padded, whole)
 
         return self._over_rows(part_meat)
 

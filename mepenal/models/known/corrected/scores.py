@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.problem import NO_SCATTER, Problem, Solution
 from mepenal.models.known.roots import Scores, solve_score, with_differences
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 
 def corrected_score(problem: Problem, size: ErrorSize, coef: Floats) -> Scores:

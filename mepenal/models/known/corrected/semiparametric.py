@@ -10,12 +10,12 @@ import numpy as np
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.compiled import compiled
 from mepenal.core.crossvalidation import folds_of
+from mepenal.core.vectors import RowVectors
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.readings import Readings
 from mepenal.models.known.roots import Scores, solve_score, with_differences
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.stacks import factorize, solve
-from mepenal.models.known.vectors import RowVectors
 from mepenal.tweedie.noise import Noise
 
 #: Log densities that may be posited for the true value given the exact columns, standardised.

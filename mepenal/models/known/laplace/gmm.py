@@ -12,13 +12,13 @@ from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
 from mepenal.core.linalg import cholesky, invert_upper
 from mepenal.core.options import Options
+from mepenal.core.vectors import RowVectors
 from mepenal.design.design import Design
 from mepenal.exceptions import DataError, EstimationError, IdentificationError
 from mepenal.models.known.covariance import meat_of, robust_covariance, with_error
 from mepenal.models.known.laplace.stencil import stencil, step_sizes
 from mepenal.models.known.problem import Solution
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 #: From parameters and regressors to the moments, one row an observation.
 Moments = Callable[[Floats, Floats], Floats]

@@ -12,6 +12,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
+from mepenal.core.vectors import RowVectors
 from mepenal.design.design import Design
 from mepenal.errors import ErrorModel
 from mepenal.exceptions import DataError, EstimationError
@@ -20,7 +21,6 @@ from mepenal.models.known.covariance import robust_covariance, with_error
 from mepenal.models.known.laplace.smoother import LocalFit, Smoother
 from mepenal.models.known.laplace.stencil import require_laplace
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 from mepenal.models.regression import Regression
 from mepenal.tweedie.noise import Noise, finite
 

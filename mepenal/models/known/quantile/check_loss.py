@@ -9,12 +9,12 @@ import numpy as np
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.products import weighted_products
+from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.loadings import Loadings
 from mepenal.models.known.problem import Problem
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 _SMOOTH_STEPS, _MOST_PROGRAMMES, _MOST_HALVINGS = 30, 100, 20
 

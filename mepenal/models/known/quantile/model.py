@@ -12,6 +12,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.linalg import invert
 from mepenal.core.options import Options
+from mepenal.core.vectors import RowVectors
 from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.base import KnownErrorModel, refuse_curved
@@ -20,7 +21,6 @@ from mepenal.models.known.measure import Rescaled
 from mepenal.models.known.problem import NO_SCATTER, Problem, Solution
 from mepenal.models.known.quantile.check_loss import CheckLoss
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 
 class OrthogonalQuantile(KnownErrorModel):

@@ -10,9 +10,9 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.compiled import compiled
+from mepenal.core.vectors import RowVectors
 from mepenal.models.known.problem import Problem
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 # Draws are worked on in tiles of about this many numbers, which stay in the cache.
 _TILE_SIZE = 2**15

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import EstimationError
 from mepenal.models.known.problem import Problem
 from mepenal.models.known.simex.draws import Draws
-from mepenal.models.known.vectors import RowVectors
 
 # What may remain of a refit's error, in standard errors, as judged by its last step.
 _TOLERANCE, _ROUNDING = 5e-3, 1e-24

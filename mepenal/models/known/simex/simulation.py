@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.matrices import laid_out
+from mepenal.core.vectors import RowVectors
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.problem import Problem
 from mepenal.models.known.simex.draws import Draws, remeasure
 from mepenal.models.known.simex.extrapolation import Curve, Polynomial, Rational
 from mepenal.models.known.simex.refits import Refits
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.vectors import RowVectors
 
 # The effect of D is found from about this many remeasured rows, and a change of this share.
 _ROWS_FOR_EFFECT, _EFFECT_STEP = 20_000, 0.02
@@ -31,6 +32,7 @@ class Simulation:
 
     def __init__(self, problem: Problem, zeta: Floats, pairs: int, jackknife: bool) -> None:
         self.problem, self.pairs, self.jackknife = problem, pairs, jackknife
+        problem.exog = laid_out(problem.exog)  # The draws read it in small tiles.
         origin = np.zeros(len(problem.columns))
         if problem.design.intercept and problem.outcome is None:
             origin[0] = problem.naive[0]
@@ -90,9 +92,10 @@ class Simulation:
             scores = self.levels[position].scores / self._counts[position]
             if problem.outcome is None:
                 terms += [(scores, by_scores), (fitted[position], by_products / nobs)]
-            else:  # The products are those with the outcome, so only coefficients need the fit.
-                scores -= 0 if by_products.any() else fitted[position]
+            elif by_products.any():  # They are those with the outcome, and need no fit.
                 terms.append((scores, by_scores))
+            else:
+                terms.append((scores - fitted[position], by_scores))
         parts = [problem.vectors(rows[0], rows[1:]) @ by for rows, by in terms if by.any()]
         centre = sum(part.total(problem.weights) for part in parts) / nobs
         return [parts[0].plus(-np.ones((1, 1)), np.atleast_2d(centre)), *parts[1:]]

@@ -3,20 +3,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mepenal.models.known.stacks import factorize, solver
-from mepenal.models.known.vectors import RowVectors
-
-
-def test_row_vectors_act_as_the_matrix_that_they_stand_for():
-    normal = np.random.default_rng(0).normal
-    exog, level, weights, more = normal(size=(50, 4)), *normal(size=(3, 50))
-    amounts, directions, matrix = normal(size=(2, 50)), normal(size=(2, 4)), normal(size=(5, 3))
-    plain = RowVectors.of(exog)
-    ours = plain.times(level).plus(amounts, directions).beside(more[None]) @ matrix
-    dense = np.column_stack([exog * level[:, None] + amounts.T @ directions, more]) @ matrix
-    assert_allclose(ours.take(), dense)
-    assert_allclose(ours.total(weights), weights @ dense)
-    assert_allclose(ours.products(weights), dense.T * weights @ dense)
-    assert_allclose(ours.products(weights, plain), dense.T * weights @ exog)
 
 
 @pytest.mark.parametrize("count", [1, 37])

@@ -26,6 +26,8 @@ _ROUNDING_SHARE = 1e-14
 # it by more than this factor. Their rounding error grows with its square.
 _MOST_CANCELLATION = 1e4
 _TILE_ROWS = 1024
+# So small a table is kept shifted, as cutting it into tiles would cost more than the sums.
+_FEW_CELLS = 2**14
 
 
 @dataclass(frozen=True)
@@ -150,6 +152,10 @@ class Sample:
         `scores` receives the values of each matrix of `combinations` on a tile of rows. The default
         is `sum_of_products`.
         """
+        if self.nobs * self.width <= _FEW_CELLS and isinstance(rows := self.rows, Rows):
+            values = [(part.T @ self._shifted).T for part in combinations]
+            found = (scores or sum_of_products)(*values)
+            return Meat(found, rows.weights, rows.groups if clustered else None, diagonal)
         stacked = np.concatenate(combinations, axis=1)
         used = occupied(stacked.T)
         stacked, parts, start = stacked[used], [], 0
@@ -170,6 +176,10 @@ class Sample:
             return Meat((scores or sum_of_products)(*values), tile.weights, groups, diagonal)
 
         return self.rows.reduce(tile_meat, used, self.shift[used], whole)
+
+    @cached_property
+    def _shifted(self) -> Floats:
+        return self.rows.table.take(None, self.shift).T
 
     def stays_sparse(self, combinations: Floats) -> bool:
         """Whether some combinations of sparse columns are best kept as `RowVectors`."""

@@ -71,11 +71,12 @@ def products(
         cross_products(layout, shift, first, last, sources, scales, multipliers, ends, *work, out)
         return out
 
-    if table.nobs <= chunk:
-        lower = add_up(0)
+    starts = range(0, table.nobs, chunk)
+    if (threads := min(vars(numba.config)["NUMBA_NUM_THREADS"], len(starts))) == 1:
+        lower = reduce(np.add, map(add_up, starts))
     else:
-        with ThreadPoolExecutor(vars(numba.config)["NUMBA_NUM_THREADS"]) as pool:
-            lower = reduce(np.add, pool.map(add_up, range(0, table.nobs, chunk)))
+        with ThreadPoolExecutor(threads) as pool:
+            lower = reduce(np.add, pool.map(add_up, starts))
     return mirrored(lower, np.empty((size, size)))
 
 

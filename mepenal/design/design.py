@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -12,6 +13,7 @@ import numpy as np
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.table import Table
 from mepenal.core.terms import Terms
+from mepenal.core.threads import blas_threads
 from mepenal.design.loans import Loans
 from mepenal.exceptions import DataError
 
@@ -181,6 +183,10 @@ class Design:
     def reduce(self, function: Callable[[Design], Any]) -> Any:
         """Add up a function of the partitions of the rows. In memory there is one."""
         return function(self)
+
+    def threads(self) -> AbstractContextManager[Any]:
+        """Return a context in which BLAS uses as many threads as suit these data."""
+        return blas_threads(self.nobs, len(self.names) + len(self.instrument_names))
 
     def require_rows(self, purpose: str) -> None:
         """Refuse a purpose if the rows are not in memory."""

@@ -98,7 +98,8 @@ class Model:
     def run(self, options: Options) -> Results:
         """Fit with checked options, and warn of anything doubtful."""
         self.design.require_unedited()
-        estimate = self.estimate(self.design, options)
+        with self.design.threads():
+            estimate = self.estimate(self.design, options)
         for note in estimate.notes:
             if note.category is not None:
                 warnings.warn(note.text, note.category, stacklevel=3)

@@ -72,7 +72,8 @@ class Results(TableAdapters, Plotting, Coefficients):
     @cached_property
     def description(self) -> Description:
         """The summary's title, facts, tests and notes, as text."""
-        return describe(self)
+        with self.model.design.threads():
+            return describe(self)
 
     @cached_property
     def fittedvalues(self) -> pd.Series:
@@ -105,7 +106,8 @@ class Results(TableAdapters, Plotting, Coefficients):
     @cached_property
     def path(self) -> PenaltyPath | None:
         """The whole path, traced on first use; None without a penalty."""
-        return whole_path(self)
+        with self.model.design.threads():
+            return whole_path(self)
 
     @cached_property
     def first_stage(self) -> FirstStageResults | None:
@@ -127,7 +129,8 @@ class Results(TableAdapters, Plotting, Coefficients):
             mismeasured variable's partial, conditional and effective F, then Cragg-Donald, Sargan
             or Hansen, and Wu-Hausman. All but Cragg-Donald follow `cov_type`.
         """
-        return self._instrumented("diagnostics()").diagnostics()
+        with self.model.design.threads():
+            return self._instrumented("diagnostics()").diagnostics()
 
     def anderson_rubin(self, alpha: float = 0.05, value: Any = 0.0) -> AndersonRubin:
         """Test the mismeasured coefficients in a way that holds however weak the instruments are.
@@ -142,7 +145,8 @@ class Results(TableAdapters, Plotting, Coefficients):
         from mepenal.report.anderson_rubin import AndersonRubin
 
         self._instrumented("anderson_rubin()")
-        return AndersonRubin(self, alpha, value)
+        with self.model.design.threads():
+            return AndersonRubin(self, alpha, value)
 
     def naive(self) -> Results:
         """Fit the same rows with the same options, as if nothing were mismeasured."""
@@ -178,7 +182,8 @@ class Results(TableAdapters, Plotting, Coefficients):
         need_solution(self, "bootstrap()")
         need_rows(self, "bootstrap()")
         seed = int(np.random.default_rng(0 if rng is None else rng).integers(2**63))
-        found = Bootstrap(self, replicate(self.model, self.options, n, seed, n_jobs, progress))
+        with self.model.design.threads():
+            found = Bootstrap(self, replicate(self.model, self.options, n, seed, n_jobs, progress))
         if found.n_failed:
             warnings.warn(
                 f"{found.n_failed} of {n} replicates failed and are left out, which can make the "
@@ -206,7 +211,8 @@ class Results(TableAdapters, Plotting, Coefficients):
 
         need_estimator(self, "debiased()")
         found = find_terms(self.model.design, () if terms is None else terms, "terms")
-        options, estimate = debias(self.model, self.options, self.estimate, found, progress)
+        with self.model.design.threads():
+            options, estimate = debias(self.model, self.options, self.estimate, found, progress)
         for text, category in estimate.notes:
             if category is not None:
                 warnings.warn(text, category, stacklevel=2)
@@ -229,7 +235,8 @@ class Results(TableAdapters, Plotting, Coefficients):
         from mepenal.report.sensitivity import Sensitivity
 
         need_solution(self, "sensitivity()")
-        return Sensitivity(self, trace(self.model, self.options, self.estimate, over, values))
+        with self.model.design.threads():
+            return Sensitivity(self, trace(self.model, self.options, self.estimate, over, values))
 
     def save(self, path: str | os.PathLike[str], include_data: bool = False) -> None:
         """Write the fit to a file of arrays and JSON, which `mepenal.load` reads.

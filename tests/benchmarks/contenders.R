@@ -9,6 +9,8 @@ z <- paste0("z", seq_len(job$k))
 w <- paste0("w", seq_len(ncol(table) - 1 - job$p - job$k))
 colnames(table) <- c("y", x, z, w)
 
+sum_of <- function(...) paste(c(...), collapse = " + ")
+
 glmnet <- function() {
   y <- table[, "y"]
   measured <- table[, c(x, z)]
@@ -31,9 +33,20 @@ glmnet <- function() {
 
 aer <- function() {
   frame <- as.data.frame(table)
-  sum_of <- function(...) paste(c(...), collapse = " + ")
   model <- as.formula(paste("y ~", sum_of(x, z), "|", sum_of(w, z)))
   function() sqrt(diag(sandwich::sandwich(AER::ivreg(model, data = frame))))
+}
+
+fixest <- function() {
+  fixest::setFixest_nthreads(1)
+  codes <- readBin(file.path(arguments[2], "factors.bin"), "integer", 2 * job$n)
+  frame <- data.frame(table, matrix(codes, job$n, dimnames = list(NULL, c("f1", "f2"))))
+  if (job$family == "poisson") {
+    model <- as.formula(paste("y ~", sum_of(x, z), "| f1 + f2"))
+    return(function() fixest::se(fixest::fepois(model, frame, vcov = "hetero")))
+  }
+  model <- as.formula(paste("y ~", sum_of(z), "| f1 + f2 |", sum_of(x), "~", sum_of(w)))
+  function() fixest::se(fixest::feols(model, frame, vcov = "hetero"))
 }
 
 # Quadratic SIMEX with what its jackknife needs: 100 refits at each of four levels of added noise.

@@ -24,6 +24,7 @@ def load(folder):
     job.table = np.fromfile(folder / "table.bin").reshape(-1, job.n).T
     y, job.x, job.z, job.w = np.split(job.table, np.cumsum([1, job.p, job.k]), axis=1)
     job.y, job.regressors = y[:, 0], job.table[:, 1 : 1 + job.p + job.k]
+    job.factors = np.fromfile(folder / "factors.bin", np.int32).reshape(-1, job.n)
     job.wide = job.k > job.n
     job.ratio = 0.05 if job.wide else 0.001
     return job
@@ -35,6 +36,9 @@ def frame_and_terms(job):
     blocks = {"x": job.p, "z": job.k, "w": job.w.shape[1]}
     names = [[f"{letter}{j + 1}" for j in range(count)] for letter, count in blocks.items()]
     frame = pd.DataFrame(job.table, columns=["y", *names[0], *names[1], *names[2]], copy=False)
+    for j, codes in enumerate(job.factors, 1):
+        frame[f"f{j}"] = codes
+        names[1].append(f"C(f{j})")
     return frame, *(" + ".join(block) for block in names)
 
 
@@ -67,7 +71,8 @@ def glm_formula(job):
     from mepenal import PenalizedGLM
 
     frame, x, z, _ = frame_and_terms(job)
-    return lambda: PenalizedGLM.from_formula(f"y ~ {x} + {z}", frame, family=job.family).fit().bse
+    formula, settings = f"y ~ {x} + {z}", fit_settings(job)
+    return lambda: PenalizedGLM.from_formula(formula, frame, family=job.family).fit(**settings).bse
 
 
 def simex(job):
@@ -189,6 +194,19 @@ def linearmodels(job):
 
     frame, x, z, w = frame_and_terms(job)
     return lambda: IV2SLS.from_formula(f"y ~ 1 + {z} + [{x} ~ {w}]", frame).fit().std_errors
+
+
+def pyfixest(job):
+    """Absorb the factors. It takes one mismeasured variable, so the other two count as exact."""
+    import pyfixest as pf
+
+    frame, x, z, w = frame_and_terms(job)
+    z, absorbed = z.partition(" + C(")[0], " + ".join(frame.filter(like="f"))
+    if job.family == "poisson":
+        return lambda: pf.fepois(f"y ~ {x} + {z} | {absorbed}", frame, vcov="hetero").se()
+    first, _, others = x.partition(" + ")
+    formula = f"y ~ {others} + {z} | {absorbed} | {first} ~ {w}"
+    return lambda: pf.feols(formula, frame, vcov="hetero").se()
 
 
 def linearmodels_bootstrap(job):

@@ -1,13 +1,13 @@
 """Time mepenal beside its peers, each in a process of its own on one thread.
 
-    python tests/benchmarks/speed.py --adelie ADELIE_ENV/bin/python [--rst FILE] [JOB ...]
+    python tests/benchmarks/speed.py [--adelie PYTHON] [--fixest RSCRIPT] [--rst FILE] [JOB ...]
 
 mepenal's times cover the constructor, the default fit and the standard errors. The penalised
 peers fit a first stage, a lasso path of 100 levels and BIC. The ratio is the fastest peer's time
 over ours, unless the target names a peer.
 
-It needs Linux, scikit-learn, skglm
-and linearmodels, and R with glmnet, AER, jsonlite and OpenBLAS. A peer that fails is reported.
+It needs Linux; adelie, scikit-learn, skglm, linearmodels and pyfixest; and R with glmnet, AER,
+fixest, jsonlite and OpenBLAS. A peer that fails is reported.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from timing import single_thread_environment
 from mepenal import datasets, simulate
 
 HERE = Path(__file__).parent
-R_CONTENDERS = {"glmnet", "aer", "simex_loop"}
+R_CONTENDERS = {"glmnet", "aer", "fixest", "simex_loop"}
 LABELS = {
     "riv_arrays": "RIV, arrays",
     "riv_formula": "RIV, formula",
@@ -59,6 +59,8 @@ class Job:
     #: The peer that the target refers to, if not the best.
     against: str | None = None
     measure: str = "call"
+    #: The number of levels of each factor.
+    factors: tuple = ()
 
 
 def gaussian(n, k, target, title="Gaussian", **more):
@@ -75,6 +77,11 @@ def glm(title, family, n, k):
 def unpenalised(n, k, target):
     title, peers = f"No penalty {n:,} x {k:,}", ("linearmodels", "aer")
     return Job(title, {"riv_formula": target}, peers, (n, k), task="unpenalised", against=peers[0])
+
+
+def fixed_effects(title, family, call):
+    title, peers = f"{title}, factors of 500 and 20 levels, 200,000 x 7", ("fixest", "pyfixest")
+    return Job(title, {call: 2}, peers, (200_000, 7), family, "unpenalised", factors=(500, 20))
 
 
 def simex(title, family):
@@ -95,6 +102,8 @@ JOBS = {
     "poisson-tall": glm("Poisson", "poisson", 100_000, 50),
     "unpenalised-tall": unpenalised(500_000, 50, 20),
     "unpenalised-small": unpenalised(200, 7, 2),
+    "factors-gaussian": fixed_effects("No penalty", "gaussian", "riv_formula"),
+    "factors-poisson": fixed_effects("No penalty, Poisson", "poisson", "glm_formula"),
     "simex-gaussian": simex("Gaussian", "gaussian"),
     "simex-logit": simex("logit", "binomial"),
     "bootstrap": Job(
@@ -138,6 +147,12 @@ def write_data(job, folder):
             u_var=0.5,
         )(rng=0)
         table = np.column_stack([draw.endog, draw.observed, draw.instruments])
+    rng = np.random.default_rng(1)
+    codes = np.array([rng.integers(count, size=len(table)) for count in job.factors], np.int32)
+    for count, own in zip(job.factors, codes, strict=True):
+        effects, y = rng.uniform(0.5, 1, count)[own], table[:, 0]
+        y[:] = y + effects if job.family == "gaussian" else rng.binomial(y.astype(int), effects)
+    codes.tofile(folder / "factors.bin")
     np.ascontiguousarray(table.T).tofile(folder / "table.bin")
     facts = {"n": len(table), "p": p, "k": k, "family": job.family, "task": job.task}
     (folder / "job.json").write_text(json.dumps(facts | {"error_var": 1.0}))
@@ -146,7 +161,7 @@ def write_data(job, folder):
 def launch(contender, folder, budget, options, **variables):
     """Return a contender's best call and whole process in CPU milliseconds, and its peak MiB."""
     if contender in R_CONTENDERS:
-        program = ["Rscript", HERE / "contenders.R"]
+        program = [options.fixest if contender == "fixest" else "Rscript", HERE / "contenders.R"]
     else:
         program = [
             options.adelie if contender.startswith("adelie") else sys.executable,
@@ -224,6 +239,7 @@ def main():
     )
     parser.add_argument("jobs", nargs="*", default=["*"], help=f"patterns over {', '.join(JOBS)}")
     parser.add_argument("--adelie", default=sys.executable, help="a Python that has adelie")
+    parser.add_argument("--fixest", default="Rscript", help="an Rscript that has fixest")
     parser.add_argument("--skip", action="append", default=[], help="a pattern over contenders")
     parser.add_argument("--seconds", type=float, default=1, help="the time to spend on each call")
     parser.add_argument("--rst", type=Path, help="write the table to this file too")

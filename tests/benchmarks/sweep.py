@@ -1,9 +1,10 @@
 """Time every model, family, penalty, criterion, awkward input and results method.
 
-    python tests/benchmarks/sweep.py [--size small|large] [PATTERN ...]
+    python tests/benchmarks/sweep.py [--size small|large] [--threads] [PATTERN ...]
 
 Each case is timed beside a baseline that does the plainest version of the same work, and again
-with ten times the rows. The last two columns should stay near 10, or below.
+with ten times the rows. The last two columns should stay near 10, or below. Times are CPU time on
+one thread or, with --threads, wall time under the machine's own settings.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import io
 import os
 import sys
 import tempfile
+import time
 import tracemalloc
 import warnings
 from fnmatch import fnmatch
@@ -243,7 +245,7 @@ def peak_bytes(call):
 
 
 def report(size, options):
-    n, k = SIZES[size]
+    (n, k), clock = SIZES[size], time.perf_counter if options.threads else time.process_time
     print(f"\n{f'{n:,} x {k}':48}       ms  baseline          ms   ratio  10x rows: time, memory")
     for (name, call, label, baseline), (_, longer, *_) in zip(
         cases(n, k), cases(10 * n, k), strict=True
@@ -252,10 +254,10 @@ def report(size, options):
             continue
         try:
             # These untimed calls also import and compile what the timed ones need.
-            call(), baseline()
+            call(), baseline(), longer()
             memory = peak_bytes(longer) / peak_bytes(call)
             ours, theirs, tenfold = (
-                1000 * best_seconds(each, options.seconds, at_least=1)
+                1000 * best_seconds(each, options.seconds, 1, clock)
                 for each in (call, baseline, longer)
             )
         except (ValueError, TypeError) as error:
@@ -272,14 +274,15 @@ def main():
     parser.add_argument("patterns", nargs="*", default=["*"], help='such as "RIV logit*"')
     parser.add_argument("--size", choices=SIZES, help="by default, both")
     parser.add_argument("--seconds", type=float, default=0.05, help="the time for each call")
+    parser.add_argument("--threads", action="store_true", help="leave the threads as they are")
     options = parser.parse_args()
+    # BLAS reads its settings on import, so they take a fresh process.
+    if not options.threads and (environment := single_thread_environment()) != dict(os.environ):
+        os.execve(sys.executable, [sys.executable, *sys.argv], environment)
     warnings.simplefilter("ignore")
     for size in [options.size] if options.size else SIZES:
         report(size, options)
 
 
 if __name__ == "__main__":
-    # BLAS reads its settings on import, so they take a fresh process.
-    if (environment := single_thread_environment()) != dict(os.environ):
-        os.execve(sys.executable, [sys.executable, *sys.argv], environment)
     main()

@@ -20,13 +20,13 @@ def single_thread_environment():
     return kept | dict.fromkeys(THREAD_VARIABLES, "1")
 
 
-def best_seconds(call, budget, at_least=3):
-    """Return the least CPU time of as many calls as fit in the budget."""
+def best_seconds(call, budget, at_least=3, clock=time.process_time):
+    """Return the least time of as many calls as fit in the budget."""
     times = []
     while len(times) < at_least or sum(times) < budget:
-        start = time.process_time()
+        start = clock()
         call()
-        times.append(time.process_time() - start)
+        times.append(clock() - start)
     return min(times)
 
 

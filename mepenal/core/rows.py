@@ -17,7 +17,7 @@ from mepenal.core.table import Table
 _TILE_SIZE = 2**16
 _FEWEST_ROWS = 512
 # A tile of a sparse table takes longer to set up.
-_SPARSE_ROWS = 2**14
+_SPARSE_ROWS, _SPARSE_SIZE = 2**14, 2**23
 
 
 class Tile(NamedTuple):
@@ -82,7 +82,7 @@ class Rows:
         """
         height = max(_TILE_SIZE // max(len(shift), 1), _FEWEST_ROWS, len(shift))
         if self.table.sparse is not None:
-            height = self.nobs if whole else _SPARSE_ROWS
+            height = self.nobs if whole else min(_SPARSE_ROWS, _SPARSE_SIZE // self.width + 1)
         total = None
         for start in range(0, self.nobs, height):
             rows = slice(start, start + height)

@@ -13,6 +13,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.families import Gaussian
 from mepenal.core.options import Options
+from mepenal.core.table import require_room
 from mepenal.criteria import EBIC, Setting
 from mepenal.inference.refit import terms_of
 from mepenal.penalties import SCAD
@@ -52,6 +53,8 @@ class Predictors:
         for term, parents in design.terms.parents.items():
             for parent in parents:
                 self._children[parent].append(term)
+        if design.exog.sparse is not None:
+            require_room(design.nobs, design.exog.width)
         # These only rank the columns, for which single precision is enough and twice as fast.
         self._directions = np.empty((design.exog.width, design.nobs), dtype=np.float32)
         for start in range(0, design.exog.width, _CHUNK):

@@ -17,6 +17,8 @@ from mepenal.core.vectors import FEW_COLUMNS, RowVectors
 
 COV_TYPES = ("HC0", "HC1", "nonrobust", "cluster")
 _TILE_ROWS = 2048
+# Sparse parts are squared side by side, unless the products of all their columns exceed this.
+_MOST_CELLS = 2**27
 
 
 class Meat:
@@ -59,7 +61,10 @@ class Meat:
         cls, parts: Sequence[RowVectors], weights: Floats | None, groups: Ints | None
     ) -> Meat:
         """Square the sum of several parts of the scores, without laying it out whole."""
-        if parts[0].width > FEW_COLUMNS and any(part.is_sparse for part in parts):
+        (nobs, width), sparse = parts[0].shape, [part for part in parts if part.is_sparse]
+        cells = sum(part.exog.shape[1] for part in sparse) ** 2
+        few = len(sparse) <= 2 or cells <= min(nobs * width, _MOST_CELLS)
+        if sparse and few and width > FEW_COLUMNS:
             return cls(reduce(add, parts), weights, groups)
 
         def tile(start: int) -> Meat:
@@ -67,7 +72,7 @@ class Meat:
             own_weights, own_groups = (v if v is None else v[rows] for v in (weights, groups))
             return cls(RowVectors.add_up(parts, rows), own_weights, own_groups)
 
-        return reduce(add, map(tile, range(0, len(parts[0]), _TILE_ROWS)))
+        return reduce(add, map(tile, range(0, nobs, _TILE_ROWS)))
 
     @classmethod
     def expected(cls, squares: Floats, nobs: int) -> Meat:

@@ -9,7 +9,7 @@ from linearmodels.iv import IV2SLS
 from numpy.testing import assert_allclose
 
 import mepenal
-from mepenal import RIV, SIMEX, PenalizedGLM, criteria, errors
+from mepenal import RIV, PenalizedGLM, criteria, errors
 from mepenal.design import coding
 from mepenal.exceptions import DataError
 
@@ -79,6 +79,7 @@ CASES = [
     ("CorrectedGLM", "poisson", "x", TWICE, {}),
     ("Calibration", "binomial", "x", KNOWN | ROWS, {}),
     ("SIMEX", "binomial", "x", KNOWN, {"draws": 4}),
+    ("SIMEX", "gaussian", "x + I(x**2)", TWICE | ROWS, {"draws": 4}),
 ]
 
 
@@ -139,6 +140,6 @@ def test_memory_does_not_grow_with_rows_times_levels(family):
 
 
 def test_a_model_that_needs_the_columns_in_full_refuses_too_many():
-    model = SIMEX.from_formula("gaussian ~ x + C(firm)", panel(700_000, 800), **KNOWN)
+    model = RIV.from_formula(f"poisson ~ C(firm) + {IV}", panel(700_000, 800), family="poisson")
     with pytest.raises(DataError, match="801 columns in full"):
-        model.fit()
+        model.fit(penalty=None, method="likelihood")

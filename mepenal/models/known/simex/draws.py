@@ -10,12 +10,15 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.compiled import compiled
+from mepenal.core.matrices import combined
 from mepenal.core.vectors import RowVectors
 from mepenal.models.known.problem import Problem
 from mepenal.models.known.size import ErrorSize
 
 # Draws are worked on in tiles of about this many numbers, which stay in the cache.
 _TILE_SIZE = 2**15
+# A tile of sparse columns takes longer to set up.
+_SPARSE_ROWS = 4096
 # A batch of large draws takes about the memory of this many columns.
 _BATCH_COLUMNS = 40
 
@@ -132,11 +135,13 @@ class Draws:
         problem, coefs = self.problem, np.broadcast_to(coefs, (*self.shape, coefs.shape[-1]))
         slopes = self.scales[:, None] * coefs @ problem.mixing.T
         flat = coefs.reshape(-1, coefs.shape[-1]).copy()
-        height = max(_TILE_SIZE // len(flat), 64)
+        height = max(
+            _TILE_SIZE // len(flat), _SPARSE_ROWS if isinstance(problem.exog, RowVectors) else 64
+        )
         for start in range(0, problem.design.nobs, height):
             rows = slice(start, start + height)
             change = self.change[:, :, rows]
-            eta = (flat @ problem.exog[rows].T).reshape(*self.shape, -1)
+            eta = combined(problem.exog[rows], flat.T).T.reshape(*self.shape, -1)
             eta += slopes * change if change.shape[1] == 1 else slopes @ change
             yield rows, change, eta
 

@@ -119,7 +119,7 @@ class Refits:
         coef = self._fit_one(columns, start)
         self._drift, self._rate = coef - start, 0.0
         self._take_curvature(draws, coef[None], _ROWS_FOR_STEPS)
-        eta = (columns @ coef[:, None]).take()[:, 0]
+        eta = columns @ coef
         squares, bend = weights @ self.score(_ALL, eta) ** 2, weights @ self._bend(_ALL, eta)
         self._enough = np.sqrt(_TOLERANCE**2 * squares / bend + _ROUNDING * bend)
 
@@ -129,7 +129,7 @@ class Refits:
         self._inverse = np.linalg.inv(self.curvature)
 
     def _fit_one(self, columns: RowVectors, start: Floats) -> Floats:
-        coef, converged = self.problem.glm(columns.take(), start)
+        coef, converged = self.problem.glm(columns if columns.is_sparse else columns.take(), start)
         if not converged:
             raise EstimationError(
                 "A refit with added error has no finite estimate, as some columns then predict "
@@ -138,7 +138,7 @@ class Refits:
         return coef
 
     def _own_covariance(self, columns: RowVectors, coef: Floats) -> Any:
-        problem, eta = self.problem, (columns @ coef[:, None]).take()[:, 0]
+        problem, eta = self.problem, columns @ coef
         score = self.score(_ALL, eta)
         curvature = columns.products(problem.weights * self._bend(_ALL, eta))
         if problem.options.cov_type != "nonrobust":

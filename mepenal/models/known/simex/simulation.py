@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mepenal.core.arrays import Floats
-from mepenal.core.matrices import laid_out
+from mepenal.core.matrices import combined
 from mepenal.core.vectors import RowVectors
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.problem import Problem
@@ -32,7 +32,6 @@ class Simulation:
 
     def __init__(self, problem: Problem, zeta: Floats, pairs: int, jackknife: bool) -> None:
         self.problem, self.pairs, self.jackknife = problem, pairs, jackknife
-        problem.exog = laid_out(problem.exog)  # The draws read it in small tiles.
         origin = np.zeros(len(problem.columns))
         if problem.design.intercept and problem.outcome is None:
             origin[0] = problem.naive[0]
@@ -112,7 +111,8 @@ class Simulation:
                 for total, vector in zip(sums[:, position], vectors[:, position], strict=True):
                     total += draws.sums(vector, lambda rows, eta: eta)[1] / self._counts[position]
             return sums
-        sums[:, :, 0] = np.tensordot(vectors, problem.exog, (2, 1))
+        predictors = combined(problem.exog, vectors.reshape(-1, vectors.shape[2]).T)
+        sums[:, :, 0] = predictors.T.reshape(*vectors.shape[:2], -1)
         for place in np.ndindex(vectors.shape[:2]):
             slopes = problem.loadings.slopes(levels[place[1]] * vectors[place])
             sums[place][1:] = problem.change_by(problem.error.times(slopes).T)

@@ -100,8 +100,7 @@ class Rows:
         With `parts`, return the products of those scores, in which weights enter squared.
         """
         if self.table.sparse is not None and not parts:
-            weights = np.ones(self.nobs) if self.weights is None else self.weights
-            return cross_products(read(self.table, None, shift), weights)
+            return cross_products(read(self.table, None, shift), weights_of(self))
         factors = self.weights if parts or self.weights is None else np.sqrt(self.weights)
         return products(self.table, shift, factors, parts, dtype)
 
@@ -110,3 +109,8 @@ class Rows:
         weights = None if self.weights is None else self.weights[index]
         groups = None if self.groups is None else self.groups[index]
         return Rows(self.table.rows(index), weights, groups)
+
+
+def weights_of(rows: Any) -> Floats:
+    """Return the `weights` of anything with `nobs` rows, or ones if it has none."""
+    return np.ones(rows.nobs) if rows.weights is None else rows.weights

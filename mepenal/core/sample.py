@@ -13,7 +13,7 @@ from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.factoring import GRAM_SHARE, factor_from_rows, trusted_factor
 from mepenal.core.linalg import independent, occupied, squared_norms
 from mepenal.core.matrices import Matrix, combined, read
-from mepenal.core.rows import Rows, Tile
+from mepenal.core.rows import Rows, Tile, weights_of
 from mepenal.core.sandwich import Meat
 from mepenal.core.table import Table
 from mepenal.core.vectors import FEW_COLUMNS, RowVectors
@@ -222,7 +222,7 @@ class Sample:
     def without(self, held_out: Ints) -> tuple[Sample, Rows]:
         """Return the sample of the other rows, by subtraction where that is safe, and these."""
         test, nobs = self.rows.take(held_out), self.nobs - len(held_out)
-        weights = np.ones(self.nobs) if self.rows.weights is None else self.rows.weights.copy()
+        weights = weights_of(self.rows).copy()
         weights[held_out] = 0.0
         total, gram = weights.sum(), None
         if self.gram is not None and nobs > self.width:

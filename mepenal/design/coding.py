@@ -22,8 +22,8 @@ Product: TypeAlias = tuple[tuple[str, bool], ...]
 
 # Indicators are held sparse once that leaves out this many zeros: in each row, and in all.
 _SPARED_COLUMNS, _SPARED_CELLS = 48, 2**18
-# A fit holds about this many square matrices of all the columns at once, at the least.
-_SQUARES = 5
+# A fit holds about this many square matrices of all the columns at once.
+_SQUARES = 20
 
 
 class Coder:

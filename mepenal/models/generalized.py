@@ -15,6 +15,7 @@ from mepenal.core.families import Family
 from mepenal.core.glm import GLMLoss, GLMPoint
 from mepenal.core.linalg import occupied
 from mepenal.core.matrices import combined, cross_products
+from mepenal.core.rows import weights_of
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection
 from mepenal.exceptions import ConvergenceWarning, CovarianceWarning, SeparationWarning
@@ -111,8 +112,7 @@ def glm_folds(
     """
     for held_out in regression.held_out(stratify=family.name == "binomial"):
         sample, test = regression.sample.without(held_out)
-        weights = np.ones(test.nobs) if test.weights is None else test.weights
-        yield _fold(train(replace(regression, sample=sample)), held_out, weights)
+        yield _fold(train(replace(regression, sample=sample)), held_out, weights_of(test))
 
 
 def _fold(loss: GLMLoss, held_out: Ints, weights: Floats) -> Fold:

@@ -21,7 +21,7 @@ cases = {
     "200,000 terms": ("y ~ .**3", wide),
     "8 factors": ("y ~ " + "*".join(wide.columns[:40]), wide),
     "10,000 columns a term": ("y ~ C(id)", tall),
-    "limit is 4 GiB": ("y ~ C(id % 90):C(id % 89) + C(id % 8000)", tall),
+    "limit is 4 GiB": ("y ~ C(id % 90):C(id % 89)", tall),
     "5.4 GiB; the limit": ("y ~ C(id % 61, Sum):C(id % 59, Sum)", tall),
     "200 knots": ("y ~ bs(x, df=100000)", tall),
     "200 knots or columns": ("y ~ te(cr(x, 30), cr(id, 30))", tall),

@@ -18,6 +18,7 @@ from mepenal.core.glm import GLMLoss
 from mepenal.core.linalg import cholesky, cholesky_solve
 from mepenal.core.matrices import Matrix
 from mepenal.core.options import Options
+from mepenal.core.rows import weights_of
 from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import EstimationError, IdentificationError
 from mepenal.models.known.covariance import robust_covariance
@@ -108,7 +109,7 @@ class Problem:
     @cached_property
     def weights(self) -> Floats:
         """The sampling weights; ones if there are none."""
-        return np.ones(self.design.nobs) if self.design.weights is None else self.design.weights
+        return weights_of(self.design)
 
     @property
     def outcome(self) -> int | None:

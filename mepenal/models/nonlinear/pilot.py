@@ -21,6 +21,7 @@ from mepenal.core.lognormal import GammaLognormal, PoissonLognormal
 from mepenal.core.loss import Fits
 from mepenal.core.matrices import Matrix, combined, cross_products
 from mepenal.core.options import Options
+from mepenal.core.rows import weights_of
 from mepenal.core.selection import Selection, has_many_columns, select
 from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import ConvergenceWarning
@@ -63,7 +64,7 @@ class StagedLoss(GLMLoss):
         # The share has a low rank, so it is never formed.
         eta = self.predictor(coef)
         score = self.family.loss(self.endog, eta).score
-        squares = np.ones(len(eta)) if self.weights is None else self.weights**2
+        squares = weights_of(self.basis.sample.rows) ** 2
         factors = list(self._share_factors(self.matrix, eta))
         half = cross_products(self.matrix, squares * score**2 / 2)
         for errors, loadings in factors:

@@ -13,6 +13,7 @@ from mepenal.core.families import Family
 from mepenal.core.first_stage import FirstStage
 from mepenal.core.linalg import squared_norms
 from mepenal.core.matrices import Matrix
+from mepenal.core.rows import weights_of
 from mepenal.core.vectors import RowVectors
 from mepenal.models.nonlinear.problem import Problem
 from mepenal.models.regression import Regression
@@ -49,8 +50,7 @@ class Stage:
         roles = self.design.mismeasured
         owners = regression.variables[roles.variable, None] == fit.columns
         self._columns, self._owners = roles.columns[owners.any(axis=1)], owners[owners.any(axis=1)]
-        weights = fit.sample.rows.weights
-        self._weights = np.ones(self.design.nobs) if weights is None else weights
+        self._weights = weights_of(fit.sample.rows)
 
     @cached_property
     def of_regressors(self) -> FirstStage:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.matrices import combined, laid_out, with_multiples
-from mepenal.core.rows import Tile
+from mepenal.core.rows import Tile, weights_of
 from mepenal.core.sandwich import Meat
 from mepenal.core.table import Table
 from mepenal.core.vectors import RowVectors
@@ -119,8 +119,7 @@ class ErrorSums:
             return function(Loadings.of(design, mean, columns, identity), np.full(1, design.nobs))
 
         def part_sum(part: Design, size: ErrorSize) -> Floats:
-            weights = np.ones(part.nobs) if part.weights is None else part.weights
-            return function(Loadings.of(part, size, columns, identity), weights)
+            return function(Loadings.of(part, size, columns, identity), weights_of(part))
 
         return self._over_rows(part_sum)
 

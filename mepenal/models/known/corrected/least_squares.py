@@ -17,6 +17,7 @@ from mepenal.core.least_squares import LeastSquares
 from mepenal.core.linalg import cholesky, cholesky_solve, squared_norms
 from mepenal.core.linear_scores import residual_combinations
 from mepenal.core.loss import Fits, Levels, VarianceRatios
+from mepenal.core.rows import weights_of
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import Selection, has_many_columns, select
 from mepenal.criteria import EBIC
@@ -218,7 +219,7 @@ def _folds(whole: ErrorSums, measure: Callable[[Design], ErrorSize]) -> Iterator
 
 def _fold(loss: CorrectedSquares, whole: ErrorSums, held_out: Ints) -> Fold:
     test = whole.regression.sample.rows.take(held_out)
-    weights = np.ones(test.nobs) if test.weights is None else test.weights
+    weights = weights_of(test)
     own = replace(whole.regression, design=whole.regression.design.take(held_out))
     sums, plain = ErrorSums(own, whole.size.take(held_out, weights)), held_out_fold(loss, test)
 

@@ -12,6 +12,7 @@ from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
 from mepenal.core.linalg import cholesky, invert_upper
 from mepenal.core.options import Options
+from mepenal.core.rows import weights_of
 from mepenal.core.vectors import RowVectors
 from mepenal.design.design import Design
 from mepenal.exceptions import DataError, EstimationError, IdentificationError
@@ -69,9 +70,7 @@ class GMM:
     def __init__(self, rows: Modified, size: ErrorSize, joint: bool) -> None:
         self.rows, self.design, self.joint = rows, rows.design, joint
         self.size = _every_entry(size) if joint else size
-        self.weights = (
-            np.ones(self.design.nobs) if self.design.weights is None else self.design.weights
-        )
+        self.weights = weights_of(self.design)
 
     def solve(self, start: Floats, options: Options, descent: bool) -> Solution:
         """Fit from the uncorrected solution. With `descent`, the root must be a local optimum."""

@@ -12,6 +12,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.estimate import Estimate
 from mepenal.core.options import Options
+from mepenal.core.rows import weights_of
 from mepenal.core.vectors import RowVectors
 from mepenal.design.design import Design
 from mepenal.errors import ErrorModel
@@ -130,7 +131,7 @@ class LocalPolynomial(KnownErrorModel):
             )
         if options.penalty is not None:
             raise ValueError("LocalPolynomial has no terms to select. Leave out the penalty.")
-        settings = {**self.settings, **options.settings}
+        settings = options.settings
         check_choice(settings, "degree", (0, 1, 2, 3))
         bandwidth = settings["bandwidth"]
         if bandwidth is not None and not (
@@ -140,8 +141,8 @@ class LocalPolynomial(KnownErrorModel):
 
     def correct(self, regression: Regression, size: ErrorSize) -> Estimate:
         design, options = regression.design, regression.options
-        settings = {**self.settings, **options.settings}
-        weights = np.ones(design.nobs) if design.weights is None else design.weights
+        settings = options.settings
+        weights = weights_of(design)
         # An outlying reading must not set the unit, which bounds the bandwidth from below.
         z = design.measured.take()[:, 0]
         low, centre, high = np.quantile(z, [0.025, 0.5, 0.975])

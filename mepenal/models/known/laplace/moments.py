@@ -87,10 +87,8 @@ class ModifiedMoments(KnownErrorModel):
     def _describe(self, errors: ErrorModel, family: Any, keywords: Mapping[str, Any]) -> None:
         keywords = dict(keywords)
         self.mean, self.moments = keywords.pop("mean", None), keywords.pop("moments", None)
-        start, self.estimate_error = (
-            keywords.pop("start", None),
-            keywords.pop("estimate_error", False),
-        )
+        start = keywords.pop("start", None)
+        self.estimate_error = keywords.pop("estimate_error", False)
         super()._describe(errors, family, keywords)
         functions = [function for function in (self.mean, self.moments) if function is not None]
         if not all(map(callable, functions)):
@@ -201,10 +199,7 @@ class ModifiedMoments(KnownErrorModel):
         if self.moments is None:
             start, moments = _least_squares(mean, y, design.exog.take(), start)
         gmm = GMM(Modified(moments, design, size), size, self.estimate_error)
-        options = replace(
-            regression.options, settings={**self.settings, **regression.options.settings}
-        )
-        return gmm.solve(start, options, descent=self.moments is None)
+        return gmm.solve(start, regression.options, descent=self.moments is None)
 
     def _predict(self, params: Floats, regressors: Floats, offset: Floats | None = None) -> Floats:
         if self.mean is None:

@@ -36,7 +36,7 @@ def factor_from_rows(
     if gram is not None and nobs * rows.width**2 > _LITTLE_WORK:
         sound = _sound_columns(gram, scale)
         factor = cholesky(gram[sound][:, sound])
-        if factor is not None and rows.width / 2 < len(sound) < rows.width:
+        if factor is not None and len(sound) > rows.width / 2:
             return _completed(rows, shift, nobs, gram, sound, factor)
     root = _stacked(rows, shift, None)
     root /= np.sqrt(nobs)
@@ -47,7 +47,10 @@ def _completed(
     rows: Rows, shift: Floats, nobs: int, gram: Floats, sound: Ints, factor: Floats
 ) -> Floats:
     """Extend the factor of the sound columns by the residuals of the others."""
-    others = np.delete(np.arange(rows.width), sound)
+    others, root = np.delete(np.arange(rows.width), sound), np.zeros((rows.width, rows.width))
+    root[: len(sound), sound] = factor
+    if not len(others):
+        return _triangle(root)
     residuals = np.eye(rows.width)[:, others]
     residuals[sound] -= cholesky_solve(factor, gram[sound][:, others])
 
@@ -57,8 +60,7 @@ def _completed(
 
     # One step of refinement takes out the rounding error of the Gram matrix.
     residuals[sound] -= cholesky_solve(factor, rows.reduce(overlap, None, shift).T[sound] / nobs)
-    root = np.zeros((rows.width, rows.width))
-    root[: len(sound), sound], root[: len(sound), others] = factor, -factor @ residuals[sound]
+    root[: len(sound), others] = -factor @ residuals[sound]
     root[len(sound) :, others] = _stacked(rows, shift, residuals) / np.sqrt(nobs)
     return _triangle(root)
 

@@ -169,7 +169,8 @@ class GLMLoss(SmoothLoss):
             curvature = self.weigh(rows.curvature)
             average = (self.weigh(rows.score) ** 2).sum() / curvature.sum()
             average = max(average, self._least_dispersion(rows))
-            curvatures = Meat(values, np.sqrt(curvature), None, diagonal=True).total() + 1e-300
+            roots = np.sqrt(np.maximum(curvature, 0.0))
+            curvatures = Meat(values, roots, None, diagonal=True).total() + 1e-300
             ratios.append([np.full(len(part), average), own / curvatures, total / curvatures])
         return VarianceRatios(*np.concatenate(ratios, axis=1))
 

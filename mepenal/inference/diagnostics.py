@@ -235,9 +235,8 @@ def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float
     eta = Table(design.nobs, blocks).dot(params) + (0.0 if design.offset is None else design.offset)
     _, score, curvature = model.family.loss(design.endog, eta)
     # These span the same, are orthonormal, and end with the same instruments.
-    columns = sample.row_matrix(
-        projection.combinations(np.eye(len(projection.upper)), sample.width)
-    )
+    combinations = projection.combinations(np.eye(len(projection.upper)), sample.width)
+    columns = sample.row_matrix(combinations)
     hessian = cross_products(columns, curvature * (1.0 if weights is None else weights))
     slopes = _slopes(projection.loadings, params[-count:])
     gap, readers = spare.T @ params[-count:], np.linalg.inv(hessian)[:, -count:] @ spare

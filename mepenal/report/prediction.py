@@ -113,10 +113,9 @@ def standard_errors(results: Results, gradient: Matrix) -> Floats:
         return np.full(len(gradient), np.nan)
     cov, variance = results.cov_params().to_numpy(), np.empty(len(gradient))
     for start in range(0, len(gradient), _TILE_ROWS):
-        tile = gradient[start : start + _TILE_ROWS]
-        variance[start : start + _TILE_ROWS] = np.einsum(
-            "ij,ij->i", laid_out(tile @ cov), laid_out(tile)
-        )
+        rows = slice(start, start + _TILE_ROWS)
+        tile = gradient[rows]
+        variance[rows] = np.einsum("ij,ij->i", laid_out(tile @ cov), laid_out(tile))
     return np.sqrt(np.maximum(variance, 0))
 
 

@@ -87,14 +87,17 @@ def _shrink(code: int, shape: float, level: float, v: float, z: float, now: floa
     return (z if high else max(z - level, 0.0)) / v
 
 
-@inlined
-def _norm(values: Floats, start: int, stop: int) -> float:
-    if stop == start + 1:
-        return abs(values[start])
+@compiled
+def _block_norm(values: Floats, start: int, stop: int) -> float:
     total = 0.0
     for j in range(start, stop):
         total += values[j] * values[j]
     return np.sqrt(total)
+
+
+@inlined
+def _norm(values: Floats, start: int, stop: int) -> float:
+    return abs(values[start]) if stop == start + 1 else _block_norm(values, start, stop)
 
 
 @compiled
@@ -102,7 +105,7 @@ def total_penalty(coef: Floats, bounds: Ints, levels: Floats, code: int, shape: 
     """Return the penalty summed over the blocks."""
     total = 0.0
     for g in range(len(levels)):
-        t = _norm(coef, bounds[g], bounds[g + 1])
+        t = _block_norm(coef, bounds[g], bounds[g + 1])
         if t > 0.0:
             total += penalty_at(code, shape, levels[g], t)[0]
     return total
@@ -156,7 +159,7 @@ def _block_target(
     for j in range(start, stop):
         target[j] = v * coef[j] + score[j]
         overlap += target[j] * coef[j]
-    z = _norm(target, start, stop)
+    z = _block_norm(target, start, stop)
     ratio = _shrink(code, shape, level, v, z, overlap / z) / z if z > 0.0 else 0.0
     for j in range(start, stop):
         target[j] *= ratio
@@ -194,7 +197,7 @@ def _newton_step(
     active, block = np.empty(len(coef), np.int64), np.empty(len(coef), np.int64)
     size = 0
     for g in range(len(levels)):
-        if levels[g] == 0.0 or _norm(coef, bounds[g], bounds[g + 1]) > 0.0:
+        if levels[g] == 0.0 or _block_norm(coef, bounds[g], bounds[g + 1]) > 0.0:
             for j in range(bounds[g], bounds[g + 1]):
                 active[size], block[size] = j, g
                 size += 1
@@ -204,7 +207,7 @@ def _newton_step(
     for least_bend in (-np.inf, 0.0):
         for a in range(size):
             j, g = active[a], block[a]
-            t = max(_norm(coef, bounds[g], bounds[g + 1]), 1e-150)
+            t = max(_block_norm(coef, bounds[g], bounds[g + 1]), 1e-150)
             _, slope, bend = penalty_at(code, shape, levels[g], t)
             step[a] = score[j] - slope * coef[j] / t
             for b in range(a + 1):

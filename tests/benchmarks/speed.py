@@ -43,6 +43,8 @@ LABELS = {
     "linearmodels_formula_bootstrap": "linearmodels by formula",
 }
 LASSO = ("scikit_learn", "adelie", "glmnet", "skglm")
+# A call that takes longer than this is timed in the first round alone.
+ROUNDS, SLOW_MILLISECONDS = 3, 4000
 SLOPES = {"gaussian": 1.0, "binomial": 0.5, "poisson": 0.25}
 
 
@@ -80,7 +82,7 @@ def unpenalised(n, k, target):
 
 
 def fixed_effects(title, family, call):
-    title, peers = f"{title}, factors of 500 and 20 levels, 200,000 x 7", ("fixest", "pyfixest")
+    title, peers = f"Factors, {title} 200,000 x 7", ("fixest", "pyfixest")
     return Job(title, {call: 2}, peers, (200_000, 7), family, "unpenalised", factors=(500, 20))
 
 
@@ -102,8 +104,8 @@ JOBS = {
     "poisson-tall": glm("Poisson", "poisson", 100_000, 50),
     "unpenalised-tall": unpenalised(500_000, 50, 20),
     "unpenalised-small": unpenalised(200, 7, 2),
-    "factors-gaussian": fixed_effects("No penalty", "gaussian", "riv_formula"),
-    "factors-poisson": fixed_effects("No penalty, Poisson", "poisson", "glm_formula"),
+    "factors-gaussian": fixed_effects("Gaussian", "gaussian", "riv_formula"),
+    "factors-poisson": fixed_effects("Poisson", "poisson", "glm_formula"),
     "simex-gaussian": simex("Gaussian", "gaussian"),
     "simex-logit": simex("logit", "binomial"),
     "bootstrap": Job(
@@ -178,20 +180,23 @@ def measure(job, contender, folder, options):
     if job.measure == "call":
         return launch(contender, folder, options.seconds, options)["call"]
     if job.measure == "compile":
-        return launch(contender, folder, 0, options, NUMBA_CACHE_DIR=str(folder))["process"]
-    # The first of these runs may have to fill numba's cache.
-    return min(launch(contender, folder, 0, options)[job.measure] for _ in range(3))
+        empty = tempfile.mkdtemp(dir=folder)
+        return launch(contender, folder, 0, options, NUMBA_CACHE_DIR=empty)["process"]
+    return launch(contender, folder, 0, options)[job.measure]
 
 
 def measure_all(job, options):
-    figures = {}
+    """Return each contender's best figure. They take turns, as a machine's speed drifts."""
+    figures, turns = {}, (*job.ours, *job.peers) * ROUNDS
     with tempfile.TemporaryDirectory() as name:
         write_data(job, Path(name))
-        for contender in (*job.ours, *job.peers):
-            if any(fnmatch(contender, pattern) for pattern in options.skip):
+        for contender in turns:
+            best = figures.get(contender, np.inf)
+            slow = job.measure == "call" and SLOW_MILLISECONDS < best < np.inf
+            if slow or any(fnmatch(contender, pattern) for pattern in options.skip):
                 continue
             try:
-                figures[contender] = measure(job, contender, Path(name), options)
+                figures[contender] = min(best, measure(job, contender, Path(name), options))
             except (subprocess.CalledProcessError, FileNotFoundError) as error:
                 reason = getattr(error, "stderr", "").strip().rpartition("\n")[2] or error
                 print(f"{job.title}: {contender} failed: {reason}", file=sys.stderr)
@@ -241,7 +246,7 @@ def main():
     parser.add_argument("--adelie", default=sys.executable, help="a Python that has adelie")
     parser.add_argument("--fixest", default="Rscript", help="an Rscript that has fixest")
     parser.add_argument("--skip", action="append", default=[], help="a pattern over contenders")
-    parser.add_argument("--seconds", type=float, default=1, help="the time to spend on each call")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each call, a round")
     parser.add_argument("--rst", type=Path, help="write the table to this file too")
     options = parser.parse_args()
     chosen = [name for name in JOBS if any(fnmatch(name, pattern) for pattern in options.jobs)]

@@ -11,12 +11,13 @@ THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "NUMBA_NUM_THREADS",
 )
-TUNING_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+# pip writes the peers' bytecode, and a checkout needs leave to write its own.
+UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 
 
 def single_thread_environment():
     """Return an environment with one thread, in which BLAS picks its own kernels."""
-    kept = {name: value for name, value in os.environ.items() if name not in TUNING_VARIABLES}
+    kept = {name: value for name, value in os.environ.items() if name not in UNSET_VARIABLES}
     return kept | dict.fromkeys(THREAD_VARIABLES, "1")
 
 

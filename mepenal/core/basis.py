@@ -15,7 +15,6 @@ from mepenal.core.linalg import occupied, orthonormalize
 from mepenal.core.matrices import Matrix
 from mepenal.core.sample import Sample
 
-_TILE_ROWS = 1024
 _MANY_PATCHES = 8
 
 
@@ -176,14 +175,10 @@ class Basis:
 
     def matrix(self) -> Matrix:
         """Return the standardised values of the sample's rows."""
-        sample, table = self.sample, self.sample.rows.table
-        if 2 * self.width < sample.width or (table.sparse is not None and self.width < table.nobs):
+        sample, rows = self.sample, self.sample.rows
+        if 2 * self.width < sample.width or (rows.is_sparse and self.width < rows.nobs):
             return sample.row_matrix(self.combinations(np.eye(self.width)))
-        matrix = np.empty((self.width, table.nobs)).T
-        for start in range(0, table.nobs, _TILE_ROWS):
-            rows = slice(start, start + _TILE_ROWS)
-            matrix[rows] = self.standardize(table.take(None, sample.shift, rows))
-        return matrix
+        return sample.converted(self.standardize, np.arange(sample.width), self.width)
 
     def _patches_in(self, coefs: Floats) -> list[_Patch]:
         """Leave out patches whose coordinates are all zero, if there are enough to repay that."""

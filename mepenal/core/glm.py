@@ -148,11 +148,7 @@ class GLMLoss(SmoothLoss):
 
     def score_covariance(self, coef: Floats) -> Floats:
         rows = self.family.loss(self.endog, self.predictor(coef))
-        share = self.first_stage_share(self.matrix, rows, coef)
-        if share is None:
-            return cross_products(self.matrix, self.weigh(rows.score) ** 2) / self.nobs
-        share += self.matrix * rows.score[:, None]
-        return Meat(share, self.weights).total() / self.nobs
+        return cross_products(self.matrix, self.weigh(rows.score) ** 2) / self.nobs
 
     def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
         matrix, ratios, coef = self.values(used), [], np.zeros(self.basis.width)

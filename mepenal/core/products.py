@@ -84,10 +84,11 @@ def weighted_products(values: Floats, weights: Floats) -> Floats:
     """Return ``values.T @ diag(weights) @ values``, with no copy of large `values`."""
     if values.size < _FEW_CELLS:
         return (values.T * weights) @ values
-    shift, negative = np.zeros(values.shape[1]), (weights < 0).nonzero()[0]
-    total = products(Table(len(values), [values]), shift, np.sqrt(np.abs(weights)))
-    if len(negative):
-        total -= 2 * (values[negative].T * -weights[negative]) @ values[negative]
+    table, shift = Table(len(values), [values]), np.zeros(values.shape[1])
+    total = np.zeros((table.width, table.width))
+    for sign in 1, -1:
+        if (part := np.maximum(sign * weights, 0)).any():
+            total += sign * products(table, shift, np.sqrt(part))
     return total
 
 

@@ -81,7 +81,7 @@ class Rows:
         With `whole`, a table with sparse columns is one tile.
         """
         height = max(_TILE_SIZE // max(len(shift), 1), _FEWEST_ROWS, len(shift))
-        if self.table.sparse is not None:
+        if self.is_sparse:
             height = self.nobs if whole else min(_SPARSE_ROWS, _SPARSE_SIZE // self.width + 1)
         total = None
         for start in range(0, self.nobs, height):
@@ -99,7 +99,7 @@ class Rows:
 
         With `parts`, return the products of those scores, in which weights enter squared.
         """
-        if self.table.sparse is not None and not parts:
+        if self.is_sparse and not parts:
             return cross_products(read(self.table, None, shift), weights_of(self))
         factors = self.weights if parts or self.weights is None else np.sqrt(self.weights)
         return products(self.table, shift, factors, parts, dtype)

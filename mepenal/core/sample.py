@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.linalg import blas
@@ -123,14 +123,19 @@ class Sample:
 
     def row_values(self, combinations: Floats) -> Floats:
         """Return some combinations row by row, for rows that are in memory."""
-        table, used = self.rows.table, occupied(combinations.T)
-        shift, combinations = self.shift[used], combinations[used]
-        if table.sparse is not None:
-            return combined(read(table, used, shift), combinations)
-        values = np.empty((combinations.shape[1], table.nobs)).T
+        used = occupied(combinations.T)
+        convert = partial(combined, combinations=combinations[used])
+        if self.rows.is_sparse:
+            return convert(read(self.rows.table, used, self.shift[used]))
+        return self.converted(convert, used, combinations.shape[1])
+
+    def converted(self, convert: Callable[[Floats], Floats], columns: Ints, width: int) -> Floats:
+        """Turn some shifted columns into `width` others, a tile of rows at a time."""
+        table, shift = self.rows.table, self.shift[columns]
+        values = np.empty((width, table.nobs)).T
         for start in range(0, table.nobs, _TILE_ROWS):
             rows = slice(start, start + _TILE_ROWS)
-            values[rows] = combined(table.take(used, shift, rows), combinations)
+            values[rows] = convert(table.take(columns, shift, rows))
         return values
 
     def row_matrix(self, combinations: Floats) -> Matrix:

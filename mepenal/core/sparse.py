@@ -1,6 +1,6 @@
 """Products with a tall sparse matrix whose rows carry weights.
 
-SciPy would copy the weighted rows, and transpose the other factor, which takes five times as long.
+SciPy would copy the weighted rows, and transpose the other factor, which costs more than the sums.
 """
 
 import numpy as np

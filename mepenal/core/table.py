@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,12 +49,12 @@ class Table:
     @cached_property
     def sparse(self) -> SparsePart | None:
         """The sparse blocks side by side, if there are any."""
-        blocks = [block for block in self.blocks if not isinstance(block, np.ndarray)]
-        if not blocks:
+        kinds = [not isinstance(block, np.ndarray) for block in self.blocks]
+        if not any(kinds):
             return None
         from scipy.sparse import hstack
 
-        kinds = [not isinstance(block, np.ndarray) for block in self.blocks]
+        blocks = list(compress(self.blocks, kinds))
         held = np.repeat(kinds, [block.shape[1] for block in self.blocks])
         matrix = hstack(blocks, format="csr") if blocks[1:] else blocks[0]
         return SparsePart(matrix, np.where(held, held.cumsum() - 1, -1))

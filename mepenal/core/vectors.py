@@ -186,11 +186,7 @@ class RowVectors:
         if self.is_sparse:
             return other._crossed(weights, self).T
         if self.exog is other.exog:
-            total = np.zeros((self.exog.shape[1],) * 2)
-            for sign in 1, -1:
-                if (part := np.maximum(sign * weights, 0)).any():
-                    total += sign * weighted_products(self.exog, part)
-            return total
+            return weighted_products(self.exog, weights)
         return other._summed(weights, self.exog.T)
 
     def _framed(self, values: Floats) -> Floats:

@@ -11,6 +11,7 @@ from mepenal.core.estimate import Estimate
 from mepenal.core.first_stage import FirstStage
 from mepenal.core.linalg import squared_norms
 from mepenal.core.matrices import combined, cross_products
+from mepenal.core.rows import weights_of
 from mepenal.core.sample import Sample
 from mepenal.core.sandwich import Meat
 from mepenal.core.table import Table
@@ -237,7 +238,7 @@ def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float
     # These span the same, are orthonormal, and end with the same instruments.
     combinations = projection.combinations(np.eye(len(projection.upper)), sample.width)
     columns = sample.row_matrix(combinations)
-    hessian = cross_products(columns, curvature * (1.0 if weights is None else weights))
+    hessian = cross_products(columns, curvature * weights_of(sample.rows))
     slopes = _slopes(projection.loadings, params[-count:])
     gap, readers = spare.T @ params[-count:], np.linalg.inv(hessian)[:, -count:] @ spare
     # The scores are moved to the null hypothesis; at the free fit, few clusters reject too often.

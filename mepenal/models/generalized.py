@@ -121,7 +121,7 @@ def _fold(loss: GLMLoss, held_out: Ints, weights: Floats) -> Fold:
 
     def error(coefs: Floats) -> Floats:
         used = occupied(coefs)
-        predictors = combined(loss.matrix[held_out][:, used], coefs[:, used].T).T + offset
+        predictors = combined(loss.values(used)[held_out], coefs[:, used].T).T + offset
         losses = np.array([family.loss(endog, eta).value for eta in predictors])
         return 2 * (losses - family.least_loss(endog)) @ weights / weights.sum()
 

@@ -19,7 +19,6 @@ from mepenal.design.encoder import Encoder
 from mepenal.design.frame import Frame
 from mepenal.design.instrumented import check_identified
 from mepenal.design.layout import INTERCEPT
-from mepenal.design.loans import Loans
 from mepenal.design.matrix import Matrix, name_of, numbered, read_matrix
 from mepenal.design.messages import listing, unknown_column
 from mepenal.design.outcome import read_outcome
@@ -71,8 +70,7 @@ def from_arrays(
     if is_partitioned(endog) or is_partitioned(exog):
         raise TypeError("For a Dask DataFrame, use from_formula; or call .compute() first.")
     labels = next((each.index for each in given if isinstance(each, _PANDAS)), None)
-    loans = Loans()
-    outcome, outcome_name = read_column(endog, "endog", loans), name_of(endog) or "y"
+    outcome, outcome_name = read_column(endog, "endog"), name_of(endog) or "y"
     nobs = len(outcome.values)
 
     exog = align(exog, labels, "exog")
@@ -81,9 +79,9 @@ def from_arrays(
         exog, carried = _set_aside(exog, means or {}, extra)
     mismeasured = align(mismeasured, labels, "mismeasured")
     instruments = align(instruments, labels, "instruments")
-    exact = read_matrix(exog, "exog", "x" if mismeasured is None else "z", nobs, loans)
-    measured = read_matrix(mismeasured, "mismeasured", "x", nobs, loans)
-    excluded = read_matrix(instruments, "instruments", "w", nobs, loans)
+    exact = read_matrix(exog, "exog", "x" if mismeasured is None else "z", nobs)
+    measured = read_matrix(mismeasured, "mismeasured", "x", nobs)
+    excluded = read_matrix(instruments, "instruments", "w", nobs)
     matrices = {"mismeasured": measured, "exog": exact, "instruments": excluded}
     if exact.named or measured.named or excluded.named:
         _check_names(matrices)
@@ -99,13 +97,10 @@ def from_arrays(
         for name, mask in matrix.gaps().items():
             gaps[name] = gaps.get(name, False) | mask
     rows, found = select_rows(gaps, per_row, carried, missing, family, index)
-    if rows is not None:
-        loans.release()
-    loans.pin(*given)
     fields = design_fields(found)
     index = fields["index"]
     nobs = len(index)
-    endog, event = read_outcome(subset(outcome.values, rows), outcome_name, family, index)
+    endog, event = read_outcome(subset(outcome.values, rows).copy(), outcome_name, family, index)
     for role, matrix in matrices.items():
         matrix.keep(rows, index)
         if (j := matrix.find(endog)) is not None:
@@ -141,7 +136,6 @@ def from_arrays(
         Terms.single(excluded.names) if excluded.names else NO_TERMS,
         event=event,
         encoder=Encoder(bool(first), regressors, {}, means or {}, {}, True, constant),
-        loans=loans,
         **fields,
     )
 

@@ -31,7 +31,8 @@ def from_formula(formula: str, data: Any, *, partitioned: bool = False, **argume
     frame = Frame(data)
     parsed = builder.parse(frame.names)
     fields = design_fields(builder.keep_usable(parsed, frame))
-    frame.loans.pin(data)
+    if fields["positions"] is None:
+        frame.detach()
     outcome, index = outcome_values(parsed, frame)[0], frame.index
     endog, fields["event"] = read_outcome(outcome, parsed.outcome, builder.family, index)
     names = factor_names(parsed, frame)

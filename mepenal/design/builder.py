@@ -142,7 +142,6 @@ class Builder:
             excluded.terms,
             formula=self.text,
             encoder=replace(regressors.encoder, means=self.means, per_row=offsets),
-            loans=frame.loans,
             **{**fields, "notes": fields["notes"] + notes},
         )
 

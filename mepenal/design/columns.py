@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,6 @@ from pandas.api.extensions import ExtensionArray
 from pandas.api.types import infer_dtype
 
 from mepenal.core.arrays import Flags, Floats
-from mepenal.design.loans import Loans, is_finite
 from mepenal.design.messages import row_label
 from mepenal.exceptions import DataError
 
@@ -39,10 +39,10 @@ class Column(NamedTuple):
     finite: bool = False
 
 
-def read_column(values: Any, name: str, loans: Loans | None = None) -> Column:
+def read_column(values: Any, name: str) -> Column:
     """Read a Series, a list or a one-dimensional array of any library and type.
 
-    The result may share the user's memory, unless `loans` is there to hold it.
+    The result may share the user's memory.
     """
     if isinstance(values, _LABELLED):
         values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
@@ -50,7 +50,7 @@ def read_column(values: Any, name: str, loans: Loans | None = None) -> Column:
         values = _as_array(values, name)
     kind = values.dtype.kind
     if isinstance(values, np.ndarray) and kind in _PLAIN:
-        return read_numbers(values, loans)
+        return read_numbers(values)
     missing = np.asarray(pd.isna(values))
     if kind == "O" and not isinstance(values.dtype, pd.CategoricalDtype | pd.StringDtype):
         values = np.asarray(values, dtype=object)
@@ -63,12 +63,12 @@ def read_column(values: Any, name: str, loans: Loans | None = None) -> Column:
     return Column(numbers, _mask(np.isnan(numbers) if kind == "f" else missing))
 
 
-def read_numbers(values: Floats, loans: Loans | None) -> Column:
+def read_numbers(values: Floats) -> Column:
     """Read a column or a matrix of any of NumPy's numeric types."""
     plain = values.astype(_plain_type(values), copy=False)
     if plain.dtype.kind != "f":
         return Column(plain, None, True)
-    plain, finite = loans.hold(plain) if loans and plain is values else (plain, is_finite(plain))
+    finite = _is_finite(plain)
     return Column(plain, None if finite else _mask(np.isnan(plain)), finite)
 
 
@@ -111,7 +111,7 @@ def align(values: Any, index: pd.Index | None, name: str) -> Any:
 
 def check_finite(values: Floats, names: Any, index: pd.Index) -> None:
     """Refuse NaN or inf in a column or matrix. `names` is its name, or one a column."""
-    if not is_finite(values):
+    if not _is_finite(values):
         row, *column = np.argwhere(~np.isfinite(values))[0]
         raise not_finite(names if isinstance(names, str) else names[column[0]], index, row)
 
@@ -122,6 +122,16 @@ def not_finite(name: str, index: pd.Index, position: int) -> DataError:
         f"{name} is not finite (inf or NaN), first in row {row_label(index, position)}. "
         "Correct or remove such rows, or change the transform."
     )
+
+
+def _is_finite(values: Floats) -> bool:
+    """Whether no number is NaN or infinite; usually one pass, with no temporary."""
+    if values.flags.forc:
+        flat = values.ravel("K")
+        total = np.vdot(flat, flat)
+    else:
+        total = np.einsum(values, range(values.ndim), ())
+    return math.isfinite(total) or bool(np.isfinite(values).all())
 
 
 def _as_array(values: Any, name: str) -> Any:

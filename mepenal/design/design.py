@@ -14,8 +14,6 @@ from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.table import Table
 from mepenal.core.terms import Terms
 from mepenal.core.threads import blas_threads
-from mepenal.design.loans import Loans
-from mepenal.exceptions import DataError
 
 if TYPE_CHECKING:
     from mepenal.design.reevaluation import Recipe
@@ -138,8 +136,6 @@ class Design:
         Lines for the summary.
     encoder : Encoder
         Turns new data into regressors.
-    loans : Loans
-        The user's arrays that it reads where they lie.
     """
 
     endog: Floats
@@ -163,7 +159,6 @@ class Design:
     event: str | None = None
     notes: tuple[str, ...] = ()
     encoder: Any = None
-    loans: Loans = field(default_factory=Loans)
 
     @property
     def nobs(self) -> int:
@@ -190,18 +185,6 @@ class Design:
 
     def require_rows(self, purpose: str) -> None:
         """Refuse a purpose if the rows are not in memory."""
-
-    def require_unedited(self, every_row: bool = False) -> None:
-        """Refuse to go on if a large array, which was not copied, has since been edited.
-
-        A fit checks a few rows, which catches a reused buffer. Whatever reads the data after the
-        fit checks `every_row`, so a fit and its results never describe different data.
-        """
-        if self.loans.edited(every_row):
-            raise DataError(
-                "An array that this model reads has been edited since the model was built. Build "
-                "it again, from a copy if the array will change."
-            )
 
     @property
     def measured(self) -> Table:

@@ -20,7 +20,6 @@ from mepenal.design.columns import (
     read_column,
     read_numbers,
 )
-from mepenal.design.loans import COPIED_CELLS, Loans
 from mepenal.design.messages import unknown_column
 from mepenal.design.partitioned import is_partitioned
 from mepenal.exceptions import DataError
@@ -29,6 +28,7 @@ from mepenal.exceptions import DataError
 _SHORTEST_BLOCK = 8
 # Up to this size, columns that lie apart are copied into one block.
 _GATHERED_CELLS = 4_000_000
+_TAKEN_CELLS = 250_000
 _BLOCK_TYPES = frozenset(type(np.dtype(code)) for code in "efdbhilqBHI")
 # A column's slot is its block's number times this, plus its place in the block.
 _SLOTS = 2**32
@@ -49,11 +49,9 @@ class Frame:
         The masks of the loaded columns that have missing values.
     categorical : set of str
         The loaded columns that hold neither floats nor integers.
-    loans : Loans
-        The loaded columns that were not copied.
     """
 
-    def __init__(self, data: Any, loans: Loans | None = None) -> None:
+    def __init__(self, data: Any) -> None:
         self._source = data
         self._labels = _labels(data)
         self._texts = texts = list(map(str, self._labels))
@@ -62,7 +60,6 @@ class Frame:
         self.index, self.labelled = self._find_index()
         self.missing: dict[str, Flags] = {}
         self.categorical: set[str] = set()
-        self.loans = loans or Loans()
         self._blocks: list[Any] = []
         self._finite: list[bool] = []
         self._slot: dict[str, int] = {}
@@ -79,7 +76,7 @@ class Frame:
 
     def read(self, name: str) -> Column:
         """Read one column of the source, with all its rows."""
-        return self._read(self._positions([name])[0], None)
+        return self._read(self._positions([name])[0])
 
     def load(self, names: Collection[str]) -> None:
         """Read the columns that a model needs, each of which is named once."""
@@ -87,9 +84,9 @@ class Frame:
         for positions, block in self._pieces(self._positions(wanted)):
             if block is None:
                 for position in positions:
-                    self._add([self._texts[position]], self._read(position, self.loans))
+                    self._add([self._texts[position]], self._read(position))
             else:
-                column = read_numbers(block, self.loans)
+                column = read_numbers(block)
                 self._add([self._texts[position] for position in positions], column)
 
     def define_mean(self, name: str, readings: Sequence[str]) -> None:
@@ -105,7 +102,10 @@ class Frame:
         if rows is not None:
             self._blocks = [block[rows] for block in self._blocks]
             self.index = self.index[rows]
-            self.loans.release()
+
+    def detach(self) -> None:
+        """Copy the loaded floats, so that later edits to the source do not reach a model."""
+        self._blocks = [b.copy("K") if b.dtype == np.float64 else b for b in self._blocks]
 
     def blocks(self, names: Sequence[str], complete: bool = True) -> list[Floats]:
         """Return numeric columns as floats, adjacent ones in one piece; finite if `complete`."""
@@ -138,11 +138,11 @@ class Frame:
             gappy = np.flatnonzero(missing.any(axis=0))
             self.missing.update({names[j]: missing[:, j] for j in gappy})
 
-    def _read(self, position: int, loans: Loans | None) -> Column:
+    def _read(self, position: int) -> Column:
         name, values = self._texts[position], self._source[self._labels[position]]
         if not isinstance(self._source, pd.DataFrame):
             values = align(values, self.index, name)
-        column = read_column(values, name, loans)
+        column = read_column(values, name)
         if len(column.values) != len(self.index):
             raise DataError(f"{name} has {len(column.values)} rows, not {len(self.index)}.")
         return column
@@ -176,7 +176,7 @@ class Frame:
         source, numbers = self._source, np.array(positions)
         cells, whole = len(positions) * len(source), len(positions) == len(self._texts)
         scattered = len(_runs(numbers)) >= _SHORTEST_BLOCK
-        if cells <= (_GATHERED_CELLS if scattered else 0 if whole else COPIED_CELLS):
+        if cells <= (_GATHERED_CELLS if scattered else 0 if whole else _TAKEN_CELLS):
             yield positions, source.take(numbers, axis=1).to_numpy()
             return
         numbers.sort()

@@ -13,7 +13,6 @@ import pandas as pd
 from mepenal.core.arrays import Flags, Floats
 from mepenal.design.columns import as_floats, check_finite, read_column, read_numbers
 from mepenal.design.frame import Frame
-from mepenal.design.loans import Loans
 from mepenal.exceptions import DataError
 
 
@@ -50,8 +49,7 @@ class Matrix:
 
     def keep(self, rows: Flags | None, index: pd.Index) -> None:
         """Keep the rows under a mask, which must be finite. `index` labels them."""
-        if rows is not None:
-            self.blocks = [block[rows] for block in self.blocks]
+        self.blocks = [block.copy("K") if rows is None else block[rows] for block in self.blocks]
         start = 0
         for block in () if self.finite else self.blocks:
             check_finite(block, self.names[start : start + block.shape[1]], index)
@@ -80,7 +78,7 @@ class Matrix:
         return block[0, position]
 
 
-def read_matrix(values: Any, role: str, prefix: str, nobs: int, loans: Loans) -> Matrix:
+def read_matrix(values: Any, role: str, prefix: str, nobs: int) -> Matrix:
     """Read an array, a Series or a DataFrame; columns without names are `prefix` and a number."""
     if values is None:
         return Matrix([], ())
@@ -90,17 +88,17 @@ def read_matrix(values: Any, role: str, prefix: str, nobs: int, loans: Loans) ->
         raise TypeError(f"{role} is a sparse matrix. Pass {role}.toarray().")
     names: tuple[str, ...] = ()
     if hasattr(values, "columns") or isinstance(values, Mapping):
-        frame = Frame(values, loans)
+        frame = Frame(values)
         frame.load(frame.names)
         blocks, finite = frame.blocks(list(frame.names), complete=False), frame.finite
         if not isinstance(getattr(values, "columns", None), pd.RangeIndex):
             names = tuple(frame.names)
     elif (array := np.asanyarray(values)).ndim == 1:
         names = (name,) if (name := name_of(values)) else ()
-        column = read_column(values, role, loans)
+        column = read_column(values, role)
         blocks, finite = [as_floats(column, name or role)[:, None]], column.finite
     else:
-        blocks, finite = _array_blocks(array, role, loans)
+        blocks, finite = _array_blocks(array, role)
     width = 0
     for block in blocks:
         if len(block) != nobs:
@@ -121,14 +119,14 @@ def numbered(prefix: str, count: int) -> tuple[str, ...]:
     return tuple([f"{prefix}{j}" for j in range(1, count + 1)])
 
 
-def _array_blocks(array: Any, role: str, loans: Loans) -> tuple[list[Floats], bool]:
+def _array_blocks(array: Any, role: str) -> tuple[list[Floats], bool]:
     if array.ndim != 2:
         raise DataError(f"{role} must have rows and columns, but has the shape {array.shape}.")
     if array.dtype.kind in "fiub" and not hasattr(array, "mask"):
-        numbers, _, finite = read_numbers(np.asarray(array), loans)
+        numbers, _, finite = read_numbers(np.asarray(array))
         return [numbers.astype(np.float64, copy=False)], finite
     named = {f"Column {j} of {role}": column for j, column in enumerate(array.T, 1)}
-    columns = [as_floats(read_column(each, name, loans), name) for name, each in named.items()]
+    columns = [as_floats(read_column(each, name), name) for name, each in named.items()]
     return [column[:, None] for column in columns], False
 
 

@@ -97,7 +97,6 @@ class Model:
 
     def run(self, options: Options) -> Results:
         """Fit with checked options, and warn of anything doubtful."""
-        self.design.require_unedited()
         with self.design.threads():
             estimate = self.estimate(self.design, options)
         for note in estimate.notes:

@@ -106,7 +106,6 @@ class FirstStageResults(Printable):
 
     @property
     def _stage(self) -> FirstStage:
-        self._model.design.require_unedited(every_row=True)
         return self._estimate.first_stage
 
     @cached_property

@@ -10,10 +10,9 @@ from mepenal.report.coefficients import Coefficients
 
 
 def need_rows(results: Coefficients, purpose: str) -> Design:
-    """Return the design, whose rows must be in memory and as they were fitted."""
+    """Return the design, whose rows must be in memory."""
     design = results.model.design
     design.require_rows(purpose)
-    design.require_unedited(every_row=True)
     if not design.nobs:
         raise ValueError(
             f"{purpose} need the rows of the fit, which this result was saved without. "
@@ -22,15 +21,13 @@ def need_rows(results: Coefficients, purpose: str) -> Design:
     return design
 
 
-def need_estimator(results: Coefficients, purpose: str, rows: bool = True) -> Any:
-    """Return the model, which must be able to fit again, and to the same `rows`."""
+def need_estimator(results: Coefficients, purpose: str) -> Any:
+    """Return the model, which must be able to fit again."""
     if not hasattr(results.model, "estimate"):
         raise ValueError(
             f"{purpose} needs the model and its data, which a saved result does not hold. "
             "Fit again, or keep the results with pickle."
         )
-    if rows:
-        results.model.design.require_unedited(every_row=True)
     return results.model
 
 

@@ -112,7 +112,7 @@ class Results(TableAdapters, Plotting, Coefficients):
     @cached_property
     def first_stage(self) -> FirstStageResults | None:
         """The regressions of the mismeasured variables on the instruments; None without any."""
-        need_estimator(self, "The first stage", rows=False)
+        need_estimator(self, "The first stage")
         if self.estimate.first_stage is None:
             return None
         from mepenal.report.first_stage import FirstStageResults

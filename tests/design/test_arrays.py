@@ -89,25 +89,6 @@ def test_errors_name_the_cause(data, arrays, error, message):
         design(*arrays(data))
 
 
-@pytest.mark.parametrize("order", ["C", "F"])
-def test_large_data_are_not_copied(order):
-    values = np.asarray(np.random.default_rng(0).normal(size=(300, 2000)), order=order)
-    frame = pd.DataFrame(values, copy=False).add_prefix("v")
-    for found, source in (
-        (design(values[:, 0], values[:, 1:]), values),
-        (build.from_formula("v0 ~ .", frame, family=GAUSSIAN, instruments=False), frame.to_numpy()),
-    ):
-        (_, block) = found.exog.blocks
-        assert np.may_share_memory(block, source)
-
-
-def test_editing_small_data_leaves_the_design_alone(data):
-    values = data.to_numpy().copy()
-    found = design(values[:, 0], values[:, 1:])
-    values[:] = 0
-    np.testing.assert_array_equal(np.c_[found.endog, found.exog.take()[:, 1:]], data)
-
-
 def test_names_that_differ_only_in_spaces_are_told_apart():
     exog = pd.DataFrame(np.eye(5, 3), columns=["age 1", "age1", "a:b"])
     found = build.from_arrays(np.arange(5), exog, family=get_family("gaussian"))

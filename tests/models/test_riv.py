@@ -194,12 +194,3 @@ def test_no_intercept_matches_linearmodels():
     results = RIV(data.y, data[["a"]], data.x, data[["w", "v"]], intercept=False).fit(penalty=None)
     assert_allclose(results.params[["a", "x"]], peer.params, rtol=1e-9)
     assert_allclose(results.bse[["a", "x"]], peer.std_errors, rtol=1e-9)
-
-
-def test_overwriting_a_large_array_after_the_fit_is_an_error_and_not_a_wrong_summary():
-    y, z, x, w = blocks(sim.design("G1", n=60_000)(0))
-    results = RIV(y, z, x, w).fit()
-    z[:, 2] *= 2
-    for late in (results.summary, results.predict, results.model.fit):
-        with pytest.raises(ValueError, match="edited"):
-            late()

@@ -1,7 +1,8 @@
 """What is known of the measurement error, for the models that take ``errors=``.
 
 A variable is named as the formula writes it, either a column (``"sbp"``) or a factor
-(``"np.log(sbp - 50)"``), and the error is additive on that scale.
+(``"np.log(sbp - 50)"``), and the error is additive on that scale. `Replicates` and `Validation`
+apply the factor's transform to their columns, which therefore hold untransformed values.
 
 Each description takes `dist`, the law of the error:
 
@@ -15,6 +16,7 @@ Each description takes `dist`, the law of the error:
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -150,9 +152,10 @@ class Reliability(ErrorModel):
 class Replicates(ErrorModel):
     """Classical error, estimated from repeated readings.
 
-    Each variable is defined as the mean of the readings present in its row. The errors of two
-    variables may be correlated at the same position in their lists, as when systolic and
-    diastolic pressure are read together.
+    Each variable is defined as the mean of the readings present in its row. Under a name such as
+    ``"np.log(sbp - 50)"``, each reading takes the place of ``sbp``, and the logarithms are
+    averaged. The errors of two variables may be correlated at the same position in their lists,
+    as when systolic and diastolic pressure are read together.
 
     Parameters
     ----------
@@ -172,17 +175,21 @@ class Replicates(ErrorModel):
                     f"got {given!r}."
                 )
             self.readings[name] = columns
-        self.columns = tuple(column for columns in self.readings.values() for column in columns)
+        self.columns = _distinct([each for columns in self.readings.values() for each in columns])
         super().__init__(list(self.readings), dist)
 
 
 class Validation(ErrorModel):
-    """Classical error, estimated from the rows where the true value is known too.
+    """Error that is estimated from the rows where the true value is known too.
+
+    The default method of `~mepenal.Calibration` allows a reading that is biased, or whose error
+    depends on the true value. The other methods take the error as classical.
 
     Parameters
     ----------
     truth : mapping
-        By variable, the column of its true values, missing outside the validation rows.
+        By variable, the column of its true values, missing outside the validation rows. Under a
+        name such as ``"np.log(sbp - 50)"``, it holds the true ``sbp``, and not its logarithm.
     dist : {"normal", "laplace", "multivariate_laplace"}
         The law of the error.
     """
@@ -192,12 +199,19 @@ class Validation(ErrorModel):
         for name, column in self.truth.items():
             if not isinstance(column, str) or column == name:
                 raise ValueError(f"Name another column as the true value of {name!r}.")
-        self.columns = tuple(self.truth.values())
+        self.columns = _distinct(list(self.truth.values()))
         super().__init__(list(self.truth), dist)
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _distinct(columns: list[str]) -> tuple[str, ...]:
+    column, count = Counter(columns).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"The column {column!r} is listed for several variables. List it once.")
+    return tuple(columns)
 
 
 def _by_variable(given: Any, example: str) -> dict[str, Any]:

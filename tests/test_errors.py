@@ -68,6 +68,7 @@ def test_a_covariance_is_read_by_its_labels():
         (lambda: errors.Reliability({"a": 0}), "above 0"),
         (lambda: errors.Replicates({"a": "a1"}), "two or more"),
         (lambda: errors.Replicates({"a": ["a1", "a1"]}), "different"),
+        (lambda: errors.Validation({"a": "t", "b": "t"}), "'t' is listed for several"),
         (lambda: errors.Validation({"a": "a"}), "another column"),
         (lambda: multivariate_laplace([0, 0, 0], COV), "shape"),
         (lambda: multivariate_laplace(cov=[[1, 2], [2, 1]]), "positive definite"),

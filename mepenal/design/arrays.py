@@ -23,6 +23,7 @@ from mepenal.design.matrix import Matrix, name_of, numbered, read_matrix
 from mepenal.design.messages import listing, unknown_column
 from mepenal.design.outcome import read_outcome
 from mepenal.design.partitioned import is_partitioned
+from mepenal.design.readings import find_transforms
 from mepenal.design.rows import (
     design_fields,
     read_extra,
@@ -75,8 +76,9 @@ def from_arrays(
 
     exog = align(exog, labels, "exog")
     carried: dict[str, Floats] = {}
+    transforms: dict[str, str] = {}
     if means or extra:
-        exog, carried = _set_aside(exog, means or {}, extra)
+        exog, carried, transforms = _set_aside(exog, means or {}, extra)
     mismeasured = align(mismeasured, labels, "mismeasured")
     instruments = align(instruments, labels, "instruments")
     exact = read_matrix(exog, "exog", "x" if mismeasured is None else "z", nobs)
@@ -135,29 +137,30 @@ def from_arrays(
         excluded.names,
         Terms.single(excluded.names) if excluded.names else NO_TERMS,
         event=event,
-        encoder=Encoder(bool(first), regressors, {}, means or {}, {}, True, constant),
+        encoder=Encoder(bool(first), regressors, {}, means or {}, {}, True, constant, transforms),
         **fields,
     )
 
 
 def _set_aside(
     exog: Any, means: Mapping[str, Sequence[str]], extra: Sequence[str]
-) -> tuple[pd.DataFrame, dict[str, Floats]]:
+) -> tuple[pd.DataFrame, dict[str, Floats], dict[str, str]]:
     """Take the readings and other extra columns out of `exog`, and put the means in."""
     if not (hasattr(exog, "columns") or isinstance(exog, Mapping)):
         exog = pd.DataFrame(exog)
     if isinstance(getattr(exog, "columns", None), pd.RangeIndex):
         exog = exog.set_axis(numbered("x", exog.shape[1]), axis=1)
     frame = Frame(exog)
-    carried = read_extra(frame, means, extra)
+    transforms = find_transforms(means, frame.names)
+    carried = read_extra(frame, means, extra, transforms)
     place = {readings[0]: name for name, readings in means.items() if name not in frame.names}
     names = [place.get(name, name) for name in frame.names]
     names = [name for name in names if name in means or name not in carried]
     for name, readings in means.items():
-        frame.define_mean(name, readings)
+        frame.define_mean(name, readings, transforms)
     frame.load(names)
     columns = (column for block in frame.blocks(names, complete=False) for column in block.T)
-    return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False), carried
+    return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False), carried, transforms
 
 
 def _check_names(matrices: Mapping[str, Matrix]) -> None:

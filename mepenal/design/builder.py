@@ -19,6 +19,7 @@ from mepenal.design.instrumented import instrumented_roles
 from mepenal.design.layout import INTERCEPT, lay_out
 from mepenal.design.levels import find_levels, match_levels
 from mepenal.design.parse import parse_formula
+from mepenal.design.readings import find_transforms
 from mepenal.design.rows import (
     carried_columns,
     read_extra,
@@ -51,6 +52,8 @@ class Builder:
         The columns, or factors as written, whose error is stated.
     means : mapping
         Defines each key as a column: the mean of those of its readings that are present.
+    truth : mapping
+        The column of each variable's true values.
     extra : sequence of str
         Columns for `Design.extra`, which holds the readings too. They may have gaps.
     required : sequence of str
@@ -67,6 +70,7 @@ class Builder:
     missing: str = "drop"
     mismeasured: Sequence[str] = ()
     means: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    truth: Mapping[str, str] = field(default_factory=dict)
     extra: Sequence[str] = ()
     required: Sequence[str] = ()
 
@@ -92,14 +96,19 @@ class Builder:
         """Read the formula against the data's columns."""
         available = dict.fromkeys([*columns, *self.means]) if self.means else columns
         reserved = set(self.reserved).difference(self.means)
-        return parse_formula(self.text, available, self.instruments, reserved)
+        transforms = find_transforms([*self.means, *self.truth], columns)
+        averaged = {name: transforms[name] for name in transforms if name in self.means}
+        formula = parse_formula(self.text, available, self.instruments, reserved, averaged)
+        formula.transforms = transforms
+        return formula
 
     def keep_usable(self, formula: Formula, frame: Frame) -> dict[str, Any]:
         """Load the columns used and drop incomplete rows. Return what `select_rows` finds."""
-        carried = read_extra(frame, self.means, self.extra)
+        readings = {**self.means, **{name: [column] for name, column in self.truth.items()}}
+        carried = read_extra(frame, readings, self.extra, formula.transforms)
         per_row = read_per_row(self.per_row, frame.index, frame, frame.labelled)
         for name in filter(formula.used.__contains__, self.means):
-            frame.define_mean(name, self.means[name])
+            frame.define_mean(name, self.means[name], formula.transforms)
         frame.load(formula.used)
         gaps = frame.missing | required_gaps(carried, self.required)
         rows, fields = select_rows(gaps, per_row, carried, self.missing, self.family, frame.index)
@@ -141,7 +150,9 @@ class Builder:
             excluded.names,
             excluded.terms,
             formula=self.text,
-            encoder=replace(regressors.encoder, means=self.means, per_row=offsets),
+            encoder=replace(
+                regressors.encoder, means=self.means, per_row=offsets, transforms=formula.transforms
+            ),
             **{**fields, "notes": fields["notes"] + notes},
         )
 

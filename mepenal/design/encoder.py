@@ -54,6 +54,8 @@ class Encoder:
         Whether the model came from arrays, so that new rows need no names.
     constant : int or None
         Where those arrays had a constant column.
+    transforms : mapping
+        The variable inside each mean whose name is code, which is applied to each reading.
     """
 
     intercept: bool
@@ -63,6 +65,7 @@ class Encoder:
     per_row: Mapping[str, str] = field(default_factory=dict)
     positional: bool = False
     constant: int | None = None
+    transforms: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
@@ -87,9 +90,12 @@ class Encoder:
                 arguments[role] = name
         per_row = read_per_row(arguments, index, frame, frame.labelled)
         for name, readings in self.means.items():
+            variable = name if name in frame.names else self.transforms.get(name, name)
             has_readings = all(reading in frame.names for reading in readings)
-            if has_readings and (name in readings or name not in frame.names):
-                frame.define_mean(name, readings)
+            if has_readings and (variable in readings or variable not in frame.names):
+                frame.define_mean(name, readings, self.transforms)
+            elif variable != name:
+                frame.define_mean(name, [variable], self.transforms)
         frame.load(self.columns)
         gaps = {role: gap for role, (_, gap, _) in per_row.items() if gap is not None}
         dropped = any_of({**frame.missing, **{f"{role}=": gap for role, gap in gaps.items()}})
@@ -143,6 +149,7 @@ class Encoder:
             "per_row": dict(self.per_row),
             "positional": self.positional,
             "constant": self.constant,
+            "transforms": dict(self.transforms),
         }
 
     @classmethod
@@ -161,6 +168,7 @@ class Encoder:
             stored["per_row"],
             stored["positional"],
             stored["constant"],
+            stored.get("transforms", {}),
         )
 
     def _blocks(self, frame: Frame, values: Mapping[str, Floats]) -> Iterator[Floats | Sparse]:

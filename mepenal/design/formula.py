@@ -36,6 +36,8 @@ class Formula:
         The mismeasured columns, in a formula with instruments.
     brackets : list
         The mismeasured terms and the instruments of each pair of square brackets.
+    transforms : dict
+        The variable inside each name of replicates or true values that is code.
     """
 
     outcome: str
@@ -48,6 +50,7 @@ class Formula:
     constant_instrument: bool = False
     mismeasured: set[str] = field(default_factory=set)
     brackets: list[tuple[Sum, Sum]] = field(default_factory=list)
+    transforms: dict[str, str] = field(default_factory=dict)
 
     def columns(self, terms: Iterable[Term]) -> Set[str]:
         """Return the columns that some terms read, in a fixed order."""

@@ -22,6 +22,7 @@ from mepenal.design.columns import (
 )
 from mepenal.design.messages import unknown_column
 from mepenal.design.partitioned import is_partitioned
+from mepenal.design.readings import transform
 from mepenal.exceptions import DataError
 
 # pandas takes as long to hand over this many columns one by one as any number in one block.
@@ -89,9 +90,18 @@ class Frame:
                 column = read_numbers(block)
                 self._add([self._texts[position] for position in positions], column)
 
-    def define_mean(self, name: str, readings: Sequence[str]) -> None:
+    def reading(self, column: str, name: str, transforms: Mapping[str, str]) -> Floats:
+        """Read a column as a reading of `name`: transformed, if that is among `transforms`."""
+        values = as_floats(self.read(column), column)
+        if name in transforms:
+            return transform(name, transforms[name], values, column, self.index)
+        return values
+
+    def define_mean(
+        self, name: str, readings: Sequence[str], transforms: Mapping[str, str]
+    ) -> None:
         """Hold the mean of the readings present in each row, in place of any such column."""
-        values = np.column_stack([as_floats(self.read(each), each) for each in readings])
+        values = np.column_stack([self.reading(each, name, transforms) for each in readings])
         present = ~np.isnan(values)
         with np.errstate(invalid="ignore"):
             mean = np.where(present, values, 0).sum(axis=1) / present.sum(axis=1)

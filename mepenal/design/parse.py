@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain, filterfalse, pairwise
 
 from mepenal.design.expression import Expression, column_of, fingerprint
 from mepenal.design.formula import Formula
 from mepenal.design.parents import powers
+from mepenal.design.readings import check_scale, quote_transforms
 from mepenal.design.spellings import assign_roles
 from mepenal.design.syntax import Parser, Sum, Token, scan
 from mepenal.design.term import Term, factors_of
@@ -15,13 +16,21 @@ from mepenal.exceptions import FormulaError
 
 
 def parse_formula(
-    text: str, available: Collection[str], instruments: bool, reserved: Iterable[str] = ()
+    text: str,
+    available: Collection[str],
+    instruments: bool,
+    reserved: Iterable[str],
+    averaged: Mapping[str, str],
 ) -> Formula:
-    """Read a formula against the data's columns. A dot leaves out the `reserved` ones."""
+    """Read a formula against the data's columns. A dot leaves out the `reserved` ones.
+
+    `averaged` maps each column that is a mean of transformed readings to the variable inside it.
+    """
     if not isinstance(text, str):
         raise TypeError(f"The formula must be a string, not {type(text).__name__}.")
     tokens = scan(" ".join(text.splitlines()))
-    tokens, expressions = _name_factors(_outcome_first(tokens), available)
+    tokens, expressions = _name_factors(_outcome_first(tokens), available, averaged)
+    reserved = [*reserved, *averaged.values()]
     outcome, right = tokens[0][0], tokens[1:]
     if "." not in right:
         return _expand(outcome, right, expressions, instruments, ())[0]
@@ -81,24 +90,31 @@ def _factors(tokens: Iterable[Token]) -> Iterable[str]:
 
 
 def _name_factors(
-    tokens: list[Token], available: Collection[str]
+    tokens: list[Token], available: Collection[str], averaged: Mapping[str, str]
 ) -> tuple[list[Token], dict[str, Expression]]:
     """Spell each factor as patsy does. Of several spellings of one, the first is its name."""
-    if all(map(available.__contains__, _factors(tokens))):
+    if not averaged and all(map(available.__contains__, _factors(tokens))):
         return tokens, {}
     from patsy import EvalFactor
 
     names: dict[str, str] = {}
     expressions: dict[str, Expression] = {}
     first: dict[str, str] = {}
+    scales = {name: [variable] for name, variable in averaged.items()}
+    available = {*available, *averaged.values()} if averaged else available
     for text in dict.fromkeys(_factors(tokens)):
         key = text
+        reads: Sequence[str] = (text,)
         if text not in available:
-            expression = Expression(text, available)
+            expression = Expression(
+                quote_transforms(text, averaged) if averaged else text, available
+            )
+            reads = expression.columns
             key = column_of(expression.tree) or fingerprint(expression.tree)
             if key not in first:
                 first[key] = EvalFactor(text).name()
                 expressions[first[key]] = expression
+        check_scale(text, reads, scales)
         names[text] = first.setdefault(key, text)
     renamed = [t if isinstance(t, str) else tuple(map(names.__getitem__, t)) for t in tokens]
     return renamed, expressions

@@ -193,11 +193,17 @@ def carried_columns(means: Mapping[str, Sequence[str]], extra: Sequence[str]) ->
 
 
 def read_extra(
-    frame: Frame, means: Mapping[str, Sequence[str]], extra: Sequence[str]
+    frame: Frame,
+    readings: Mapping[str, Sequence[str]],
+    extra: Sequence[str],
+    transforms: Mapping[str, str],
 ) -> dict[str, Floats]:
-    """Read those columns, with NaN where they are missing."""
-    names = carried_columns(means, extra)
-    return {name: as_floats(frame.read(name), name).copy() for name in names}
+    """Read those columns, each on its variable's scale, with NaN where they are missing."""
+    owner = {column: name for name, columns in readings.items() for column in columns}
+    return {
+        column: frame.reading(column, owner.get(column, column), transforms).copy()
+        for column in carried_columns(readings, extra)
+    }
 
 
 def required_gaps(carried: Mapping[str, Floats], required: Sequence[str]) -> dict[str, Flags]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from mepenal.design.expression import Expression, column_of
 from mepenal.design.factors import Factor, learn_factor
 from mepenal.design.frame import Frame
 from mepenal.design.messages import listing
+from mepenal.design.readings import check_scale
 from mepenal.design.reevaluation import Recipe
 from mepenal.design.splitter import Splitter
 from mepenal.design.term import factors_of
@@ -24,7 +25,7 @@ def stated_roles(splitter: Splitter, names: Sequence[str]) -> Mismeasured:
     formula, frame, written = splitter.formula, splitter.frame, splitter.layout.written
     used = formula.columns(filter(None, written))
     variables = [_variable(name, used, frame) for name in names]
-    given = {each.name: each for each in variables if each.code is not None}
+    given = {each.name: each.columns for each in variables if each.code is not None}
     # Code reads a variable under its key: its column, or else its own code.
     keys = [each.code or each.columns[0] for each in variables]
     position = {key: j for j, key in enumerate(keys)}
@@ -38,7 +39,7 @@ def stated_roles(splitter: Splitter, names: Sequence[str]) -> Mismeasured:
             reads[name], whole = code.columns, column_of(code.tree) or ""
         if whole in position:
             same[name] = position[whole]
-        _check_scale(name, reads[name], given)
+        check_scale(name, reads[name], given)
     prone = {name for name, columns in reads.items() if not position.keys().isdisjoint(columns)}
     if unused := position.keys() - {column for name in prone for column in reads[name]}:
         raise _not_a_regressor(names[position[min(unused)]])
@@ -87,15 +88,6 @@ def _values(variables: Sequence[Factor], frame: Frame) -> Table:
         if each.levels is not None or each.width != 1:
             raise DataError(f"{each.name} has a stated error, so it must be one numeric column.")
     return Table(len(frame.index), blocks)
-
-
-def _check_scale(name: str, columns: Sequence[str], given: Mapping[str, Factor]) -> None:
-    for piece, factor in given.items():
-        if set(factor.columns).issubset(columns):
-            raise FormulaError(
-                f"The error is stated for {piece}, but {name} uses the same measurement on "
-                f"another scale. Write it in terms of {piece}, or state the column's own error."
-            )
 
 
 def _not_a_regressor(name: str) -> FormulaError:

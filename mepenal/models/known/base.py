@@ -12,14 +12,14 @@ from mepenal.core.options import Options
 from mepenal.design import build
 from mepenal.design.design import Design
 from mepenal.design.messages import listing
-from mepenal.errors import Berkson, ErrorModel, Known, Replicates
+from mepenal.errors import Berkson, ErrorModel, Known, Replicates, Validation
 from mepenal.models.base import Model
 from mepenal.models.known.flow import Flow
 from mepenal.models.known.loadings import curved_terms
-from mepenal.models.known.measure import Rescaled, error_size
+from mepenal.models.known.measure import Rescaled, error_size, no_error
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.spread import check_spread, validation_doubts
+from mepenal.models.known.spread import check_spread, describe_validation, validation_doubts
 from mepenal.models.regression import Regression
 
 
@@ -112,6 +112,7 @@ class KnownErrorModel(Model):
             offset=offset,
             exposure=exposure,
             missing=missing,
+            truth=errors.truth if isinstance(errors, Validation) else {},
             **model._roles("mismeasured"),
         )
         return model
@@ -161,11 +162,25 @@ class KnownErrorModel(Model):
             refuse_berkson(size)
         self.check(design, size, options)
         regression = Regression.of(design, options)
-        facts, extras = check_spread(regression, size, not self.needs_full_fit(regression, size))
-        estimate = self.correct(regression, size)
-        estimate.notes += validation_doubts(self.errors, design) if self.classical else []
+        if self.regresses_on_truth(options):
+            facts, extras = describe_validation(self.errors, design)
+            # Var(reading - truth) is no error variance here, and must not be checked as one.
+            size = no_error(self.errors)
+            problem = Problem(regression, self.family, size, regression.regressors)
+            estimate = Flow(self.solve, lambda _: size).estimate(problem)
+        else:
+            sparse = not self.needs_full_fit(regression, size)
+            facts, extras = check_spread(regression, size, sparse)
+            estimate = self.correct(regression, size)
+            estimate.notes += validation_doubts(self.errors, design)
         estimate.facts, estimate.extras = facts | estimate.facts, extras | estimate.extras
         return estimate
+
+    def regresses_on_truth(self, options: Options) -> bool:
+        """Whether the true values are regressed on the readings, which allows any form of error."""
+        default_calibration = {"method": "auto", "density": None}.items()
+        validated = isinstance(self.errors, Validation)
+        return validated and default_calibration <= options.settings.items()
 
     def correct(self, regression: Regression, size: ErrorSize) -> Estimate:
         """Select terms round the fit with all of them, and fit those chosen."""
@@ -205,6 +220,8 @@ def refuse_curved(design: Design, size: ErrorSize, method: str) -> None:
     if design.mismeasured.nonlinear:
         raise ValueError(
             f"{method} takes a mismeasured variable alone or times exact ones, and cannot "
-            f"correct {listing(curved_terms(design, size))}. Use SIMEX or Calibration, or state "
-            "the error of the transformed variable."
+            f"correct {listing(curved_terms(design, size))}. Use SIMEX or Calibration. Or, if "
+            "the error is additive after a transform, name that in errors=, as in 'np.log(x)': "
+            "Replicates and Validation then transform their columns, whereas a variance or a "
+            "reliability must be that of the transformed variable."
         )

@@ -52,6 +52,11 @@ def error_size(errors: ErrorModel, design: Design) -> ErrorSize:
     return replace(sizer(design.head), sizer=sizer)
 
 
+def no_error(errors: ErrorModel) -> ErrorSize:
+    """Return a size of zero for the same variables."""
+    return _blank(errors).at(np.zeros(len(errors.variables)))
+
+
 @singledispatch
 def _sizer(errors: ErrorModel, design: Design) -> Sizer:
     raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,28 @@ def check_spread(
     return _facts(size, ratios), {"reliability": reliability}
 
 
+def describe_validation(
+    errors: ErrorModel, design: Design
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """Return facts and extras about an error that need not be classical.
+
+    The reliability is the squared correlation of the reading and the true value. Under classical
+    error, that equals Var(true) / Var(measured).
+    """
+    ratios = np.zeros(len(errors.variables))
+    for j, measured in enumerate(design.measured.take().T):
+        truth = design.extra[errors.columns[j]]
+        known = ~np.isnan(truth)
+        weights = None if design.weights is None else design.weights[known]
+        cov = np.cov(measured[known], truth[known], aweights=weights)
+        ratios[j] = min(cov[0, 1] ** 2 / (cov[0, 0] * cov[1, 1]), 1) if cov[0, 1] else 0
+    facts = {
+        "Error": "as found in the validation rows",
+        "Reliability": _describe(errors.variables, ratios),
+    }
+    return facts, {"reliability": dict(zip(errors.variables, ratios.tolist(), strict=True))}
+
+
 def validation_doubts(errors: ErrorModel, design: Design) -> list[Note]:
     """Warn of each error that the validation rows show to be off centre, or tied to the truth."""
     if not isinstance(errors, Validation):
@@ -78,7 +101,7 @@ def validation_doubts(errors: ErrorModel, design: Design) -> list[Note]:
     totals, squares = design.reduce(lambda part: moments(part, totals[2] / totals[3]))
     text = (
         "In the validation rows the error in {} is {}, so it is not classical and this correction "
-        "is biased. Calibration allows for that."
+        "is biased. The default method of Calibration allows for that."
     )
     flaws = ("off centre", "correlated with the true value")
     found = np.nonzero(totals[:2] ** 2 > _CLEAR_EVIDENCE * squares[:2])
@@ -126,16 +149,14 @@ def _require_joint_room(size: ErrorSize, residuals: Floats) -> None:
 def _facts(size: ErrorSize, ratios: Floats) -> dict[str, str]:
     kind = "Berkson" if size.berkson else "classical"
     source = "given" if size.influence is None else "estimated"
-
-    def describe(values: Floats) -> str:
-        if len(size.names) > _MOST_LISTED:
-            return f"{values.min():.3g} to {values.max():.3g}"
-        return ", ".join(
-            f"{name} {value:.3g}" for name, value in zip(size.names, values, strict=True)
-        )
-
     return {
         "Error": f"{kind}, {_LAWS[size.dist]}, of {source} size",
-        "Error variance": describe(size.params[: len(ratios)]),
-        "Reliability": describe(ratios),
+        "Error variance": _describe(size.names, size.params[: len(ratios)]),
+        "Reliability": _describe(size.names, ratios),
     }
+
+
+def _describe(names: Sequence[str], values: Floats) -> str:
+    if len(names) > _MOST_LISTED:
+        return f"{values.min():.3g} to {values.max():.3g}"
+    return ", ".join(f"{name} {value:.3g}" for name, value in zip(names, values, strict=True))

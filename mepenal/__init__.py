@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mepenal import criteria, datasets, errors, exceptions, penalties
 from mepenal.models.penalized_glm import PenalizedGLM
 from mepenal.models.riv import RIV
-from mepenal.report.results import Results
+from mepenal.report.results import Results, load
 
 if TYPE_CHECKING:
     from mepenal import simulate, tweedie
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from mepenal.models.known.quantile import OrthogonalQuantile
     from mepenal.models.known.simex import SIMEX
     from mepenal.report.comparison import compare
-    from mepenal.report.storage import load
 
 __version__ = "0.1.0"
 
@@ -51,7 +50,6 @@ _MODULES = {
     "ModifiedMoments": "models.known.laplace.moments",
     "OrthogonalQuantile": "models.known.quantile",
     "compare": "report.comparison",
-    "load": "report.storage",
 }
 
 

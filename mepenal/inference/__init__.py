@@ -1,1 +1,1 @@
-"""What follows a fit: diagnostics, Anderson-Rubin, the bootstrap, debiasing, sensitivity."""
+"""What follows a fit. Each module computes one analysis and holds its result."""

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import linalg, optimize
 
 from mepenal.core.arrays import Floats, Ints
-from mepenal.core.estimate import Estimate
 from mepenal.core.first_stage import FirstStage
 from mepenal.core.linalg import squared_norms
-from mepenal.core.options import Options
+from mepenal.design.messages import listing
+from mepenal.display.tables import Printable, Report, TextTable, degrees, number, pvalue, statistic
 from mepenal.exceptions import EstimationError
+from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.debias import DoubleSelection
-from mepenal.inference.diagnostics import (
-    Statistic,
-    instrument_directions,
-    pooled_stage,
-    wald_of_last,
-)
-from mepenal.inference.reference import wald_pvalue
-from mepenal.inference.refit import capacity, regress
-from mepenal.inference.strength import row_products
+from mepenal.inference.diagnostics import added_variable_test, pooled_stage
+from mepenal.inference.refit import capacity
+from mepenal.inference.strength import instrument_directions, row_products
+from mepenal.inference.wald import Statistic, check_alpha, wald_pvalue
 
 # Evenly spaced angles, as multiples of a scale: close together near 0, and reaching any size.
 _STEPS = np.tan(np.linspace(-1, 1, 61)[1:-1] * np.pi / 2)
@@ -32,30 +31,102 @@ _FAR = 1e9
 _MOST_MOMENTS = 3000
 
 
-def reduced_form(model: Any, options: Options, estimate: Estimate) -> FirstStage:
+class AndersonRubin(Printable):
+    """A joint test of the mismeasured coefficients, and a confidence set for each.
+
+    Attributes
+    ----------
+    value : Series
+        The coefficients under the null hypothesis.
+    statistic, df, df_denom, pvalue : float
+        The test, as an F statistic.
+    alpha : float
+        One minus the sets' level.
+    """
+
+    def __init__(self, results: Coefficients, alpha: float, value: Any) -> None:
+        check_alpha(alpha)
+        reduced = _reduced_form(results)
+        names = results.params.index[reduced.columns[1:]]
+        self.alpha, self.value = alpha, _null_values(value, names)
+        self._linear = None
+        if results.is_linear:
+            self._linear = LinearTest(reduced, robust=not results.covariance_type.classical)
+            test = self._linear.test(self.value.to_numpy())
+        elif self.value.any():
+            raise ValueError(
+                "Only 0 can be tested in this family: at any other value the mean depends on the "
+                "unknown spread of the true covariate. Use value=0."
+            )
+        else:
+            instruments = reduced.sample.row_values(instrument_directions(reduced))
+            exact = results.model.design.exog.columns(reduced.exact)
+            test = added_variable_test(results, exact, instruments)
+        self.statistic, self.df, self.df_denom, self.pvalue = test
+
+    @cached_property
+    def sets(self) -> dict[str, list[tuple[float, float]]]:
+        """Each coefficient's intervals, which can be none, several or unbounded.
+
+        Only the Gaussian family has them.
+        """
+        if self._linear is None:
+            return {}
+        names = enumerate(self.value.index)
+        return {name: self._linear.confidence_set(j, self.alpha) for j, name in names}
+
+    def conf_int(self) -> pd.DataFrame:
+        """Return the shortest interval that holds each set; NaN where the set is empty."""
+        if not self.sets:
+            raise ValueError("Only the Gaussian family has Anderson-Rubin sets; see pvalue.")
+        ends = [(s[0][0], s[-1][1]) if s else (np.nan, np.nan) for s in self.sets.values()]
+        return pd.DataFrame(ends, list(self.sets))
+
+    def summary(self) -> Report:
+        """Describe the test and the sets."""
+        null = listing(f"{name} = {value:g}" for name, value in self.value.items())
+        facts = [
+            ["Null hypothesis", null],
+            [f"F({degrees(self.df, self.df_denom)})", statistic(self.statistic)],
+            ["p-value", pvalue(self.pvalue)],
+        ]
+        level = f"{100 * (1 - self.alpha):g}% set for"
+        facts += [[f"{level} {name}", _describe(pieces)] for name, pieces in self.sets.items()]
+        notes = ["The test holds however weak the instruments are, provided that they are valid."]
+        if not self.sets:
+            notes.append("Only the Gaussian family has confidence sets.")
+        elif not all(self.sets.values()):
+            notes.append("An empty set means that no coefficient agrees with all the instruments.")
+        elif np.isinf(self.conf_int()).any(axis=None):
+            notes.append("An unbounded set means that the instruments may not identify the term.")
+        return Report("Anderson-Rubin test", [TextTable(facts)], notes)
+
+
+def _reduced_form(fit: Coefficients) -> FirstStage:
     """Regress the outcome, then each mismeasured column, on all instruments and exact columns.
 
     Nothing here depends on the selection, unless the exact columns are too many for the rows.
     """
+    model, options, estimate = fit.model, fit.options, fit.estimate
     design, roles, stage = model.design, model.design.mismeasured, estimate.first_stage
     exact = np.setdiff1d(np.arange(design.exog.width), roles.columns)
     if options.penalty is not None and len(exact) > capacity(model):
         controls = DoubleSelection(model, options, estimate).controls
         exact = exact[np.isin(design.terms.of_column[exact], list(controls))]
-    elif estimate.extras.get("double_selection"):
+    elif fit.by_double_selection:
         exact = stage.exact
     outcome = design.exog.width + design.instruments.width
     instruments = np.arange(design.exog.width, outcome)
-    bare = [
+    uninstrumented = [
         values for column, values in roles.modifiers.items() if column not in roles.instrumented
     ]
-    if bare:
+    if uninstrumented:
         # The fit's own instruments for an interaction are estimated, and so share the errors.
         given = design.instruments.take()
-        products = np.hstack([given * values[:, None] for values in bare])
+        products = np.hstack([given * values[:, None] for values in uninstrumented])
         instruments = np.append(instruments, stage.sample.width + np.arange(products.shape[1]))
         stage = replace(stage, sample=stage.sample.extended(products))
-    units = stage.sample.rows.n_groups if options.cov_type == "cluster" else design.nobs
+    units = stage.sample.rows.n_groups if fit.covariance_type.clustered else design.nobs
     if len(exact) + len(instruments) >= design.nobs or len(instruments) >= units:
         raise EstimationError(
             f"{len(instruments)} instruments and {len(exact)} exact columns are too many for the "
@@ -64,13 +135,6 @@ def reduced_form(model: Any, options: Options, estimate: Estimate) -> FirstStage
         )
     varying = roles.columns[stage.sample.spread[roles.columns] > 0]
     return pooled_stage(stage, np.append(outcome, varying), exact, instruments)
-
-
-def no_effect_test(model: Any, reduced: FirstStage, cov_type: str) -> Statistic:
-    """Test that the instruments do not enter a generalised linear model of the outcome."""
-    instruments = reduced.sample.row_values(instrument_directions(reduced))
-    fit = regress(model, [*model.design.exog.columns(reduced.exact).blocks, instruments], cov_type)
-    return wald_of_last(fit, instruments.shape[1], reduced.sample, cov_type)
 
 
 class LinearTest:
@@ -85,7 +149,7 @@ class LinearTest:
     A *contrast* weights the outcome and the mismeasured columns, each scaled to unit spread.
     """
 
-    def __init__(self, reduced: FirstStage, cov_type: str) -> None:
+    def __init__(self, reduced: FirstStage, robust: bool) -> None:
         sample, (projection,) = reduced.sample, reduced.projections
         directions = instrument_directions(reduced)
         restricted = reduced.residuals + directions @ projection.loadings
@@ -94,7 +158,7 @@ class LinearTest:
         self.count, width = self.moments.shape
         values = sample.values(restricted)
         self.products = values.T @ values
-        self.robust = cov_type != "nonrobust"
+        self.robust = robust
         self.df = np.inf if self.robust else sample.nobs - len(projection.predictors)
         if not self.robust:
             errors = sample.values(reduced.residuals / self.scale)
@@ -103,7 +167,7 @@ class LinearTest:
         if self.moments.size > _MOST_MOMENTS:
             raise EstimationError(
                 f"{self.count} instruments for {width - 1} mismeasured columns are too many for a "
-                "robust Anderson-Rubin test. Fit with fewer, or with cov_type='nonrobust'."
+                "robust Anderson-Rubin test. Fit with fewer, or with 'nonrobust' errors."
             )
         # Taking out the exact columns shrinks the residuals.
         squares = sample.meat([directions, restricted], row_products).total()
@@ -185,3 +249,20 @@ def _whitening(products: Floats) -> Floats:
     values, vectors = np.linalg.eigh(products)
     kept = values > 1e-14 * values[-1]
     return vectors[:, kept] / np.sqrt(values[kept])
+
+
+def _null_values(value: Any, names: pd.Index) -> pd.Series:
+    if hasattr(value, "keys"):
+        value = [value.get(name, np.nan) for name in names]
+    values = np.asarray(value, dtype=float)
+    if values.shape not in ((), (len(names),)) or not np.isfinite(values).all():
+        raise ValueError(f"value must be a number, or one for each of {listing(names)}.")
+    return pd.Series(np.broadcast_to(values, len(names)), names)
+
+
+def _describe(pieces: list[tuple[float, float]]) -> str:
+    def piece(lower: float, upper: float) -> str:
+        left, right = "(" if math.isinf(lower) else "[", ")" if math.isinf(upper) else "]"
+        return f"{left}{number(lower)}, {number(upper)}{right}"
+
+    return " and ".join(piece(*ends) for ends in pieces) or "empty"

@@ -4,55 +4,155 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.options import Options
 from mepenal.core.repeat import repeat
+from mepenal.criteria import CV
 from mepenal.design.design import Design
+from mepenal.design.messages import listing
+from mepenal.display.axes import GREY, MOST_ROWS, axes, name_rows
+from mepenal.display.tables import Printable, Report, TextTable, limits, number
 from mepenal.exceptions import EstimationError, SeparationWarning
+from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import FAILURES
+from mepenal.inference.wald import check_alpha
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# The summary lists an unselected column only if this share of the replicates kept it,
+# unless there are few columns in all.
+_NOTABLE, _FEW = 0.05, 50
 
 
-class Replicates(NamedTuple):
-    """The replicates that succeeded.
+class Bootstrap(Printable):
+    """Replicates of a whole analysis. Every figure leaves out those that failed.
 
     Attributes
     ----------
-    columns : ndarray
-        The columns that any of them fitted.
-    params : ndarray
-        Those columns' coefficients, one row a replicate; NaN where it left one out.
+    results : Results
+        The original fit.
+    n : int
+        The number of replicates tried.
+    n_failed : int
+        How many of them raised an error or did not converge.
     failures : collections.Counter
         How often each kind of failure occurred.
     """
 
-    columns: Ints
-    params: Floats
-    failures: Counter[str]
-
-
-def replicate(
-    model: Any, options: Options, times: int, seed: int, n_jobs: int | None, progress: bool
-) -> Replicates:
-    """Repeat the first stage, tuning and selection on `times` resamples."""
-    outcomes = repeat(
-        _Refit(model, options), times, seed, n_jobs, "Bootstrap" if progress else None
-    )
-    failures = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
-    fits = [outcome for outcome in outcomes if not isinstance(outcome, str)]
-    if not fits:
-        raise EstimationError(
-            f"All {times} replicates failed. Most often: {failures.most_common(1)[0][0]}"
+    def __init__(
+        self, results: Coefficients, n: int, seed: int, n_jobs: int | None, progress: bool
+    ) -> None:
+        model, options = results.model, results.options
+        outcomes = repeat(
+            _Refit(model, options), n, seed, n_jobs, "Bootstrap" if progress else None
         )
-    supports, values = zip(*fits, strict=True)
-    columns, place = np.unique(np.concatenate(supports), return_inverse=True)
-    params = np.full((len(fits), len(columns)), np.nan)
-    row = np.arange(len(fits)).repeat([len(support) for support in supports])
-    params[row, place] = np.concatenate(values)
-    return Replicates(columns, params, failures)
+        self.results, self.n = results, n
+        self.failures = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
+        self.n_failed = self.failures.total()
+        fits = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+        if not fits:
+            raise EstimationError(
+                f"All {n} replicates failed. Most often: {self.failures.most_common(1)[0][0]}"
+            )
+        # Only the columns that some replicate fitted are held.
+        self._columns = np.unique(np.concatenate([support for support, _ in fits]))
+        params = np.full((len(fits), len(self._columns)), np.nan)
+        for row, (support, values) in zip(params, fits, strict=True):
+            row[self._columns.searchsorted(support)] = values
+        self._names, self._fitted = results.params.index, ~np.isnan(params)
+        # A column that selection left out is zero. One that a resample made constant is unknown.
+        selectable = np.full(len(self._columns), options.penalty is not None)
+        if options.keep:
+            terms = model.design.terms.of_column[self._columns]
+            selectable &= ~np.isin(terms, options.keep)
+        self._values = np.where(~self._fitted & selectable, 0.0, params)
+        self._never = 0.0 if options.penalty is not None else np.nan
+
+    @cached_property
+    def params(self) -> pd.DataFrame:
+        """The coefficients, one row a replicate; 0 where dropped, NaN where not estimable."""
+        values = np.full((len(self._values), len(self._names)), self._never)
+        values[:, self._columns] = self._values
+        return pd.DataFrame(values, columns=self._names)
+
+    @property
+    def selection_frequency(self) -> pd.Series:
+        """The share of the replicates that kept each column."""
+        return self._by_column(self._fitted.mean(axis=0), 0.0)
+
+    @property
+    def bse(self) -> pd.Series:
+        """The standard deviation of each coefficient over the replicates."""
+        return self._by_column(pd.DataFrame(self._values).std().to_numpy(), self._never)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return ``1 - alpha`` percentile intervals, in which a dropped coefficient counts as 0."""
+        check_alpha(alpha)
+        ends = pd.DataFrame(self._values).quantile([alpha / 2, 1 - alpha / 2]).to_numpy()
+        return pd.concat([self._by_column(end, self._never) for end in ends], axis=1)
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the columns ``coef``, ``std_err``, ``lower``, ``upper`` and ``selected``."""
+        parts: list[Any] = [
+            self.results.params,
+            self.bse,
+            self.conf_int(alpha),
+            self.selection_frequency,
+        ]
+        names = ["coef", "std_err", "lower", "upper", "selected"]
+        return pd.concat(parts, axis=1).set_axis(names, axis=1)
+
+    def summary(self, alpha: float = 0.05) -> Report:
+        """Describe the replicates, with ``1 - alpha`` percentile intervals."""
+        results, frame = self.results, self.summary_frame(alpha)
+        shown = (frame["selected"].to_numpy() >= _NOTABLE) | (len(frame) <= _FEW)
+        shown[results.estimate.support] = True
+        unit = f"{results.n_groups:,} clusters" if results.n_groups else f"{results.nobs:,} rows"
+        facts = [
+            ["Outcome", results.model.endog_names],
+            ["Resampled", unit],
+            ["Replicates", f"{self.n:,}, of which {self.n_failed:,} failed"],
+        ]
+        rows = [
+            [name, *map(number, figures), f"{selected:.1%}"]
+            for name, *figures, selected in frame[shown].itertuples()
+        ]
+        table = TextTable(rows, ["", "coef", "std err", *limits(alpha), "selected"])
+        notes = [f"Failed {count:,} times: {why}" for why, count in self.failures.most_common(3)]
+        notes.append("Each replicate repeats the whole analysis. Intervals are percentiles.")
+        if results.options.penalty is not None:
+            notes[-1] += " A dropped coefficient counts as 0."
+        if not shown.all():
+            rare = listing(list(frame.index[~shown]))
+            notes.append(f"Selected in under {_NOTABLE:.0%} of the replicates: {rare}.")
+        return Report("Bootstrap results", [TextTable(facts), table], notes)
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw how often the most frequent columns were selected, and return the axes."""
+        results = self.results
+        shares = self.selection_frequency.iloc[int(results.has_intercept) :].nlargest(MOST_ROWS)
+        kept, height = shares.index.isin(results.selected), np.arange(len(shares))
+        ax = axes(ax, rows=len(shares))
+        for rows, colour, label in (kept, "C0", "selected"), (~kept, GREY, "dropped"):
+            if rows.any():
+                ax.barh(height[rows], shares[rows], color=colour, label=f"{label} by the fit")
+        ax.set(xlim=(0, 1), xlabel=f"Share of {self.n - self.n_failed:,} replicates")
+        ax.xaxis.set_major_formatter("{x:.0%}")
+        name_rows(ax, list(shares.index))
+        ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
+        return ax
+
+    def _by_column(self, values: np.ndarray, elsewhere: float) -> pd.Series:
+        figures = np.full(len(self._names), elsewhere)
+        figures[self._columns] = values
+        return pd.Series(figures, self._names)
 
 
 class _Refit:
@@ -61,7 +161,7 @@ class _Refit:
     def __init__(self, model: Any, options: Options) -> None:
         self.model = model
         self.options = replace(options, covariance=False, full_path=False)
-        self.cross_validated = hasattr(options.criterion, "folds")
+        self.cross_validated = isinstance(options.criterion, CV)
         groups = model.design.groups
         if groups is not None:
             self.by_cluster = np.argsort(groups, kind="stable")

@@ -1,52 +1,142 @@
-"""Tests of the instruments: their strength, their validity, and whether they change anything."""
+"""The first stage, and tests of its instruments: strength, validity, and whether they matter."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mepenal.core.arrays import Floats, Ints
-from mepenal.core.estimate import Estimate
 from mepenal.core.first_stage import FirstStage
 from mepenal.core.linalg import squared_norms
 from mepenal.core.matrices import combined, cross_products
 from mepenal.core.rows import weights_of
-from mepenal.core.sample import Sample
 from mepenal.core.sandwich import Meat
 from mepenal.core.table import Table
+from mepenal.display.tables import Printable, Report, TextTable, degrees, number, pvalue, statistic
 from mepenal.exceptions import EstimationError
-from mepenal.inference.reference import wald_pvalue
+from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import last_columns, regress
-from mepenal.inference.strength import f_statistics, wald
+from mepenal.inference.strength import (
+    effective_f,
+    f_tests,
+    first_stage_errors,
+    instrument_directions,
+)
+from mepenal.inference.wald import CovarianceType, Statistic, wald, wald_pvalue
+
+TEST_HEADER = ["Instruments", "statistic", "df", "p-value"]
 
 
-class Statistic(NamedTuple):
-    """A test's outcome. It is an F statistic if `df_denom` is a number, and else chi-squared."""
+class FirstStageResults(Printable):
+    """The least-squares fit of each mismeasured column on instruments and exact columns."""
 
-    statistic: float = np.nan
-    df: float = np.nan
-    df_denom: float = np.nan
-    pvalue: float = np.nan
+    def __init__(self, results: Coefficients) -> None:
+        self._fit, self._kind = results, results.covariance_type
+        stage = results.estimate.first_stage
+        self._targets = [stage.names[column] for column in stage.columns]
+        self._predictors = np.concatenate([stage.exact, stage.instruments])
+        self._names = [stage.names[column] for column in self._predictors]
 
-    @classmethod
-    def f(cls, wald: float, count: int, df_denom: float) -> Statistic:
-        """Refer a Wald statistic, over its number of restrictions, to the F distribution."""
-        return cls(wald / count, count, df_denom, float(wald_pvalue(wald, count, df_denom)))
+    @cached_property
+    def params(self) -> pd.DataFrame:
+        """The coefficients: a row for each predictor, a column for each mismeasured column."""
+        return self._frame(self._stage.params)
 
+    @cached_property
+    def bse(self) -> pd.DataFrame:
+        """Their standard errors, of the same kind as the fit's."""
+        return self._frame(first_stage_errors(self._stage, self._kind))
 
-def denominator_df(sample: Sample, cov_type: str, n_params: int) -> float:
-    """Return the second degrees of freedom of an F test; infinite where it is asymptotic."""
-    if n_groups := sample.rows.n_groups:
-        return n_groups - 1
-    return sample.nobs - n_params if cov_type == "nonrobust" else np.inf
+    @cached_property
+    def strength(self) -> pd.DataFrame:
+        """Each column's ``partial_r2``, ``partial_f``, ``conditional_f`` and ``effective_f``."""
+        stage, explained = self._stage, np.empty(len(self._targets))
+        for projection in stage.projections:
+            explained[projection.targets] = squared_norms(projection.loadings)
+        unexplained = squared_norms(stage.sample.values(stage.residuals))
+        figures = {
+            "partial_r2": explained / (explained + unexplained),
+            "partial_f": [test.statistic for test in self._partial],
+            "conditional_f": [test.statistic for test in self._conditional],
+            "effective_f": effective_f(stage, self._kind),
+        }
+        return pd.DataFrame(figures, self._targets)
 
+    def summary(self) -> Report:
+        """Print the coefficients, with standard errors in parentheses, and the tests."""
+        rows = []
+        for (name, *params), errors in zip(self.params.itertuples(), self.bse.values, strict=True):
+            shown = ~np.isnan(errors)
+            rows.append([name, *np.where(shown, [number(value) for value in params], "")])
+            rows.append(["", *np.where(shown, [f"({number(error)})" for error in errors], "")])
+        rows.append(["Partial R-squared", *(f"{r2:.3f}" for r2 in self.strength["partial_r2"])])
+        tables = [
+            TextTable(rows, ["", *self._targets], rule_after=len(rows) - 1),
+            TextTable(self.test_rows(), TEST_HEADER),
+        ]
+        note = f"Standard errors ({self._kind.name}) are in parentheses."
+        return Report("First stage", tables, [*self.doubts(), note])
 
-def instrument_directions(stage: FirstStage, index: int = 0) -> Floats:
-    """Return combinations that span the instruments, orthonormal and free of the exact columns."""
-    projection = stage.projections[index]
-    coordinates = np.eye(len(projection.predictors))[:, len(stage.exact) :]
-    return projection.combinations(coordinates, stage.sample.width)
+    def diagnostics(self) -> pd.DataFrame:
+        """Return every test, as `Results.diagnostics` describes them."""
+        effective = [Statistic(value) for value in self.strength["effective_f"]]
+        tests = {
+            **self._by_target("Partial F", self._partial),
+            **self._by_target("Conditional F", self._conditional),
+            **self._by_target("Effective F", effective),
+            "Cragg-Donald": cragg_donald(self._stage),
+            self._overidentification_name: self._overidentification,
+            "Wu-Hausman": wu_hausman(self._fit),
+        }
+        return pd.DataFrame(list(tests.values()), list(tests), Statistic._fields, dtype=float)
+
+    def test_rows(self) -> list[list[str]]:
+        """Return the tests that a summary prints, as text."""
+        tests = self._by_target("Partial F", self._partial)
+        if len(self._targets) > 1:
+            tests |= self._by_target("Conditional F", self._conditional)
+        rows = [_row(name, test) for name, test in tests.items()]
+        test = self._overidentification
+        return [*rows, _row(f"Over-identification ({self._overidentification_name})", test)]
+
+    def doubts(self) -> list[str]:
+        """Return a note if the over-identification test rejects."""
+        if not self._overidentification.pvalue < 0.05:
+            return []
+        return [
+            "The over-identification test rejects: some instrument is related to the outcome "
+            "beyond what the fitted terms explain, so the estimates may be biased. It may belong "
+            "among the regressors. See sensitivity()."
+        ]
+
+    @property
+    def _stage(self) -> FirstStage:
+        return self._fit.estimate.first_stage
+
+    @cached_property
+    def _partial(self) -> list[Statistic]:
+        return f_tests(self._stage, self._kind, conditional=False)
+
+    @cached_property
+    def _conditional(self) -> list[Statistic]:
+        return f_tests(self._stage, self._kind, conditional=True)
+
+    @cached_property
+    def _overidentification(self) -> Statistic:
+        return overidentification(self._fit)
+
+    @property
+    def _overidentification_name(self) -> str:
+        return "Sargan" if self._kind.classical else "Hansen"
+
+    def _by_target(self, label: str, tests: list[Statistic]) -> dict[str, Statistic]:
+        return {f"{label} ({name})": test for name, test in zip(self._targets, tests, strict=True)}
+
+    def _frame(self, values: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(values[self._predictors], self._names, self._targets)
 
 
 def pooled_stage(stage: FirstStage, columns: Ints, exact: Ints, instruments: Ints) -> FirstStage:
@@ -55,63 +145,6 @@ def pooled_stage(stage: FirstStage, columns: Ints, exact: Ints, instruments: Int
     usable = stage.sample.independent(predictors, np.ones(len(predictors), dtype=bool))
     exact, instruments = exact[usable[: len(exact)]], instruments[usable[len(exact) :]]
     return FirstStage.fit(stage.sample, stage.names, columns, exact, instruments)
-
-
-def first_stage_errors(stage: FirstStage, cov_type: str) -> Floats:
-    """Return the standard errors of `stage.params`; NaN where a column is no predictor."""
-    sample = stage.sample
-    variances = np.full((sample.width, len(stage.columns)), np.nan)
-    for projection in stage.projections:
-        width = len(projection.predictors)
-        directions = projection.combinations(np.eye(width), sample.width)
-        # Each coefficient is the mean product of its target and one of these combinations.
-        readers = directions @ sample.unshift(directions.T)[:, projection.predictors]
-        for target in projection.targets:
-            error = stage.residuals[:, [target]]
-            if cov_type == "nonrobust":
-                noise = np.sum(sample.values(error) ** 2) / (sample.nobs - width)
-                found = noise * squared_norms(sample.values(readers))
-            else:
-                meat = sample.meat([readers, error], diagonal=True)
-                found = meat.total() * meat.factor(cov_type, width) / sample.nobs**2
-            variances[projection.predictors, target] = found
-    return np.sqrt(variances)
-
-
-def strength(stage: FirstStage, cov_type: str, conditional: bool) -> list[Statistic]:
-    """Test, for each mismeasured column, that the instruments add nothing to its first stage."""
-    values = f_statistics(stage, cov_type, conditional)
-    tests = [Statistic()] * len(values)
-    for projection in stage.projections:
-        count, n_targets = projection.loadings.shape
-        count -= (n_targets - 1) * conditional
-        df = denominator_df(stage.sample, cov_type, len(projection.predictors))
-        # The clusters' sums must span the instruments.
-        if cov_type != "cluster" or len(projection.loadings) <= df:
-            for j in projection.targets:
-                tests[j] = Statistic.f(values[j] * count, count, df)
-    return tests
-
-
-def effective_f(stage: FirstStage, cov_type: str) -> Floats:
-    """Return the effective F of Montiel Olea and Pflueger (2013), which has no p-value.
-
-    It is defined for a column that is alone in its first stage; others get NaN.
-    """
-    sample, values = stage.sample, np.full(len(stage.columns), np.nan)
-    for index, projection in enumerate(stage.projections):
-        if len(projection.targets) > 1:
-            continue
-        errors, width = stage.residuals[:, projection.targets], len(projection.predictors)
-        if cov_type == "nonrobust":
-            noise = len(projection.loadings) * np.sum(sample.values(errors) ** 2)
-            noise /= sample.nobs - width
-        else:
-            directions = instrument_directions(stage, index)
-            meat = sample.meat([directions, errors], diagonal=True)
-            noise = meat.total().sum() * meat.factor(cov_type, width) / sample.nobs**2
-        values[projection.targets] = squared_norms(projection.loadings) / noise
-    return values
 
 
 def cragg_donald(stage: FirstStage) -> Statistic:
@@ -131,7 +164,7 @@ def cragg_donald(stage: FirstStage) -> Statistic:
     return Statistic(smallest / count, df, np.nan, float(wald_pvalue(smallest, df)))
 
 
-def overidentification(model: Any, estimate: Estimate, cov_type: str) -> Statistic:
+def overidentification(fit: Coefficients) -> Statistic:
     """Test that the instruments act on the outcome only through the fitted mismeasured terms.
 
     For the Gaussian family this is Sargan's statistic under classical errors, and otherwise
@@ -139,10 +172,10 @@ def overidentification(model: Any, estimate: Estimate, cov_type: str) -> Statist
     the reduced form from the span of those in the first stage (Lee 1992). It is chi-squared, with a
     degree of freedom for each spare instrument, and NaN if there is none.
     """
-    design, linear = model.design, model.family.name == "gaussian"
-    if not linear and not design.mismeasured.modifiers.keys().isdisjoint(estimate.support.tolist()):
+    design, linear, support = fit.model.design, fit.is_linear, fit.estimate.support
+    if not linear and not design.mismeasured.modifiers.keys().isdisjoint(support.tolist()):
         return Statistic()  # The reduced form is then no generalised linear model.
-    if (stage := _equation(model, estimate)) is None:
+    if (stage := _equation(fit)) is None:
         return Statistic()
     loadings = stage.projections[0].loadings
     df = len(loadings) - len(stage.columns)
@@ -154,51 +187,52 @@ def overidentification(model: Any, estimate: Estimate, cov_type: str) -> Statist
     try:
         if linear:
             outcome = design.exog.width + design.instruments.width
-            value = _linear_distance(stage, outcome, spare, cov_type)
+            value = _linear_distance(stage, outcome, spare, fit.covariance_type)
         else:
-            value = _generalised_distance(model, stage, spare)
+            value = _generalised_distance(fit.model, stage, spare)
     except EstimationError:
         return Statistic(df=df)
     return Statistic(value, df, np.nan, float(wald_pvalue(value, df)))
 
 
-def wu_hausman(model: Any, estimate: Estimate, cov_type: str) -> Statistic:
+def wu_hausman(fit: Coefficients) -> Statistic:
     """Test that the naive fit is consistent, by adding the first stage's residuals to it.
 
     This is the Wald test of their coefficients (Wu 1973; Rivers and Vuong 1988).
     """
-    stage = _equation(model, estimate)
+    stage = _equation(fit)
     if stage is None or not len(stage.columns):
         return Statistic()
-    columns = model.design.exog.columns(np.union1d(estimate.support, stage.exact))
+    columns = fit.model.design.exog.columns(np.union1d(fit.estimate.support, stage.exact))
     try:
-        fit = regress(model, [*columns.blocks, stage.sample.row_values(stage.residuals)], cov_type)
+        return added_variable_test(fit, columns, stage.sample.row_values(stage.residuals))
     except EstimationError:
         return Statistic()
-    return wald_of_last(fit, len(stage.columns), stage.sample, cov_type)
 
 
-def wald_of_last(fit: Estimate, count: int, sample: Sample, cov_type: str) -> Statistic:
-    """Test that a fit's last coefficients are zero."""
-    coef, cov = last_columns(fit, count)
-    df = denominator_df(sample, cov_type, len(fit.support))
+def added_variable_test(fit: Coefficients, columns: Table, added: Floats) -> Statistic:
+    """Test that some added variables do not enter the outcome's regression on other columns."""
+    kind = fit.covariance_type
+    larger = regress(fit.model, [*columns.blocks, added], kind.name)
+    coef, cov = last_columns(larger, added.shape[1])
+    df = kind.df(fit.n_groups, fit.nobs - len(larger.support))
     if not 0 < len(coef) <= df:
         return Statistic()
     se = np.sqrt(np.diag(cov))
     return Statistic.f(wald(coef / se, cov / np.outer(se, se)), len(coef), df)
 
 
-def _equation(model: Any, estimate: Estimate) -> FirstStage | None:
+def _equation(fit: Coefficients) -> FirstStage | None:
     """Return the first stage of the fitted mismeasured columns, given the fitted exact ones.
 
     There is none if the rows are too few for it, as after a ridge fit of many columns.
     """
-    stage, roles = estimate.first_stage, model.design.mismeasured
-    fitted = estimate.support
-    if estimate.extras.get("double_selection"):
+    stage, roles = fit.estimate.first_stage, fit.model.design.mismeasured
+    fitted = fit.estimate.support
+    if fit.by_double_selection:
         fitted = np.union1d(stage.exact, stage.columns)
     exact, columns = np.setdiff1d(fitted, roles.columns), np.intersect1d(fitted, stage.columns)
-    if model.family.name != "gaussian":
+    if not fit.is_linear:
         # The reduced form holds whatever predicts the mismeasured variables.
         exact = np.union1d(exact, stage.exact)
         columns = stage.columns if roles.modifiers.keys() & set(fitted.tolist()) else columns
@@ -207,7 +241,7 @@ def _equation(model: Any, estimate: Estimate) -> FirstStage | None:
     return pooled_stage(stage, columns, exact, stage.instruments)
 
 
-def _linear_distance(stage: FirstStage, outcome: int, spare: Floats, cov_type: str) -> float:
+def _linear_distance(stage: FirstStage, outcome: int, spare: Floats, kind: CovarianceType) -> float:
     sample, (projection,) = stage.sample, stage.projections
     coordinates = projection.basis.T @ sample.root[:, [outcome]]
     reduced = coordinates[len(stage.exact) :]
@@ -222,7 +256,7 @@ def _linear_distance(stage: FirstStage, outcome: int, spare: Floats, cov_type: s
     variance = np.sum(sample.values(residual) ** 2)
     if variance <= (1e-12 * sample.spread[outcome]) ** 2:
         raise EstimationError("The fit is perfect.")
-    if cov_type == "nonrobust":
+    if kind.classical:
         return sample.nobs * np.sum(gap**2) / variance
     return wald(sample.nobs * gap[:, 0], sample.meat([directions, residual]).total())
 
@@ -234,20 +268,20 @@ def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float
     blocks = [*sample.rows.table.columns(stage.exact).blocks, instruments]
     params = regress(model, blocks, "HC0").params
     eta = Table(design.nobs, blocks).dot(params) + (0.0 if design.offset is None else design.offset)
-    _, score, curvature = model.family.loss(design.endog, eta)
+    _, score, row_hessian = model.family.loss(design.endog, eta)
     # These span the same, are orthonormal, and end with the same instruments.
     combinations = projection.combinations(np.eye(len(projection.upper)), sample.width)
     columns = sample.row_matrix(combinations)
-    hessian = cross_products(columns, curvature * weights_of(sample.rows))
+    hessian = cross_products(columns, row_hessian * weights_of(sample.rows))
     slopes = _slopes(projection.loadings, params[-count:])
-    gap, readers = spare.T @ params[-count:], np.linalg.inv(hessian)[:, -count:] @ spare
+    gap, sensitivity = spare.T @ params[-count:], np.linalg.inv(hessian)[:, -count:] @ spare
     # The scores are moved to the null hypothesis; at the free fit, few clusters reject too often.
-    restriction = readers @ np.linalg.solve(spare.T @ readers[-count:], gap)
-    score = score + curvature * (columns @ restriction)
+    restriction = sensitivity @ np.linalg.solve(spare.T @ sensitivity[-count:], gap)
+    score = score + row_hessian * (columns @ restriction)
     # Each row's influence on the gap: through the reduced form, less through the first stage.
-    influence = combined(columns, readers) * score[:, None]
-    passed_on = sample.row_values(stage.residuals @ slopes[:, None])
-    influence -= instruments @ spare * passed_on / sample.nobs
+    influence = combined(columns, sensitivity) * score[:, None]
+    stage_error = sample.row_values(stage.residuals @ slopes[:, None])
+    influence -= instruments @ spare * stage_error / sample.nobs
     return wald(gap, Meat(influence, weights, sample.rows.groups).total())
 
 
@@ -255,3 +289,9 @@ def _slopes(loadings: Floats, reduced: Floats) -> Floats:
     """Return the two-stage estimates, by a QR factorisation, which units do not disturb."""
     basis, upper = np.linalg.qr(loadings)
     return np.linalg.solve(upper, basis.T @ reduced)
+
+
+def _row(name: str, test: Statistic) -> list[str]:
+    if np.isnan(test.statistic):
+        return [name, "exactly identified" if test.df == 0 else "not available", "", ""]
+    return [name, statistic(test.statistic), degrees(test.df, test.df_denom), pvalue(test.pvalue)]

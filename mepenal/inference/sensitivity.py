@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
-from mepenal.core.arrays import Floats, Ints
+from mepenal.core.arrays import Floats
 from mepenal.core.estimate import Estimate
-from mepenal.core.options import Options
 from mepenal.design.messages import listing
+from mepenal.display.axes import GREY, axes, band, plain
+from mepenal.display.tables import Printable, Report, TextTable, limits, number
 from mepenal.exceptions import EstimationError
+from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import (
     FAILURES,
     Submodel,
@@ -20,85 +23,150 @@ from mepenal.inference.refit import (
     regress,
     terms_of,
 )
+from mepenal.inference.wald import critical_value
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-class Trace(NamedTuple):
-    """Fits of the same terms under several values of one assumption.
+class Sensitivity(Printable):
+    """The selected terms, fitted again under several values of one assumption.
 
     Attributes
     ----------
-    label : str
-        What the values are.
-    values : ndarray
-        The values assumed.
+    params, bse : DataFrame
+        Coefficients and standard errors, indexed by the value assumed; NaN where the fit failed.
     assumed : float or None
         The value that the original fit assumes.
-    focus : int or None
-        The column that the assumption bears on most.
-    columns : ndarray
-        The columns fitted.
-    params, bse : ndarray
-        Their coefficients and standard errors, one row a value; NaN where the fit failed.
+    term : str
+        The coefficient that the methods describe unless given another.
     failures : list of str
         Why each fit failed, for those that did.
     """
 
-    label: str
-    values: Floats
-    assumed: float | None
-    focus: int | None
-    columns: Ints
-    params: Floats
-    bse: Floats
-    failures: list[str]
+    def __init__(
+        self,
+        results: Coefficients,
+        fit: Callable[[float], Estimate],
+        values: pd.Index,
+        assumed: float | None,
+        focus: int | None,
+    ) -> None:
+        self.assumed, self._df = assumed, results.df_inference
+        self.failures, fits = [], {}
+        for row, value in enumerate(values):
+            try:
+                estimate = fit(value)
+            except FAILURES as error:
+                self.failures.append(str(error))
+                continue
+            if estimate.converged:
+                fits[row] = Coefficients(results.model, results.options, estimate)
+            else:
+                self.failures.append("The fit did not converge.")
+        if not fits:
+            raise EstimationError(f"The fit failed at every value. {self.failures[0]}")
+        names = results.params.index
+        params, bse = np.full((2, len(values), len(names)), np.nan)
+        for row, found in fits.items():
+            support = found.estimate.support
+            params[row, support], bse[row] = found.estimate.params[support], found.bse
+        columns = np.flatnonzero(~np.isnan(params).all(axis=0))
+        self.params = pd.DataFrame(params[:, columns], values, names[columns])
+        self.bse = pd.DataFrame(bse[:, columns], values, names[columns])
+        self.term = str(names[focus if focus in columns else columns[-1]])
+
+    def summary_frame(self, term: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """Return one coefficient's ``coef``, ``std_err``, ``lower`` and ``upper`` at each value."""
+        term = term or self.term
+        if term not in self.params:
+            raise ValueError(f"{term!r} was not fitted; choose among {list(self.params)[:30]}.")
+        coef, se = self.params[term], self.bse[term]
+        margin = critical_value(alpha, self._df) * se
+        return pd.DataFrame(
+            {"coef": coef, "std_err": se, "lower": coef - margin, "upper": coef + margin}
+        )
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return each coefficient's union of intervals, valid if any of the values is right."""
+        margin = critical_value(alpha, self._df) * self.bse
+        return pd.concat([(self.params - margin).min(), (self.params + margin).max()], axis=1)
+
+    def summary(self, term: str | None = None, alpha: float = 0.05) -> Report:
+        """Tabulate one coefficient against the assumption."""
+        frame, term = self.summary_frame(term, alpha), term or self.term
+        rows = [[f"{value:.4g}", *map(number, figures)] for value, *figures in frame.itertuples()]
+        table = TextTable(rows, [str(frame.index.name), "coef", "std err", *limits(alpha)])
+        lower, upper = number(frame["lower"].min()), number(frame["upper"].max())
+        notes = [
+            f"Over all these values, the intervals span {lower} to {upper}.",
+            "The terms stay as selected, and are fitted without a penalty.",
+        ]
+        if self.assumed is not None:
+            notes[-1] += f" The original fit assumes {self.assumed:.3g}."
+        if self.failures:
+            notes.insert(0, f"{len(self.failures)} of the fits failed. {self.failures[0]}")
+        return Report(f"Sensitivity of the coefficient of {term}", [table], notes)
+
+    def plot(self, term: str | None = None, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
+        """Draw one coefficient and its interval against the assumption, and return the axes."""
+        term = term or self.term
+        frame = self.summary_frame(term, alpha)
+        ax = axes(ax)
+        band(ax, frame.index, frame["coef"], frame["lower"], frame["upper"], alpha)
+        ax.axhline(0, color=GREY, linewidth=0.8, zorder=0)
+        if self.assumed is not None:
+            ax.axvline(
+                self.assumed, color="black", linestyle="--", lw=1, label="assumed by the fit"
+            )
+        ax.set(xlabel=plain(frame.index.name), ylabel=plain(f"Coefficient of {term}"))
+        ax.legend(frameon=False)
+        return ax
 
 
-def trace(model: Any, options: Options, estimate: Estimate, over: str | None, values: Any) -> Trace:
+def vary(results: Coefficients, over: str | None, values: Any) -> Sensitivity:
     """Vary an instrument's direct effect or, without instruments, a variable's reliability."""
-    design = model.design
+    design = results.model.design
     if values is not None:
         values = np.unique(np.asarray(values, dtype=float))
         if not (len(values) and np.isfinite(values).all()):
             raise ValueError("values must hold one or more finite numbers.")
     if design.instruments.width:
-        return _direct_effect(model, options, estimate, over, values)
-    if hasattr(model, "with_reliability"):
-        return _reliability(model, options, estimate, over, values)
+        return _direct_effect(results, over, values)
+    if design.mismeasured.names:
+        return _reliability(results, over, values)
     raise ValueError(
         "This model takes its covariates as exact, so it has no instrument or reliability to "
         "vary. To see what error would do, fit CorrectedGLM with errors=Reliability(...)."
     )
 
 
-def _direct_effect(
-    model: Any, options: Options, estimate: Estimate, over: str | None, values: Floats | None
-) -> Trace:
+def _direct_effect(results: Coefficients, over: str | None, values: Floats | None) -> Sensitivity:
     """Move a supposed direct effect into the offset (Conley, Hansen and Rossi 2012)."""
-    design = model.design
+    model, design = results.model, results.model.design
     place = _find(over, design.instrument_names, "instruments")
     instrument = design.instruments.take(np.array([place]))
-    terms = fitted_terms(design, estimate)
+    terms = fitted_terms(design, results.estimate)
     if values is None:
         fitted = np.flatnonzero(np.isin(design.terms.of_column, list(terms)))
         exact = np.setdiff1d(fitted, design.mismeasured.columns)
         # At its whole association with the outcome, an instrument leaves nothing to explain.
-        reduced = regress(model, [*design.exog.columns(exact).blocks, instrument], options.cov_type)
-        effect, variance = last_columns(reduced, 1)
+        blocks = [*design.exog.columns(exact).blocks, instrument]
+        effect, variance = last_columns(regress(model, blocks, results.covariance_type.name), 1)
         reach = max(np.abs(effect).sum(), 2 * np.sqrt(variance.sum()))
         values = np.unique(reach * np.arange(-10, 11) / 10)
-    part = Submodel(model, options, terms)
+    part = Submodel(model, results.options, terms)
     offset = 0.0 if design.offset is None else design.offset
 
     def fit(effect: float) -> Estimate:
         return part.fit(model, offset=offset + effect * instrument[:, 0])
 
-    label = f"Direct effect of {design.instrument_names[place]}"
-    return Trace(label, values, 0.0, design.mismeasured.columns[0], *_fit_all(fit, values))
+    index = pd.Index(values, name=f"Direct effect of {design.instrument_names[place]}")
+    return Sensitivity(results, fit, index, 0.0, design.mismeasured.columns[0])
 
 
-def _reliability(
-    model: Any, options: Options, estimate: Estimate, over: str | None, values: Floats | None
-) -> Trace:
+def _reliability(results: Coefficients, over: str | None, values: Floats | None) -> Sensitivity:
+    model, options, estimate = results.model, results.options, results.estimate
     design, mismeasured = model.design, model.design.mismeasured
     known = estimate.extras.get("reliability", {})
     names = list(known or mismeasured.names)
@@ -123,7 +191,9 @@ def _reliability(
         other = model.with_reliability({name: reliability})
         return other.estimate(design, options) if part is None else part.fit(other)
 
-    return Trace(f"Reliability of {name}", values, assumed, focus, *_fit_all(fit, values))
+    return Sensitivity(
+        results, fit, pd.Index(values, name=f"Reliability of {name}"), assumed, focus
+    )
 
 
 def _find(name: str | None, names: Sequence[str], kind: str) -> int:
@@ -132,29 +202,3 @@ def _find(name: str | None, names: Sequence[str], kind: str) -> int:
     if name not in names:
         raise ValueError(f"{name!r} is not among the {kind}: {listing(names)}.")
     return list(names).index(name)
-
-
-def _fit_all(
-    fit: Callable[[float], Estimate], values: Floats
-) -> tuple[Ints, Floats, Floats, list[str]]:
-    fits, failures = {}, []
-    for row, value in enumerate(values):
-        try:
-            estimate = fit(float(value))
-        except FAILURES as error:
-            failures.append(str(error))
-            continue
-        if estimate.converged:
-            fits[row] = estimate
-        else:
-            failures.append("The fit did not converge.")
-    if not fits:
-        raise EstimationError(f"The fit failed at every value. {failures[0]}")
-    columns = np.unique(np.concatenate([estimate.support for estimate in fits.values()]))
-    params, bse = np.full((2, len(values), len(columns)), np.nan)
-    for row, estimate in fits.items():
-        place = np.searchsorted(columns, estimate.support)
-        params[row, place] = estimate.params[estimate.support]
-        if estimate.cov is not None:
-            bse[row, place] = np.sqrt(np.diag(estimate.cov))
-    return columns, params, bse, failures

@@ -6,7 +6,8 @@ import numpy as np
 
 from mepenal.core.arrays import Floats
 from mepenal.core.first_stage import FirstStage, Projection
-from mepenal.core.linalg import cholesky, cholesky_solve, invert, squared_norms
+from mepenal.core.linalg import invert, squared_norms
+from mepenal.inference.wald import CovarianceType, Statistic, wald
 
 #: The rule of thumb of Staiger and Stock (1997).
 WEAK_F = 10.0
@@ -14,7 +15,7 @@ WEAK_F = 10.0
 _PLAINLY_STRONG = 1e4
 
 
-def f_statistics(stage: FirstStage, cov_type: str, conditional: bool) -> Floats:
+def f_statistics(stage: FirstStage, kind: CovarianceType, conditional: bool) -> Floats:
     """Return the F statistic of the instruments for each mismeasured column.
 
     It tests that their coefficients are zero, given the exact columns of the first stage. The
@@ -23,21 +24,22 @@ def f_statistics(stage: FirstStage, cov_type: str, conditional: bool) -> Floats:
     """
     statistics = np.empty(len(stage.columns))
     for projection in stage.projections:
-        statistics[projection.targets] = _f_statistics(stage, projection, cov_type, conditional)
+        statistics[projection.targets] = _f_statistics(stage, projection, kind, conditional)
     return statistics
 
 
 def strength_floor(stage: FirstStage, cov_type: str) -> Floats:
     """Return the conditional F, without a pass over the rows where it is plainly large."""
-    if cov_type != "cluster" and stage.sample.nobs > _PLAINLY_STRONG:
-        classical = f_statistics(stage, "nonrobust", conditional=True)
+    kind = CovarianceType(cov_type)
+    if not kind.clustered and stage.sample.nobs > _PLAINLY_STRONG:
+        classical = f_statistics(stage, CovarianceType("nonrobust"), conditional=True)
         if classical.min() > _PLAINLY_STRONG:
             return classical
-    return f_statistics(stage, cov_type, conditional=True)
+    return f_statistics(stage, kind, conditional=True)
 
 
 def _f_statistics(
-    stage: FirstStage, projection: Projection, cov_type: str, conditional: bool
+    stage: FirstStage, projection: Projection, kind: CovarianceType, conditional: bool
 ) -> Floats:
     sample, n_exact, n_predictors = stage.sample, len(stage.exact), len(projection.predictors)
     loadings, errors = projection.loadings, stage.residuals[:, projection.targets]
@@ -48,7 +50,7 @@ def _f_statistics(
         contrasts = invert(loadings.T @ loadings)
         assert contrasts is not None  # The first stage was checked to identify them.
         loadings, errors, df = loadings @ contrasts, errors @ contrasts, count - n_targets + 1
-    if cov_type == "nonrobust":
+    if kind.classical:
         variances = squared_norms(sample.values(errors)) / (sample.nobs - n_predictors)
         return squared_norms(loadings) / variances / df
     directions = projection.combinations(np.eye(n_predictors)[:, n_exact:], sample.width)
@@ -57,7 +59,7 @@ def _f_statistics(
     for first in range(0, n_targets, together := max(32 // count, 1)):
         some = errors[:, first : first + together]
         meat = sample.meat([directions, some], row_products if some.shape[1] > 1 else None)
-        squares = meat.total() * (meat.factor(cov_type, n_predictors) / sample.nobs**2)
+        squares = meat.total() * (meat.factor(kind.name, n_predictors) / sample.nobs**2)
         for i in range(len(squares) // count):
             run = slice(i * count, (i + 1) * count)
             cov = squares[run, run]
@@ -73,9 +75,65 @@ def row_products(directions: Floats, errors: Floats) -> Floats:
     return (errors.T[:, None] * directions.T).reshape(-1, len(errors)).T
 
 
-def wald(coef: Floats, cov: Floats) -> float:
-    """Return ``coef' inv(cov) coef``, within the span of `cov` if that is singular."""
-    factor = cholesky(cov)
-    if factor is not None and factor.diagonal().min() > 1e-6 * factor.diagonal().max():
-        return float(coef @ cholesky_solve(factor, coef))
-    return float(coef @ np.linalg.pinv(cov, 1e-12, hermitian=True) @ coef)
+def instrument_directions(stage: FirstStage, index: int = 0) -> Floats:
+    """Return combinations that span the instruments, orthonormal and free of the exact columns."""
+    projection = stage.projections[index]
+    coordinates = np.eye(len(projection.predictors))[:, len(stage.exact) :]
+    return projection.combinations(coordinates, stage.sample.width)
+
+
+def first_stage_errors(stage: FirstStage, kind: CovarianceType) -> Floats:
+    """Return the standard errors of `stage.params`; NaN where a column is no predictor."""
+    sample = stage.sample
+    variances = np.full((sample.width, len(stage.columns)), np.nan)
+    for projection in stage.projections:
+        width = len(projection.predictors)
+        directions = projection.combinations(np.eye(width), sample.width)
+        # Each coefficient is the mean product of its target and one of these combinations.
+        weights = directions @ sample.unshift(directions.T)[:, projection.predictors]
+        for target in projection.targets:
+            variances[projection.predictors, target] = _variances(
+                stage, weights, target, width, kind
+            )
+    return np.sqrt(variances)
+
+
+def f_tests(stage: FirstStage, kind: CovarianceType, conditional: bool) -> list[Statistic]:
+    """Test, for each mismeasured column, that the instruments add nothing to its first stage."""
+    values = f_statistics(stage, kind, conditional)
+    tests = [Statistic()] * len(values)
+    for projection in stage.projections:
+        count, n_targets = projection.loadings.shape
+        count -= (n_targets - 1) * conditional
+        df = kind.df(stage.sample.rows.n_groups, stage.sample.nobs - len(projection.predictors))
+        # The clusters' sums must span the instruments.
+        if not kind.clustered or len(projection.loadings) <= df:
+            for j in projection.targets:
+                tests[j] = Statistic.f(values[j] * count, count, df)
+    return tests
+
+
+def effective_f(stage: FirstStage, kind: CovarianceType) -> Floats:
+    """Return the effective F of Montiel Olea and Pflueger (2013), which has no p-value.
+
+    It is defined for a column that is alone in its first stage; others get NaN.
+    """
+    values = np.full(len(stage.columns), np.nan)
+    for index, projection in enumerate(stage.projections):
+        if len(projection.targets) == 1:
+            (target,), width = projection.targets, len(projection.predictors)
+            noise = _variances(stage, instrument_directions(stage, index), target, width, kind)
+            values[target] = np.sum(projection.loadings**2) / noise.sum()
+    return values
+
+
+def _variances(
+    stage: FirstStage, combinations: Floats, target: int, n_params: int, kind: CovarianceType
+) -> Floats:
+    """Return the variance of the mean product of each combination and one column's residual."""
+    sample, error = stage.sample, stage.residuals[:, [target]]
+    if kind.classical:
+        noise = np.sum(sample.values(error) ** 2) / (sample.nobs - n_params)
+        return noise * squared_norms(sample.values(combinations))
+    meat = sample.meat([combinations, error], diagonal=True)
+    return meat.total() * meat.factor(kind.name, n_params) / sample.nobs**2

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
+from mepenal.core.arrays import Floats
 from mepenal.core.estimate import Estimate
 from mepenal.core.families import Family
 from mepenal.core.options import Options
@@ -34,6 +35,8 @@ class Model:
     family: Family
     #: The model's own keywords for `fit`, with their defaults.
     settings: ClassVar[Mapping[str, Any]] = {}
+    #: False for the model of a loaded result.
+    can_fit = True
 
     @property
     def exog_names(self) -> list[str]:
@@ -44,6 +47,11 @@ class Model:
     def endog_names(self) -> str:
         """The name of the outcome."""
         return self.design.endog_name
+
+    @property
+    def mean_at(self) -> Callable[..., Floats] | None:
+        """The user's own mean, for prediction; None where the family gives it."""
+        return None
 
     def fit(
         self,

@@ -1,1 +1,1 @@
-"""Results and their presentation: summaries, tables, plots and saved files."""
+"""The results class, with its summaries, predictions, plots and saved files."""

@@ -7,29 +7,35 @@ from typing import Any
 
 import pandas as pd
 
+from mepenal.inference.coefficients import Coefficients
 
-class TableAdapters:
+
+class TableAdapters(Coefficients):
     """The hooks that other packages' regression tables look for."""
 
     @property
-    def __maketables_coef_table__(self: Any) -> pd.DataFrame:
+    def __maketables_coef_table__(self) -> pd.DataFrame:
         names = ["b", "se", "t", "p", "ci95l", "ci95u"]
         return _fitted(self).set_axis(names, axis=1)
 
     @property
-    def __maketables_depvar__(self: Any) -> str:
+    def __maketables_depvar__(self) -> str:
         return _outcome(self)
 
     @property
-    def __maketables_vcov_info__(self: Any) -> dict[str, Any]:
-        return {"vcov_type": self.cov_type}
+    def __maketables_vcov_info__(self) -> dict[str, Any]:
+        return {"vcov_type": self.covariance_type.name}
 
     @property
     def __maketables_default_stat_keys__(self) -> list[str]:
         return ["N"]
 
-    def __maketables_stat__(self: Any, key: str) -> Any:
-        return {"N": self.nobs, "se_type": self.cov_type, "n_clusters": self.n_groups}.get(key)
+    def __maketables_stat__(self, key: str) -> Any:
+        return {
+            "N": self.nobs,
+            "se_type": self.covariance_type.name,
+            "n_clusters": self.n_groups,
+        }.get(key)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -41,7 +47,7 @@ class TableAdapters:
         return type(self)
 
 
-def _for_stargazer(results: Any) -> dict[str, Any]:
+def _for_stargazer(results: Coefficients) -> dict[str, Any]:
     frame = _fitted(results)
     absent = ["r2", "r2_adj", "pseudo_r2", "f_statistic", "f_p_value", "resid_std_err"]
     return {
@@ -59,9 +65,9 @@ def _for_stargazer(results: Any) -> dict[str, Any]:
     }
 
 
-def _fitted(results: Any) -> pd.DataFrame:
+def _fitted(results: Coefficients) -> pd.DataFrame:
     return results.summary_frame().iloc[results.estimate.support]
 
 
-def _outcome(results: Any) -> str:
+def _outcome(results: Coefficients) -> str:
     return results.model.endog_names + ("" if results.converged else " (NOT CONVERGED)")

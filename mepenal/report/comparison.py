@@ -7,9 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from mepenal.display.tables import Report, TextTable, number
 from mepenal.report.results import Results
-from mepenal.report.tables import Report, TextTable
-from mepenal.report.text import number
 
 
 def compare(
@@ -113,5 +112,5 @@ def _footer(fit: Results) -> dict[str, str]:
         "Outcome": fit.model.endog_names,
         "Rows": f"{fit.nobs:,}",
         "Penalty": fit.description.penalty,
-        "Standard errors": fit.cov_type,
+        "Standard errors": fit.covariance_type.name,
     }

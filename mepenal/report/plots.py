@@ -1,34 +1,78 @@
-"""Plots. Each draws on the axes given, or on new ones, and returns them."""
+"""The penalty path and the plots of a fit. Each plot draws on given or new axes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mepenal.inference.reference import critical_value
-from mepenal.report.needs import need_rows
-from mepenal.report.prediction import spline_basis, standard_errors
+from mepenal.display.axes import GREY, MOST_ROWS, axes, band, name_rows, plain
+from mepenal.inference.coefficients import Coefficients, need_estimator, need_rows
+from mepenal.inference.wald import critical_value
+from mepenal.report.prediction import spline_basis
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from mepenal.report.bootstrap import Bootstrap
-    from mepenal.report.path import PenaltyPath
-    from mepenal.report.results import Results
-    from mepenal.report.sensitivity import Sensitivity
-
-# More names than these cannot be told apart: by colour, and down an axis.
-_MOST_LINES, _MOST_ROWS = 10, 30
-_GREY = "0.7"
+# More lines than these cannot be told apart by colour.
+_MOST_LINES = 10
 
 
-class Plotting:
-    """The plots of a fit."""
+class PenaltyPath(NamedTuple):
+    """The penalised fits along the grid, indexed by penalty level.
 
-    def plot_path(self: Any, ax: Axes | None = None) -> Axes:
+    Attributes
+    ----------
+    alphas : Series
+        The penalty levels, decreasing.
+    params : DataFrame
+        The penalised coefficients, before any refit.
+    criterion : Series
+        The criterion; NaN where the fit could not be chosen.
+    criterion_se : Series or None
+        Its standard error, under cross-validation.
+    converged : Series
+        Whether each fit met its optimality conditions.
+    """
+
+    alphas: pd.Series
+    params: pd.DataFrame
+    criterion: pd.Series
+    criterion_se: pd.Series | None
+    converged: pd.Series
+
+
+class Plotting(Coefficients):
+    """The part of `Results` that draws."""
+
+    def naive(self) -> Coefficients:
+        """Fit as if nothing were mismeasured."""
+        raise NotImplementedError
+
+    @cached_property
+    def path(self) -> PenaltyPath | None:
+        """The whole path, traced on first use; None without a penalty."""
+        model, path = need_estimator(self, "The path"), self.estimate.path
+        if path is None and self.options.penalty is not None:
+            options = replace(self.options, full_path=True, covariance=False)
+            with model.design.threads():
+                path = model.estimate(model.design, options).path
+        if path is None:
+            return None
+        index = pd.Index(path.alphas, name="alpha")
+        return PenaltyPath(
+            pd.Series(path.alphas, name="alpha"),
+            pd.DataFrame(path.params, index, self.params.index),
+            pd.Series(path.criterion, index, name=self.estimate.criterion),
+            None if path.criterion_se is None else pd.Series(path.criterion_se, index),
+            pd.Series(path.converged, index, name="converged"),
+        )
+
+    def plot_path(self, ax: Axes | None = None) -> Axes:
         """Draw the penalised coefficients, per standard deviation, against the penalty level."""
         params, design = _path_of(self).params, need_rows(self, "The plot's scales")
         active = np.flatnonzero(params.to_numpy().any(axis=0))
@@ -37,50 +81,49 @@ class Plotting:
         size = scaled.abs().max()
         named = size[size.index.isin(self.selected)].nlargest(_MOST_LINES).index
         others = scaled.drop(columns=named)
-        ax = _axes(ax)
+        ax = axes(ax)
         lines = [ax.plot(scaled[name], zorder=3)[0] for name in named]
         labels = list(named)
         if others.shape[1]:
-            lines.append(ax.plot(others.index, others.to_numpy(), color=_GREY, linewidth=0.8)[0])
+            lines.append(ax.plot(others.index, others.to_numpy(), color=GREY, linewidth=0.8)[0])
             labels.append("others" if len(named) < len(self.selected) else "dropped")
         ax.set_ylabel("Coefficient per standard deviation")
         _penalty_axis(ax, self, lines, labels)
         return ax
 
-    def plot_criterion(self: Any, ax: Axes | None = None) -> Axes:
+    def plot_criterion(self, ax: Axes | None = None) -> Axes:
         """Draw the criterion, or the cross-validated loss, against the penalty level."""
         found = _path_of(self)
         if found.criterion.isna().all():
             raise ValueError("No criterion chose this fit. Leave out alpha, or give a grid.")
-        ax = _axes(ax)
+        ax = axes(ax)
         (line,) = ax.plot(found.criterion, marker=".")
         if found.criterion_se is not None:
             ends = found.criterion - found.criterion_se, found.criterion + found.criterion_se
             ax.fill_between(found.criterion.index, *ends, color=line.get_color(), alpha=0.2, lw=0)
-        ax.set_ylabel(_plain(self.estimate.criterion or "Criterion"))
+        ax.set_ylabel(plain(self.estimate.criterion or "Criterion"))
         _penalty_axis(ax, self, [], [])
         return ax
 
     def plot_coefficients(
-        self: Any,
+        self,
         terms: Sequence[str] | None = None,
         alpha: float = 0.05,
         exponentiate: bool = False,
         ax: Axes | None = None,
     ) -> Axes:
         """Draw the corrected and naive coefficients: `terms`, or the first 30 that either kept."""
-        fits = {"corrected": self}
-        separate = self.estimate.extras.get("double_selection")
-        corrects = hasattr(self.model, "uncorrected") and self.model.design.mismeasured.names
-        if corrects and not separate:
+        fits: dict[str, Coefficients] = {"corrected": self}
+        corrects = self.model.can_fit and self.model.design.mismeasured.names
+        if corrects and not self.by_double_selection:
             naive = self.naive()
             if naive.params.index.equals(self.params.index):
                 fits["naive" if naive.converged else "naive (not converged)"] = naive
         if terms is None:
             kept = {name for fit in fits.values() for name in fit.selected}
-            terms = [name for name in self.params.index if name in kept][:_MOST_ROWS]
+            terms = [name for name in self.params.index if name in kept][:MOST_ROWS]
         terms = _known(terms, self.params.index)
-        ax = _axes(ax, rows=len(terms))
+        ax = axes(ax, rows=len(terms))
         for place, (label, fit) in enumerate(fits.items()):
             frame = fit.summary_frame(alpha, exponentiate).loc[terms]
             height = np.arange(len(terms)) + 0.24 * (place - (len(fits) - 1) / 2)
@@ -90,18 +133,18 @@ class Plotting:
             if not fitted.all():
                 style: dict[str, Any] = {"label": f"{label}, dropped", "color": colour}
                 ax.plot(frame["coef"][~fitted], height[~fitted], "x", **style)
-        ax.axvline(float(exponentiate), color=_GREY, linewidth=0.8, zorder=0)
+        ax.axvline(float(exponentiate), color=GREY, linewidth=0.8, zorder=0)
         quantity = "coefficient"
         if exponentiate:
             quantity = self.model.family.ratio or "exp(coef)"
             _ratio_axis(ax)
         ax.set_xlabel(f"{quantity.capitalize()}, with {100 * (1 - alpha):g}% interval")
-        _name_rows(ax, terms)
+        name_rows(ax, terms)
         if len(fits) > 1:
             ax.legend(frameon=False)
         return _flag(ax, self)
 
-    def plot_simex(self: Any, term: str | None = None, ax: Axes | None = None) -> Axes:
+    def plot_simex(self, term: str | None = None, ax: Axes | None = None) -> Axes:
         """Draw a SIMEX fit's extrapolation; by default, of the first mismeasured coefficient."""
         extras, names = self.estimate.extras, self.params.index
         if "simex_zeta" not in extras:
@@ -110,7 +153,7 @@ class Plotting:
         column = names.get_loc(_known(term, names)[0])
         zeta, params = extras["simex_zeta"], extras["simex_params"][:, column]
         grid, curve = extras["simex_grid"], extras["simex_curve"][:, column]
-        ax = _axes(ax)
+        ax = axes(ax)
         ax.plot(grid[grid >= 0], curve[grid >= 0], color="C0")
         ax.plot(
             grid[grid <= grid[grid >= 0][0]], curve[grid <= grid[grid >= 0][0]], "--", color="C0"
@@ -120,12 +163,12 @@ class Plotting:
         ax.plot(zeta[1:], params[1:], "o", color="C0", label="with added error")
         ax.set(
             xlabel="Added error, as a multiple of its variance",
-            ylabel=_plain(f"Coefficient of {term}"),
+            ylabel=plain(f"Coefficient of {term}"),
         )
         ax.legend(frameon=False)
         return _flag(ax, self)
 
-    def plot_curve(self: Any, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
+    def plot_curve(self, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """Draw a local polynomial's curve with its pointwise ``1 - alpha`` band."""
         if "curve" not in self.estimate.extras:
             raise ValueError("Only a LocalPolynomial fit has a curve to plot.")
@@ -133,60 +176,14 @@ class Plotting:
         grid = np.linspace(knots[0], knots[-1], 200)
         basis = spline_basis(knots, grid)
         mean = basis @ self.estimate.params
-        margin = critical_value(alpha, self.df_inference) * standard_errors(self, basis)
-        ax = _axes(ax)
-        _band(ax, grid, mean, mean - margin, mean + margin, alpha)
+        se = np.sqrt(self.contrast_covariance(basis, diagonal=True))
+        margin = critical_value(alpha, self.df_inference) * se
+        ax = axes(ax)
+        band(ax, grid, mean, mean - margin, mean + margin, alpha)
         names = self.model.design.names[column], f"Mean of {self.model.endog_names}"
-        ax.set(xlabel=_plain(names[0]), ylabel=_plain(names[1]))
+        ax.set(xlabel=plain(names[0]), ylabel=plain(names[1]))
         ax.legend(frameon=False)
         return _flag(ax, self)
-
-
-def frequencies(bootstrap: Bootstrap, ax: Axes | None) -> Axes:
-    """Draw the most frequently selected columns as bars."""
-    results = bootstrap.results
-    shares = bootstrap.selection_frequency.iloc[int(results.has_intercept) :].nlargest(_MOST_ROWS)
-    kept, height = shares.index.isin(results.selected), np.arange(len(shares))
-    ax = _axes(ax, rows=len(shares))
-    for rows, colour, label in (kept, "C0", "selected"), (~kept, _GREY, "dropped"):
-        if rows.any():
-            ax.barh(height[rows], shares[rows], color=colour, label=f"{label} by the fit")
-    ax.set(xlim=(0, 1), xlabel=f"Share of {bootstrap.n - bootstrap.n_failed:,} replicates")
-    ax.xaxis.set_major_formatter("{x:.0%}")
-    _name_rows(ax, list(shares.index))
-    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
-    return ax
-
-
-def sensitivity(found: Sensitivity, term: str, alpha: float, ax: Axes | None) -> Axes:
-    """Draw a coefficient and its band against an assumption."""
-    frame = found.summary_frame(term, alpha)
-    ax = _axes(ax)
-    _band(ax, frame.index, frame["coef"], frame["lower"], frame["upper"], alpha)
-    ax.axhline(0, color=_GREY, linewidth=0.8, zorder=0)
-    if found.assumed is not None:
-        ax.axvline(found.assumed, color="black", linestyle="--", lw=1, label="assumed by the fit")
-    ax.set(xlabel=_plain(frame.index.name), ylabel=_plain(f"Coefficient of {term}"))
-    ax.legend(frameon=False)
-    return ax
-
-
-def _axes(ax: Axes | None, rows: int = 0) -> Axes:
-    if ax is None:
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError("Plots need matplotlib: pip install 'mepenal[plot]'.") from error
-        size = (6.4, 1.6 + 0.3 * max(rows, 3)) if rows else None
-        ax = pyplot.subplots(figsize=size, layout="constrained")[1]
-        ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def _plain(name: object) -> str:
-    """Keep matplotlib from reading a name as mathematics, or as hidden from the legend."""
-    text = str(name).replace("$", r"\$")
-    return " " + text if text.startswith("_") else text
 
 
 def _known(terms: str | Sequence[str], names: pd.Index) -> list[str]:
@@ -196,13 +193,13 @@ def _known(terms: str | Sequence[str], names: pd.Index) -> list[str]:
     return terms
 
 
-def _path_of(results: Results) -> PenaltyPath:
+def _path_of(results: Plotting) -> PenaltyPath:
     if results.path is None:
         raise ValueError("This fit has no path to plot. Fit with a penalty.")
     return results.path
 
 
-def _penalty_axis(ax: Axes, results: Results, lines: list[Any], labels: list[str]) -> None:
+def _penalty_axis(ax: Axes, results: Coefficients, lines: list[Any], labels: list[str]) -> None:
     if results.alpha:
         lines.append(ax.axvline(results.alpha, color="black", linestyle="--", linewidth=1))
         labels.append(f"chosen: {results.alpha:.3g}")
@@ -211,7 +208,7 @@ def _penalty_axis(ax: Axes, results: Results, lines: list[Any], labels: list[str
     beside: dict[str, Any] = (
         {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(lines) > 1 else {}
     )
-    ax.legend(lines, map(_plain, labels), frameon=False, **beside)
+    ax.legend(lines, map(plain, labels), frameon=False, **beside)
     _flag(ax, results)
 
 
@@ -227,18 +224,7 @@ def _ratio_axis(ax: Axes) -> None:
         ax.xaxis.set_major_locator(steps)
 
 
-def _name_rows(ax: Axes, names: Sequence[str]) -> None:
-    ax.set_yticks(range(len(names)), [_plain(name) for name in names])
-    ax.set_ylim(max(len(names), 1) - 0.4, -0.6)
-
-
-def _band(ax: Axes, x: Any, centre: Any, lower: Any, upper: Any, alpha: float) -> None:
-    (line,) = ax.plot(x, centre, label="estimate")
-    label = f"{100 * (1 - alpha):g}% interval"
-    ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.2, linewidth=0, label=label)
-
-
-def _flag(ax: Axes, results: Results) -> Axes:
+def _flag(ax: Axes, results: Coefficients) -> Axes:
     if not results.converged:
         ax.set_title("The fit did not converge")
     return ax

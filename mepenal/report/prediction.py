@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,15 +14,10 @@ import pandas as pd
 from mepenal.core.arrays import Floats
 from mepenal.core.differences import differences
 from mepenal.core.families import Family, Gaussian
-from mepenal.core.matrices import Matrix, laid_out, read
+from mepenal.core.matrices import read
 from mepenal.exceptions import ConvergenceWarning
-from mepenal.inference.reference import critical_value
-from mepenal.report.needs import need_one_fit, need_rows
-
-if TYPE_CHECKING:
-    from mepenal.report.results import Results
-
-_TILE_ROWS = 4096
+from mepenal.inference.coefficients import Coefficients, need_one_fit, need_rows
+from mepenal.inference.wald import critical_value
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,9 @@ class Prediction:
         return frame
 
 
-def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: bool) -> Prediction:
+def predict(
+    results: Coefficients, data: Any, offset: Any, exposure: Any, intervals: bool
+) -> Prediction:
     """Predict at new data, or at the rows of the fit if `data` is None."""
     model, estimate = results.model, results.estimate
     need_one_fit(results, "Prediction")
@@ -89,7 +86,7 @@ def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: 
         family, curve = Gaussian(), estimate.extras["curve"]
         gradient = spline_basis(curve["knots"], regressors.take(np.array([curve["column"]]))[:, 0])
         predictor = gradient @ estimate.params
-    elif hasattr(model, "mean_at"):
+    elif model.mean_at is not None:
         family = Gaussian()
         mean = partial(model.mean_at, regressors=regressors.take(), offset=offset)
         predictor = mean(estimate.params)
@@ -100,23 +97,15 @@ def predict(results: Results, data: Any, offset: Any, exposure: Any, intervals: 
         predictor = regressors.dot(estimate.params) + (0.0 if offset is None else offset)
         if intervals:
             gradient = read(regressors, estimate.support, np.zeros(len(estimate.support)))
-    se = np.nan if gradient is None else standard_errors(results, gradient)
+    se = (
+        np.nan
+        if gradient is None
+        else np.sqrt(results.contrast_covariance(gradient, diagonal=True))
+    )
     figures = np.full((2, regressors.nobs if complete is None else len(complete)), np.nan)
     rows = slice(None) if complete is None else complete
     figures[0, rows], figures[1, rows] = predictor, se
     return Prediction(figures[0], figures[1], family, index, results.df_inference)
-
-
-def standard_errors(results: Results, gradient: Matrix) -> Floats:
-    """Return the standard error of each row of `gradient` times the fitted coefficients."""
-    if results.estimate.cov is None:
-        return np.full(len(gradient), np.nan)
-    cov, variance = results.cov_params().to_numpy(), np.empty(len(gradient))
-    for start in range(0, len(gradient), _TILE_ROWS):
-        rows = slice(start, start + _TILE_ROWS)
-        tile = gradient[rows]
-        variance[rows] = np.einsum("ij,ij->i", laid_out(tile @ cov), laid_out(tile))
-    return np.sqrt(np.maximum(variance, 0))
 
 
 def spline_basis(knots: Floats, points: Floats) -> Floats:
@@ -129,7 +118,7 @@ def spline_basis(knots: Floats, points: Floats) -> Floats:
     return CubicSpline(knots, np.eye(len(knots)), extrapolate=False)(points)
 
 
-def _differences(mean: Callable[[Floats], Floats], results: Results) -> Floats:
+def _differences(mean: Callable[[Floats], Floats], results: Coefficients) -> Floats:
     """Differentiate a mean in the fitted coefficients, with steps set by their standard errors."""
     params, support = results.estimate.params, results.estimate.support
     places, errors = np.eye(len(params))[support], results.bse.to_numpy()[support]

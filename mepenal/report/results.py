@@ -14,23 +14,22 @@ import pandas as pd
 
 from mepenal.design.lookup import find_terms
 from mepenal.exceptions import UnstableEstimateWarning
+from mepenal.inference.coefficients import need_estimator, need_one_fit, need_rows, need_solution
 from mepenal.report.adapters import TableAdapters
-from mepenal.report.coefficients import Coefficients
-from mepenal.report.description import Description, describe
-from mepenal.report.needs import need_estimator, need_one_fit, need_rows, need_solution
-from mepenal.report.path import PenaltyPath, whole_path
 from mepenal.report.plots import Plotting
 from mepenal.report.prediction import Prediction, predict
 
+# These load on first use, as they need statsmodels or SciPy's optimisers, which are slow to import.
 if TYPE_CHECKING:
-    from mepenal.report.anderson_rubin import AndersonRubin
-    from mepenal.report.bootstrap import Bootstrap
-    from mepenal.report.first_stage import FirstStageResults
-    from mepenal.report.sensitivity import Sensitivity
-    from mepenal.report.tables import Report
+    from mepenal.display.tables import Report
+    from mepenal.inference.anderson_rubin import AndersonRubin
+    from mepenal.inference.bootstrap import Bootstrap
+    from mepenal.inference.diagnostics import FirstStageResults
+    from mepenal.inference.sensitivity import Sensitivity
+    from mepenal.report.summary import Description
 
 
-class Results(TableAdapters, Plotting, Coefficients):
+class Results(TableAdapters, Plotting):
     """A fitted model: its coefficients, tests, predictions, diagnostics and plots.
 
     Every model's ``fit`` returns one.
@@ -67,13 +66,15 @@ class Results(TableAdapters, Plotting, Coefficients):
         """
         from mepenal.report.summary import summarise
 
-        return summarise(self, alpha, exponentiate)
+        return summarise(self, self.description, alpha, exponentiate)
 
     @cached_property
     def description(self) -> Description:
         """The summary's title, facts, tests and notes, as text."""
+        from mepenal.report.summary import describe
+
         with self.model.design.threads():
-            return describe(self)
+            return describe(self, self.first_stage)
 
     @cached_property
     def fittedvalues(self) -> pd.Series:
@@ -104,18 +105,12 @@ class Results(TableAdapters, Plotting, Coefficients):
         return predict(self, new_data, offset, exposure, intervals=True)
 
     @cached_property
-    def path(self) -> PenaltyPath | None:
-        """The whole path, traced on first use; None without a penalty."""
-        with self.model.design.threads():
-            return whole_path(self)
-
-    @cached_property
     def first_stage(self) -> FirstStageResults | None:
         """The regressions of the mismeasured variables on the instruments; None without any."""
         need_estimator(self, "The first stage")
         if self.estimate.first_stage is None:
             return None
-        from mepenal.report.first_stage import FirstStageResults
+        from mepenal.inference.diagnostics import FirstStageResults
 
         return FirstStageResults(self)
 
@@ -127,7 +122,7 @@ class Results(TableAdapters, Plotting, Coefficients):
         DataFrame
             One row a test, with its ``statistic``, ``df``, ``df_denom`` and ``pvalue``: each
             mismeasured variable's partial, conditional and effective F, then Cragg-Donald, Sargan
-            or Hansen, and Wu-Hausman. All but Cragg-Donald follow `cov_type`.
+            or Hansen, and Wu-Hausman. All but Cragg-Donald use the fit's kind of covariance.
         """
         with self.model.design.threads():
             return self._instrumented("diagnostics()").diagnostics()
@@ -142,7 +137,7 @@ class Results(TableAdapters, Plotting, Coefficients):
         value : float or sequence of float
             The coefficients under the null hypothesis. Other families can test 0 alone.
         """
-        from mepenal.report.anderson_rubin import AndersonRubin
+        from mepenal.inference.anderson_rubin import AndersonRubin
 
         self._instrumented("anderson_rubin()")
         with self.model.design.threads():
@@ -176,14 +171,13 @@ class Results(TableAdapters, Plotting, Coefficients):
         progress : bool
             Whether a long run shows a progress bar.
         """
-        from mepenal.inference.bootstrap import replicate
-        from mepenal.report.bootstrap import Bootstrap
+        from mepenal.inference.bootstrap import Bootstrap
 
         need_solution(self, "bootstrap()")
         need_rows(self, "bootstrap()")
         seed = int(np.random.default_rng(0 if rng is None else rng).integers(2**63))
         with self.model.design.threads():
-            found = Bootstrap(self, replicate(self.model, self.options, n, seed, n_jobs, progress))
+            found = Bootstrap(self, n, seed, n_jobs, progress)
         if found.n_failed:
             warnings.warn(
                 f"{found.n_failed} of {n} replicates failed and are left out, which can make the "
@@ -231,12 +225,11 @@ class Results(TableAdapters, Plotting, Coefficients):
             its whole association with the outcome in each direction; or reliabilities, by default
             from 0.5 or below to 1.
         """
-        from mepenal.inference.sensitivity import trace
-        from mepenal.report.sensitivity import Sensitivity
+        from mepenal.inference.sensitivity import vary
 
         need_solution(self, "sensitivity()")
         with self.model.design.threads():
-            return Sensitivity(self, trace(self.model, self.options, self.estimate, over, values))
+            return vary(self, over, values)
 
     def save(self, path: str | os.PathLike[str], include_data: bool = False) -> None:
         """Write the fit to a file of arrays and JSON, which `mepenal.load` reads.
@@ -250,7 +243,7 @@ class Results(TableAdapters, Plotting, Coefficients):
         """
         from mepenal.report.storage import save
 
-        save(self, path, include_data)
+        save(self, self.description, path, include_data)
 
     def _instrumented(self, purpose: str) -> FirstStageResults:
         need_estimator(self, purpose)
@@ -260,3 +253,25 @@ class Results(TableAdapters, Plotting, Coefficients):
                 "or vary the size of the error with sensitivity()."
             )
         return self.first_stage
+
+
+def load(path: str | os.PathLike[str]) -> Results:
+    """Read what `Results.save` wrote.
+
+    Loading evaluates nothing. Predicting on new data runs the saved formula, which is code, so
+    predict only from files that you trust.
+
+    Parameters
+    ----------
+    path : str or path
+
+    Returns
+    -------
+    Results
+        With the same coefficients, summary, tests and predictions. It cannot fit again.
+    """
+    from mepenal.report.storage import read
+
+    results, description = read(path, Results)
+    results.description = description
+    return results

@@ -9,7 +9,7 @@ import tempfile
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -23,9 +23,10 @@ from mepenal.core.terms import Terms
 from mepenal.design.design import NO_TERMS, Design, Mismeasured
 from mepenal.design.encoder import Encoder
 from mepenal.exceptions import DataError
-from mepenal.report.description import Description
-from mepenal.report.needs import need_rows
-from mepenal.report.results import Results
+from mepenal.inference.coefficients import Coefficients, need_rows
+from mepenal.report.summary import Description
+
+Fit = TypeVar("Fit", bound=Coefficients)
 
 FORMAT, VERSION = "mepenal results", 1
 
@@ -36,25 +37,29 @@ _EXTRAS = ("simex_zeta", "simex_params", "simex_grid", "simex_curve")
 class SavedModel:
     """What a loaded result knows of its model: names, the family and how to encode new data."""
 
-    def __init__(self, design: Design, family: Family, exog_names: list[str]) -> None:
+    can_fit = False
+
+    def __init__(self, design: Design, family: Family, names: list[str], own_mean: bool) -> None:
         self.design, self.family = design, family
-        self.exog_names, self.endog_names = exog_names, design.endog_name
+        self.exog_names, self.endog_names = names, design.endog_name
+        self.mean_at = self._refuse if own_mean else None
 
-
-class SavedModelWithoutMean(SavedModel):
-    """A model whose mean was the user's own function."""
-
-    def mean_at(self, params: Floats, regressors: Floats, offset: Floats | None) -> Floats:
+    def _refuse(self, params: Floats, regressors: Floats, offset: Floats | None) -> Floats:
         raise ValueError(
             "This model predicts with a function of yours, and a saved file holds no functions. "
             "Apply it to params, or keep the results with pickle."
         )
 
 
-def save(results: Results, path: str | os.PathLike[str], include_data: bool) -> None:
+def save(
+    results: Coefficients,
+    description: Description,
+    path: str | os.PathLike[str],
+    include_data: bool,
+) -> None:
     """Write results, so that the file is never seen half written."""
     arrays = _arrays(results) | (_rows(need_rows(results, "Saved data")) if include_data else {})
-    header = json.dumps(_header(results)).encode()
+    header = json.dumps(_header(results, description)).encode()
     path = Path(path).expanduser().resolve()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mepenal-") as folder:
         draft = Path(folder, "results")
@@ -67,28 +72,15 @@ def save(results: Results, path: str | os.PathLike[str], include_data: bool) -> 
         draft.replace(path)
 
 
-def load(path: str | os.PathLike[str]) -> Results:
-    """Read what `Results.save` wrote.
-
-    Loading evaluates nothing. Predicting on new data runs the saved formula, which is code, so
-    predict only from files that you trust.
-
-    Parameters
-    ----------
-    path : str or path
-
-    Returns
-    -------
-    Results
-        With the same coefficients, summary, tests and predictions. It cannot fit again.
-    """
+def read(path: str | os.PathLike[str], kind: type[Fit]) -> tuple[Fit, Description]:
+    """Read a file, as an object of the class `kind`."""
     try:
         arrays = _read(Path(path).expanduser())
         header = json.loads(arrays.pop("header").tobytes())
         if header["format"] != FORMAT:
             raise ValueError("it has another format")
         if header["version"] <= VERSION:
-            return _rebuild(header, arrays)
+            return _rebuild(header, arrays, kind), Description(**header["description"])
     except (zipfile.BadZipFile, ValueError, LookupError, TypeError, MemoryError) as error:
         raise DataError(
             f"{path} is damaged, or was not written by Results.save ({error})."
@@ -96,12 +88,12 @@ def load(path: str | os.PathLike[str]) -> Results:
     raise DataError(f"{path} has format version {header['version']}. Upgrade mepenal to read it.")
 
 
-def _header(results: Results) -> dict[str, Any]:
+def _header(results: Coefficients, description: Description) -> dict[str, Any]:
     model, design, estimate = results.model, results.model.design, results.estimate
     return {
         "format": FORMAT,
         "version": VERSION,
-        "description": results.description._asdict(),
+        "description": description._asdict(),
         "family": [model.family.name, model.family.link],
         "outcome": design.endog_name,
         "params": model.exog_names,
@@ -111,8 +103,8 @@ def _header(results: Results) -> dict[str, Any]:
         "offset": design.offset is not None,
         "formula": design.formula,
         "encoder": design.encoder.to_json(),
-        "own_mean": hasattr(model, "mean_at"),
-        "double_selection": bool(estimate.extras.get("double_selection")),
+        "own_mean": model.mean_at is not None,
+        "double_selection": results.by_double_selection,
         "nobs": int(results.nobs),
         "n_groups": results.n_groups,
         "cov_type": results.cov_type,
@@ -121,7 +113,7 @@ def _header(results: Results) -> dict[str, Any]:
     }
 
 
-def _arrays(results: Results) -> dict[str, Any]:
+def _arrays(results: Coefficients) -> dict[str, Any]:
     estimate = results.estimate
     arrays = {"params": estimate.params, "support": estimate.support, "cov": estimate.cov}
     arrays |= {key: estimate.extras.get(key) for key in _EXTRAS}
@@ -150,7 +142,7 @@ def _read(path: Path) -> dict[str, Any]:
         }
 
 
-def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Results:
+def _rebuild(header: dict[str, Any], arrays: dict[str, Any], kind: type[Fit]) -> Fit:
     params, support, cov = arrays["params"], arrays["support"], arrays.get("cov")
     size = len(params[support])
     if len(params) != len(header["params"]) or (cov is not None and set(cov.shape) != {size}):
@@ -160,11 +152,10 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Results:
     if "curve_knots" in arrays:
         extras["curve"] = {"knots": arrays["curve_knots"], "column": int(arrays["curve_column"])}
     estimate = Estimate(params, support, cov, header["converged"], header["alpha"], extras=extras)
-    kind = SavedModelWithoutMean if header["own_mean"] else SavedModel
-    model = kind(_design(header, arrays), get_family(*header["family"]), header["params"])
-    results = Results(model, Options(cov_type=header["cov_type"]), estimate)
+    family = get_family(*header["family"])
+    model = SavedModel(_design(header, arrays), family, header["params"], header["own_mean"])
+    results = kind(model, Options(cov_type=header["cov_type"]), estimate)
     results.nobs, results.n_groups = header["nobs"], header["n_groups"]
-    results.description = Description(**header["description"])
     return results
 
 

@@ -15,7 +15,7 @@ from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.summary2 import summary_col
 
 from mepenal import RIV, PenalizedGLM, compare, simulate
-from mepenal.report.text import number
+from mepenal.display.tables import number
 
 AWKWARD = ["<b>a&b</b>", r"50%_of\input{x}$#^~", '=SUM(1,2)"', "@x;=1", "-2+3", "[a]"]
 

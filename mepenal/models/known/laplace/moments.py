@@ -113,11 +113,9 @@ class ModifiedMoments(KnownErrorModel):
         return list(self.labels or self.design.names)
 
     @property
-    def mean_at(self) -> Callable[..., Floats]:
-        """The user's mean, for prediction. A model with a family has no such attribute."""
-        if not self.own_function:
-            raise AttributeError("mean_at")
-        return self._predict
+    def mean_at(self) -> Callable[..., Floats] | None:
+        """The user's own mean, for prediction; None where the family gives it."""
+        return self._predict if self.own_function else None
 
     def fit(self, penalty: Any = "auto", *arguments: Any, **keywords: Any) -> Results:
         """Estimate the parameters; the arguments are those of every model's ``fit``.

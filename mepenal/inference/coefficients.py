@@ -10,11 +10,16 @@ import pandas as pd
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.estimate import Estimate
+from mepenal.core.matrices import Matrix, laid_out
 from mepenal.core.options import Options
-from mepenal.inference.reference import critical_value, wald_pvalue
+from mepenal.design.design import Design
+from mepenal.exceptions import EstimationError
+from mepenal.inference.wald import CovarianceType, critical_value, wald_pvalue
 
 if TYPE_CHECKING:
     from statsmodels.stats.contrast import ContrastResults
+
+_TILE_ROWS = 4096
 
 
 class Coefficients:
@@ -24,6 +29,7 @@ class Coefficients:
         self.model = model
         self.options = options
         self.estimate = estimate
+        self.covariance_type = CovarianceType(options.cov_type)
 
     @cached_property
     def params(self) -> pd.Series:
@@ -98,11 +104,8 @@ class Coefficients:
         They are one fewer than the clusters for clustered errors, and `df_resid` for classical
         errors with an estimated dispersion.
         """
-        if self.cov_type == "cluster" and self.n_groups:
-            return self.n_groups - 1
-        if self.cov_type == "nonrobust" and self.model.family.has_dispersion:
-            return self.df_resid
-        return np.inf
+        df_resid = self.df_resid if self.model.family.has_dispersion else np.inf
+        return self.covariance_type.df(self.n_groups, df_resid)
 
     @property
     def use_t(self) -> bool:
@@ -126,6 +129,22 @@ class Coefficients:
         # Terms that were debiased one at a time have variances alone.
         np.fill_diagonal(block, cov[places])
         return block
+
+    def contrast_covariance(self, contrasts: Matrix, diagonal: bool = False) -> Floats:
+        """Return the covariance, or the variances, of ``contrasts`` times the fitted coefficients.
+
+        Every test and prediction takes its errors from here. Where they are unknown they are NaN.
+        """
+        if not diagonal:
+            contrasts = laid_out(contrasts)
+            places = np.flatnonzero(contrasts.any(axis=0))
+            return contrasts[:, places] @ self.covariance(places) @ contrasts[:, places].T
+        cov, variances = self.covariance(np.arange(contrasts.shape[1])), np.empty(len(contrasts))
+        for start in range(0, len(contrasts), _TILE_ROWS):
+            rows = slice(start, start + _TILE_ROWS)
+            tile = contrasts[rows]
+            variances[rows] = np.einsum("ij,ij->i", laid_out(tile @ cov), laid_out(tile))
+        return np.maximum(variances, 0)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return ``1 - alpha`` intervals, with lower limits in column 0 and upper in column 1.
@@ -156,9 +175,10 @@ class Coefficients:
         )
         frame.columns = ["coef", "std_err", "statistic", "pvalue", "lower", "upper"]
         if exponentiate:
-            if self.model.family.link == "probit":
+            if self.model.family.ratio is None and not self.is_linear:
                 raise ValueError(
-                    "A probit coefficient has no ratio. For odds ratios, use family='binomial'."
+                    f"A {self.model.family.link} coefficient has no ratio. For odds ratios, use "
+                    "family='binomial'."
                 )
             ratios = ["coef", "lower", "upper"]
             with np.errstate(over="ignore"):
@@ -175,14 +195,20 @@ class Coefficients:
             As in statsmodels: ``"bmi = 0, age = 2 * chol"``, a matrix over all the columns of
             `params`, or that matrix and the right-hand sides.
         """
-        from mepenal.report.hypotheses import t_test
+        from statsmodels.stats.contrast import ContrastResults
 
-        return t_test(self, hypotheses)
+        effect, gap, cov = self._contrast(hypotheses)
+        sd = np.sqrt(np.diag(cov))
+        if self.use_t:
+            return ContrastResults(effect=effect, t=gap / sd, sd=sd, df_denom=self.df_inference)
+        return ContrastResults(
+            effect=effect, statistic=gap / sd, sd=sd, df_denom=self.df_resid, distribution="norm"
+        )
 
     def wald_test(
         self, hypotheses: Any, use_f: bool | None = None, scalar: bool = True
     ) -> ContrastResults:
-        """Test linear restrictions jointly.
+        """Test linear restrictions jointly, leaving out any that the others imply.
 
         Parameters
         ----------
@@ -193,15 +219,71 @@ class Coefficients:
         scalar : True
             As in statsmodels; the statistic is always a number.
         """
-        from mepenal.report.hypotheses import wald_test
+        from statsmodels.stats.contrast import ContrastResults
 
         if not scalar:
             raise ValueError("The statistic is always a number; leave out scalar=False.")
-        return wald_test(self, hypotheses, self.use_t if use_f is None else use_f)
+        _, gap, cov = self._contrast(hypotheses)
+        sd = np.sqrt(np.diag(cov))
+        values, vectors = np.linalg.eigh(cov / np.outer(sd, sd))
+        independent = values > 1e-12 * values[-1]
+        parts = vectors.T @ (gap / sd)
+        if (np.abs(parts[~independent]) > 1e-6 * max(np.abs(parts).max(), 1)).any():
+            raise ValueError(
+                "The restrictions contradict each other, or outnumber what the clusters can test. "
+                "Test fewer at once."
+            )
+        wald = float(np.sum(parts[independent] ** 2 / values[independent]))
+        count = int(independent.sum())
+        if use_f or (use_f is None and self.use_t):
+            df = self.df_inference if self.use_t else self.df_resid
+            return ContrastResults(F=wald / count, df_num=count, df_denom=df)
+        return ContrastResults(
+            chi2=wald, statistic=wald, df_denom=count, distribution="chi2", distargs=(count,)
+        )
 
     def f_test(self, hypotheses: Any) -> ContrastResults:
         """Test linear restrictions, given as for `t_test`, jointly by an F statistic."""
         return self.wald_test(hypotheses, use_f=True)
+
+    def _contrast(self, hypotheses: Any) -> tuple[Floats, Floats, Floats]:
+        """Return the left sides, their excess over the right sides, and their covariance."""
+        from patsy import DesignInfo, PatsyError
+
+        params, support = self.params, self.estimate.support
+        columns = np.arange(len(params))
+        if isinstance(hypotheses, str):
+            # patsy compiles every name into one pattern, which takes seconds when there are many.
+            columns = np.flatnonzero([name in hypotheses for name in params.index.tolist()])
+        try:
+            names = params.index[columns].tolist()
+            constraint = DesignInfo(names or params.index[:1].tolist()).linear_constraint(
+                hypotheses
+            )
+        except PatsyError as error:
+            raise ValueError(
+                f"Cannot read the hypothesis; name coefficients as in params.index. {error}"
+            ) from None
+        coefs = np.zeros((len(constraint.coefs), len(params)))
+        coefs[:, columns] = constraint.coefs
+        used = np.count_nonzero(coefs, axis=0) > 0
+        dropped = used.copy()
+        dropped[support] = False
+        if dropped.any():
+            raise ValueError(
+                f"{params.index[dropped][0]!r} is not in the fitted model, so it has no standard "
+                "error. Test it on debiased(), or fit again with it in keep=."
+            )
+        cov = self.contrast_covariance(coefs[:, support])
+        if np.isnan(cov).any():
+            if self.bse[used].isna().all():
+                raise EstimationError("This fit has no standard errors; its summary says why.")
+            raise ValueError(
+                "These coefficients come from separate fits, so their covariance is unknown. "
+                "Estimate them together with debiased(terms=[...])."
+            )
+        effect = coefs[:, used] @ self.estimate.params[used]
+        return effect, effect - constraint.constants.ravel(), cov
 
     @cached_property
     def _names(self) -> pd.Index:
@@ -213,6 +295,55 @@ class Coefficients:
         # A model with parameters of its own need not have the design's intercept among them.
         design = self.model.design
         return design.intercept and self.model.exog_names[:1] == [design.names[0]]
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the mean is the linear predictor itself."""
+        return self.model.family.link == "identity"
+
+    @property
+    def by_double_selection(self) -> bool:
+        """Whether the terms were estimated beside controls that are not shown."""
+        return bool(self.estimate.extras.get("double_selection"))
+
+
+def need_rows(results: Coefficients, purpose: str) -> Design:
+    """Return the design, whose rows must be in memory."""
+    design = results.model.design
+    design.require_rows(purpose)
+    if not design.nobs:
+        raise ValueError(
+            f"{purpose} need the rows of the fit, which this result was saved without. "
+            "Pass new data to predict(), or save with include_data=True."
+        )
+    return design
+
+
+def need_estimator(results: Coefficients, purpose: str) -> Any:
+    """Return the model, which must be able to fit again."""
+    if not results.model.can_fit:
+        raise ValueError(
+            f"{purpose} needs the model and its data, which a saved result does not hold. "
+            "Fit again, or keep the results with pickle."
+        )
+    return results.model
+
+
+def need_one_fit(results: Coefficients, purpose: str) -> None:
+    """Refuse coefficients that do not together form a model."""
+    if results.by_double_selection:
+        raise ValueError(
+            f"{purpose} needs a whole model, and double selection estimates terms beside "
+            "controls of their own. Use the results that debiased() was called on."
+        )
+
+
+def need_solution(results: Coefficients, purpose: str) -> None:
+    """Refuse a result that cannot be refitted as one model, or that did not converge."""
+    need_estimator(results, purpose)
+    need_one_fit(results, purpose)
+    if not results.converged:
+        raise EstimationError(f"{purpose} needs a fit that converged; see summary().")
 
 
 @lru_cache(maxsize=4)

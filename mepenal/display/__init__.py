@@ -1,0 +1,1 @@
+"""How numbers are shown: as text, in tables and on axes."""

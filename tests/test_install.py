@@ -36,3 +36,7 @@ def test_a_first_fit_imports_none_of_the_slow_libraries():
         "mepenal.RIV.from_formula('sbp ~ age | bmi | waist', data).fit().bse; print(*sys.modules)"
     )
     assert not {"statsmodels", "scipy.stats", "matplotlib", "joblib", "dask"} & set(run(code))
+
+
+def test_type_checkers_are_told_to_read_the_annotations():
+    assert (Path(mepenal.__file__).parent / "py.typed").is_file()

@@ -26,6 +26,7 @@ from mepenal.design.partitioned import is_partitioned
 from mepenal.design.readings import find_transforms
 from mepenal.design.rows import (
     design_fields,
+    offset_columns,
     read_extra,
     read_per_row,
     required_gaps,
@@ -137,7 +138,16 @@ def from_arrays(
         excluded.names,
         Terms.single(excluded.names) if excluded.names else NO_TERMS,
         event=event,
-        encoder=Encoder(bool(first), regressors, {}, means or {}, {}, True, constant, transforms),
+        encoder=Encoder(
+            bool(first),
+            regressors,
+            {},
+            means or {},
+            offset_columns(arguments),
+            True,
+            constant,
+            transforms,
+        ),
         **fields,
     )
 

@@ -22,6 +22,7 @@ from mepenal.design.parse import parse_formula
 from mepenal.design.readings import find_transforms
 from mepenal.design.rows import (
     carried_columns,
+    offset_columns,
     read_extra,
     read_per_row,
     required_gaps,
@@ -135,9 +136,7 @@ class Builder:
         elif self.mismeasured:
             roles = stated_roles(splitter, list(self.mismeasured))
         values = {name: each.values for name, each in learnt.items()}
-        offsets = {
-            role: name for role, name in self.named.items() if role in ("offset", "exposure")
-        }
+        offsets = offset_columns(self.per_row)
         return Design(
             endog,
             formula.outcome,

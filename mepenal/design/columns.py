@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from pandas.api.extensions import ExtensionArray
-from pandas.api.types import infer_dtype
+from pandas.api.types import infer_dtype, is_hashable
+from pandas.io.stata import StataMissingValue
 
 from mepenal.core.arrays import Flags, Floats
 from mepenal.design.messages import row_label
@@ -16,22 +17,20 @@ from mepenal.exceptions import DataError
 
 _INFERRED = {
     "boolean": "b",
-    "integer": "i",
     "floating": "f",
-    "integer-na": "f",
     "mixed-integer-float": "f",
     "decimal": "f",
     "empty": "f",
 }
 _LABELLED = (pd.Series, pd.Index)
-_PLAIN: dict[str, Any] = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
+_PLAIN: dict[str, Any] = {"b": np.bool_, "i": np.int64, "u": np.uint64, "f": np.float64}
 
 
 class Column(NamedTuple):
     """Values, and which of them are missing; None if none is.
 
-    Numbers are a NumPy array of float64, int64 or bool. Anything else is a pandas array or an
-    array of objects. `finite` is true if the values are known to be finite numbers.
+    Numbers are a NumPy array of float64, 64-bit integers or bool. Anything else is a pandas array
+    or an array of objects. `finite` is true if the values are known to be finite numbers.
     """
 
     values: Any
@@ -44,32 +43,54 @@ def read_column(values: Any, name: str) -> Column:
 
     The result may share the user's memory.
     """
-    if isinstance(values, _LABELLED):
-        values = values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
-    elif not isinstance(values, ExtensionArray):
-        values = _as_array(values, name)
+    values = _as_array(values, name)
     kind = values.dtype.kind
     if isinstance(values, np.ndarray) and kind in _PLAIN:
         return read_numbers(values)
     missing = np.asarray(pd.isna(values))
     if kind == "O" and not isinstance(values.dtype, pd.CategoricalDtype | pd.StringDtype):
         values = np.asarray(values, dtype=object)
-        kind = _INFERRED.get(infer_dtype(values[~missing]), "O")
+        if infer_dtype(values[~missing]).startswith("mixed"):
+            missing = missing | _stata_missing(values)
+        kind = _kind_of_objects(values[~missing], name)
     if kind not in _PLAIN:
         return Column(values, _mask(missing))
-    present = np.asarray(values[~missing], dtype=_PLAIN[kind] if kind != "u" else None)
-    numbers = np.full(len(values), np.nan if kind == "f" else 0, dtype=_plain_type(present))
-    numbers[~missing] = present
-    return Column(numbers, _mask(np.isnan(numbers) if kind == "f" else missing))
+    numbers = np.full(len(values), np.nan if kind == "f" else 0, dtype=_PLAIN[kind])
+    numbers[~missing] = np.asarray(values[~missing], dtype=numbers.dtype)
+    return Column(
+        read_numbers(numbers).values, _mask(np.isnan(numbers) if kind == "f" else missing)
+    )
 
 
 def read_numbers(values: Floats) -> Column:
     """Read a column or a matrix of any of NumPy's numeric types."""
-    plain = values.astype(_plain_type(values), copy=False)
-    if plain.dtype.kind != "f":
-        return Column(plain, None, True)
-    finite = _is_finite(plain)
+    kind = values.dtype.kind
+    if kind == "u" and values.max(initial=0) < 2**63:
+        kind = "i"
+    plain = values.astype(_PLAIN[kind], copy=False)
+    finite = kind != "f" or _is_finite(plain)
     return Column(plain, None if finite else _mask(np.isnan(plain)), finite)
+
+
+def from_arrow(values: Any, declared: bool = False) -> Any:
+    """Convert an Arrow column to an array of NumPy or pandas.
+
+    An unordered dictionary usually lists its values as the rows first had them, so they are
+    sorted, unless the order is known to have been `declared`.
+    """
+    import pyarrow as pa
+
+    column = pa.array(values) if isinstance(values, ExtensionArray) else values
+    if not pa.types.is_dictionary(column.type):
+        return _unlabelled(column.to_pandas(integer_object_nulls=True, date_as_object=False))
+    ordered = column.type.ordered
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    entries = pd.Index(from_arrow(column.dictionary))
+    levels = entries.dropna().unique().infer_objects()
+    levels = levels if ordered or declared else levels.sort_values()
+    codes = np.append(levels.get_indexer(entries), -1)
+    rows = column.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+    return pd.Categorical.from_codes(codes[rows], levels, ordered)
 
 
 def is_numeric(values: Any) -> bool:
@@ -135,12 +156,21 @@ def _is_finite(values: Floats) -> bool:
 
 
 def _as_array(values: Any, name: str) -> Any:
-    if (order := getattr(getattr(values, "dtype", None), "categories", None)) is not None:
-        return pd.Categorical(np.asarray(values), categories=list(order))  # a polars Enum
+    """Return a one-dimensional array of NumPy or pandas."""
+    if isinstance(values, _LABELLED):
+        values = _unlabelled(values)
+    elif hasattr(values, "to_arrow") and not hasattr(values, "columns"):
+        values = values.to_arrow()
+    is_arrow = hasattr(values, "null_count") and hasattr(values, "type")
+    if is_arrow or isinstance(getattr(values, "dtype", None), pd.ArrowDtype):
+        values = from_arrow(values)
+    if isinstance(values, ExtensionArray):
+        return values
     if np.ma.isMaskedArray(values):
         values = np.where(np.ma.getmaskarray(values), np.array(None), values.data)
     array = np.asarray(values)
-    if array.dtype.kind in "US":
+    # NumPy turns a list of long integers and NaN into floats, and of text and NaN into text.
+    if array.dtype.kind in "US" or (array.dtype.kind == "f" and isinstance(values, list | tuple)):
         array = np.asarray(values, dtype=object)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -149,9 +179,26 @@ def _as_array(values: Any, name: str) -> Any:
     return array
 
 
-def _plain_type(values: Floats) -> Any:
-    too_large = values.dtype == np.uint64 and values.max(initial=0) >= 2**63
-    return np.float64 if too_large else _PLAIN[values.dtype.kind]
+def _unlabelled(values: pd.Series | pd.Index) -> Any:
+    return values.to_numpy() if isinstance(values.dtype, np.dtype) else values.array
+
+
+def _stata_missing(values: Any) -> Flags:
+    """Find the codes that ``read_stata(convert_missing=True)`` leaves, unknown to ``isna``."""
+    return np.array([isinstance(value, StataMissingValue) for value in values])
+
+
+def _kind_of_objects(present: Any, name: str) -> str:
+    """Return the kind of NumPy type that holds some Python objects, or "O"."""
+    inferred = infer_dtype(present)
+    if inferred == "integer":
+        lowest, highest = present.min(), present.max()
+        if lowest >= -(2**63) and highest < 2**63:
+            return "i"
+        return "u" if lowest >= 0 and highest < 2**64 else "f"
+    if inferred.startswith("mixed") and not all(map(is_hashable, present)):
+        raise DataError(f"{name} must hold one value in each row, but holds lists or the like.")
+    return _INFERRED.get(inferred, "O")
 
 
 def _mask(missing: Flags) -> Flags | None:

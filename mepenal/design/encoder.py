@@ -19,7 +19,7 @@ from mepenal.design.frame import Frame
 from mepenal.design.rows import any_of, read_per_row, total_offset
 from mepenal.exceptions import DataError
 
-_VERSION = 1
+_VERSION = 2
 
 
 class Encoded(NamedTuple):
@@ -49,7 +49,7 @@ class Encoder:
     means : mapping
         The readings of each column that is their mean.
     per_row : mapping
-        The columns that were named as ``"offset"`` or ``"exposure"``.
+        The column that held the ``"offset"`` or ``"exposure"``; None if it was given as values.
     positional : bool
         Whether the model came from arrays, so that new rows need no names.
     constant : int or None
@@ -62,7 +62,7 @@ class Encoder:
     pieces: Sequence[str | Product]
     factors: Mapping[str, Factor] = field(default_factory=dict)
     means: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    per_row: Mapping[str, str] = field(default_factory=dict)
+    per_row: Mapping[str, str | None] = field(default_factory=dict)
     positional: bool = False
     constant: int | None = None
     transforms: Mapping[str, str] = field(default_factory=dict)
@@ -84,10 +84,15 @@ class Encoder:
         index = frame.index
         arguments = {"offset": offset, "exposure": exposure}
         for role, name in self.per_row.items():
-            if arguments[role] is None:
-                if name not in frame.names:
-                    raise DataError(f"The new data lack the {role} {name!r}. Add it, or {role}=.")
-                arguments[role] = name
+            if arguments[role] is not None:
+                continue
+            if name is None and len(self.per_row) > 1:
+                raise DataError(
+                    f"The model has both an offset and an exposure. Pass {role}= for the new rows."
+                )
+            if name is not None and name not in frame.names:
+                raise DataError(f"The new data lack the {role} {name!r}. Add it, or {role}=.")
+            arguments[role] = name
         per_row = read_per_row(arguments, index, frame, frame.labelled)
         for name, readings in self.means.items():
             variable = name if name in frame.names else self.transforms.get(name, name)

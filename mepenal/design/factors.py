@@ -20,7 +20,14 @@ from mepenal.design.columns import (
     read_column,
 )
 from mepenal.design.expression import Categories, compiled_expression
-from mepenal.design.levels import check_categorical, find_levels, match_levels, plain_level
+from mepenal.design.levels import (
+    check_categorical,
+    check_exact_labels,
+    find_levels,
+    match_levels,
+    plain_level,
+    recode,
+)
 from mepenal.design.transforms import NotFinite, State
 from mepenal.exceptions import DataError, FormulaError
 
@@ -38,7 +45,8 @@ class Factor:
     code : str or None
         Its Python code; None if it is its one column.
     state : dict
-        What each call in the code learnt, such as a mean or knots, by the call's code.
+        What each call in the code learnt, such as a mean or knots, by the call's code; and
+        the categories of each column, by ``$`` and its name.
     width : int
         The number of its columns, if it is numeric.
     levels : list or None
@@ -107,6 +115,7 @@ class Factor:
         if self.code is None:
             return data[self.columns[0]]
         expression = compiled_expression(self.code, tuple(self.columns), given)
+        data = {name: self._as_fitted(name, data[name], learn) for name in expression.columns}
         try:
             return expression.evaluate(data, self.state, learn)
         except NotFinite as error:
@@ -119,6 +128,20 @@ class Factor:
                         "numbers; if it should, convert it with pandas.to_numeric."
                     ) from error
             raise FormulaError(f"Cannot evaluate {self.name}: {error}.") from error
+
+    def _as_fitted(self, name: str, values: Any, learn: bool) -> Any:
+        """Give a column the categories of the fit, on which ``>=`` and ``.cat`` depend."""
+        key, is_categorical = f"${name}", isinstance(values.dtype, pd.CategoricalDtype)
+        if learn and is_categorical and (values.ordered or ".cat" in str(self.code)):
+            categories = list(map(plain_level, values.categories))
+            self.state[key] = {"categories": categories, "ordered": bool(values.ordered)}
+        elif learn and not (is_categorical or is_numeric(values)):
+            self.state[key] = {}
+        if learn or key not in self.state:
+            return values
+        if self.state[key]:
+            return recode(values, name=name, **self.state[key])
+        return read_column(np.asarray(values), name).values if is_categorical else values
 
     def as_column(self, value: Any, index: pd.Index) -> Any:
         """Check that the code gave one value for each row."""
@@ -182,6 +205,7 @@ def first_values(factor: Factor, data: Any, index: pd.Index) -> tuple[Any, Categ
         values = factor.as_column(value.data, index)
         if is_numeric(values) and values.dtype.kind == "f":
             check_finite(values, factor.name, index)
+            check_exact_labels(values, factor.name)
         return values, value, True
     if not _is_matrix(value):
         value = factor.as_column(value, index)

@@ -16,6 +16,7 @@ from mepenal.design.columns import (
     align,
     as_floats,
     check_finite,
+    from_arrow,
     is_numeric,
     read_column,
     read_numbers,
@@ -61,6 +62,7 @@ class Frame:
         self.index, self.labelled = self._find_index()
         self.missing: dict[str, Flags] = {}
         self.categorical: set[str] = set()
+        self._declared = _pandas_categoricals(data)
         self._blocks: list[Any] = []
         self._finite: list[bool] = []
         self._slot: dict[str, int] = {}
@@ -150,7 +152,9 @@ class Frame:
 
     def _read(self, position: int) -> Column:
         name, values = self._texts[position], self._source[self._labels[position]]
-        if not isinstance(self._source, pd.DataFrame):
+        if name in self._declared:
+            values = from_arrow(values, declared=True)
+        elif not isinstance(self._source, pd.DataFrame):
             values = align(values, self.index, name)
         column = read_column(values, name)
         if len(column.values) != len(self.index):
@@ -217,6 +221,13 @@ def _runs(numbers: Ints) -> list[slice]:
     return [slice(*ends) for ends in pairwise([0, *cuts, len(numbers)]) if len(numbers)]
 
 
+def _pandas_categoricals(data: Any) -> set[str]:
+    """Name the columns of an Arrow table whose categories pandas put in order."""
+    schema = data.schema if hasattr(type(data), "column_names") else None
+    columns = (getattr(schema, "pandas_metadata", None) or {}).get("columns", ())
+    return {each["field_name"] for each in columns if each["pandas_type"] == "categorical"}
+
+
 def _labels(data: Any) -> list[Any]:
     if isinstance(data, pd.DataFrame):
         return data.columns.tolist()
@@ -232,6 +243,6 @@ def _labels(data: Any) -> list[Any]:
     if hasattr(data, "to_pandas") and hasattr(data, "columns"):
         return list(getattr(data, "column_names", data.columns))
     raise TypeError(
-        "The data must be a pandas or polars DataFrame, or a dictionary of columns, "
-        f"not {type(data).__name__}."
+        "The data must be a pandas or polars DataFrame, an Arrow table or a dictionary of "
+        f"columns, not {type(data).__name__}."
     )

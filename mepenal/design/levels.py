@@ -64,6 +64,23 @@ def plain_level(level: Any) -> Any:
     return level if isinstance(level, str | int | float) else str(level)
 
 
+def check_exact_labels(values: Any, name: str) -> None:
+    """Refuse labels held as floats so large that neighbouring integers have been merged."""
+    if values.dtype.kind == "f" and (largest := np.abs(values).max(initial=0)) > 2**53:
+        raise DataError(
+            f"{name} has labels as long as {largest:.0f}, which floats cannot tell apart. Read "
+            "the column as text or as integers, for instance with dtype='Int64' in read_csv."
+        )
+
+
+def recode(values: Any, categories: Sequence[Any], ordered: bool, name: str) -> pd.Categorical:
+    """Give a column the categories that `plain_level` recorded."""
+    own = values.dtype.categories if isinstance(values.dtype, pd.CategoricalDtype) else ()
+    # Intervals and dates are recorded as text, but compare as themselves.
+    levels = own if list(map(plain_level, own)) == categories else categories
+    return pd.Categorical.from_codes(match_levels(values, categories, name), levels, ordered)
+
+
 def check_categorical(levels: Sequence[Any], nobs: int, name: str) -> None:
     """Refuse values that were not declared as categories, and that look like something else."""
     remedy = f"If it really is categorical, write C({name})."

@@ -12,7 +12,7 @@ from mepenal.core.arrays import Flags, Floats
 from mepenal.core.families import Family
 from mepenal.design.columns import Column, align, as_floats, check_finite, read_column
 from mepenal.design.frame import Frame
-from mepenal.design.levels import find_levels
+from mepenal.design.levels import check_exact_labels, find_levels
 from mepenal.design.messages import listing, row_label
 from mepenal.exceptions import DataError
 
@@ -155,6 +155,14 @@ def total_offset(
     return total
 
 
+def offset_columns(arguments: Mapping[str, Any]) -> dict[str, str | None]:
+    """Return the column named as the offset and as the exposure; None if it was given as values."""
+    given = {
+        role: arguments[role] for role in ("offset", "exposure") if arguments[role] is not None
+    }
+    return {role: value if isinstance(value, str) else None for role, value in given.items()}
+
+
 def subset(values: Any, rows: Flags | None) -> Any:
     """Return the rows under a mask; None stands for all."""
     return values if rows is None else values[rows]
@@ -184,7 +192,9 @@ def _cluster_labels(column: Column, rows: Flags | None, index: pd.Index) -> Any:
             f"groups has missing cluster labels, first in row "
             f"{row_label(index, int(unlabelled.argmax()))}. Label or remove those rows."
         )
-    return subset(column.values, rows)
+    labels = subset(column.values, rows)
+    check_exact_labels(labels, "groups")
+    return labels
 
 
 def carried_columns(means: Mapping[str, Sequence[str]], extra: Sequence[str]) -> list[str]:

@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.util import hash_array, hash_pandas_object
 
 from mepenal.design.builder import Builder, outcome_values
 from mepenal.design.columns import check_finite, is_numeric, read_column
@@ -37,6 +39,8 @@ class Survey:
     ----------
     counts : Counter
         The rows ``"used"``, ``"dropped"`` and of ``"zero"`` weight, and the total ``"weight"``.
+    checksums : list of int
+        One for each partition, in order.
     first : DataFrame or None
         The first few complete rows.
     states : dict
@@ -46,6 +50,7 @@ class Survey:
     """
 
     counts: Counter[str]
+    checksums: list[int]
     first: pd.DataFrame | None = None
     states: dict[str, Any] = field(default_factory=dict)
     distinct: dict[str, pd.Series] = field(default_factory=dict)
@@ -99,7 +104,7 @@ def from_partitions(builder: Builder, data: Any) -> PartitionedDesign:
     used = set(formula.used).difference(builder.means).union(builder.reserved)
     for name in sorted(used - labels.keys()):
         raise DataError(unknown_column(name, labels))
-    frames = data[[label for name, label in labels.items() if name in used]].to_delayed()
+    frames = _partitions(data[[label for name, label in labels.items() if name in used]])
 
     examine = dask.delayed(partial(_survey, builder, formula), pure=False)
     survey = tree_reduce([examine(frame) for frame in frames], _merge)
@@ -111,11 +116,52 @@ def from_partitions(builder: Builder, data: Any) -> PartitionedDesign:
     n_groups = None if reader.clusters is None else len(reader.clusters)
     return PartitionedDesign(
         **_without_rows(first, survey.counts),
-        frames=frames,
+        frames=list(map(dask.delayed(_unchanged, pure=False), frames, survey.checksums)),
         read=dask.delayed(reader, pure=False, traverse=False),
         first=first,
         counts=(survey.counts["used"], n_groups),
     )
+
+
+def _partitions(data: Any) -> list[Any]:
+    """Return the delayed partitions, each with the categories that ``data.compute()`` has."""
+    import dask
+
+    frames = data.to_delayed()
+    unknown = [name for name in data.select_dtypes("category") if not data[name].cat.known]
+    if not unknown:
+        return frames
+    found = dask.compute(*(dask.delayed(_categories)(frame, unknown) for frame in frames))
+    union = {name: list(dict.fromkeys(chain(*(each[name] for each in found)))) for name in unknown}
+    return [dask.delayed(partial(_with_categories, union))(frame) for frame in frames]
+
+
+def _categories(data: pd.DataFrame, names: Sequence[Any]) -> dict[Any, pd.Index]:
+    return {name: data[name].cat.categories for name in names}
+
+
+def _with_categories(categories: Mapping[Any, list[Any]], data: pd.DataFrame) -> pd.DataFrame:
+    data = data.copy(deep=False)
+    for name, levels in categories.items():
+        data[name] = data[name].cat.set_categories(levels)
+    return data
+
+
+def _checksum(data: pd.DataFrame) -> int:
+    """Hash every cell. The order of the rows is left out, as a shuffle does not fix it."""
+    rows = hash_pandas_object(data, index=False).to_numpy()
+    # pandas joins a row's cells almost linearly, so each row is mixed again before the sum.
+    return int(hash_array(rows).sum())
+
+
+def _unchanged(data: pd.DataFrame, checksum: int) -> pd.DataFrame:
+    if _checksum(data) != checksum:
+        raise DataError(
+            "The Dask DataFrame no longer holds the rows that the model was built from: a file "
+            "has changed, or a step is random. Build the model again, after data.persist() if "
+            "the source may change."
+        )
+    return data
 
 
 def _survey(builder: Builder, formula: Formula, data: pd.DataFrame) -> Survey:
@@ -123,11 +169,12 @@ def _survey(builder: Builder, formula: Formula, data: pd.DataFrame) -> Survey:
     try:
         found = builder.keep_usable(formula, frame)
     except NoRows as error:
-        return Survey(Counter(dropped=len(data), zero=error.n_zero))
+        return Survey(Counter(dropped=len(data), zero=error.n_zero), [_checksum(data)])
     index, kept = frame.index, found["positions"]
     weight: Any = found["weights"].sum() if "weights" in found else len(index)
     survey = Survey(
         Counter(used=len(index), dropped=found["n_dropped"], zero=found["n_zero"], weight=weight),
+        [_checksum(data)],
         data.iloc[:_FIRST_ROWS].copy() if kept is None else data.iloc[kept[:_FIRST_ROWS]],
     )
     outcome, survey.states[formula.outcome] = outcome_values(formula, frame)
@@ -147,8 +194,9 @@ def _survey(builder: Builder, formula: Formula, data: pd.DataFrame) -> Survey:
 
 def _merge(*surveys: Survey) -> Survey:
     counts = sum((survey.counts for survey in surveys), Counter[str]())
+    checksums = [checksum for survey in surveys for checksum in survey.checksums]
     if not (present := [survey for survey in surveys if survey.first is not None]):
-        return Survey(counts)
+        return Survey(counts, checksums)
     lead = present[0]
     for survey in present[1:]:
         for name in sorted(lead.distinct.keys() ^ survey.distinct.keys()):
@@ -159,7 +207,7 @@ def _merge(*surveys: Survey) -> Survey:
                 "Compute it as a column, or give a spline its knots, lower_bound and upper_bound."
             )
     distinct = {name: _union([each.distinct[name] for each in present]) for name in lead.distinct}
-    return Survey(counts, lead.first, lead.states, distinct)
+    return Survey(counts, checksums, lead.first, lead.states, distinct)
 
 
 def _union(parts: Sequence[pd.Series]) -> pd.Series:

@@ -128,3 +128,29 @@ def test_stated_variables_keep_their_order(data):
 def test_a_stated_error_must_fit_the_formula(data, formula, name, message):
     with pytest.raises(ValueError, match=message):
         design(formula, data, mismeasured=[name])
+
+
+@pytest.mark.parametrize("exposure", ["t", np.ones(50)])
+def test_new_rows_need_both_an_offset_and_an_exposure(data, exposure):
+    fitted = design("y ~ x", data, "poisson", offset=data.z, exposure=exposure).encoder
+    encoder = Encoder.from_json(json.loads(json.dumps(fitted.to_json())))
+    found = encoder.encode(data, offset=data.z, exposure=data.t).offset
+    np.testing.assert_allclose(found, data.z + np.log(data.t))
+    with pytest.raises(DataError, match="Pass offset="):
+        encoder.encode(data, exposure=data.t)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "term", "expected"),
+    [
+        (pd.CategoricalDtype(["c", "b", "a"], ordered=True), "I(g >= 'b')", [1, 1, 0]),
+        (pd.CategoricalDtype(["b", "c", "a"]), "I(g.cat.codes)", [2, 0, 1]),
+        (object, "I(g >= 'b')", [0, 1, 1]),
+    ],
+)
+def test_code_sees_the_categories_of_the_fit(data, dtype, term, expected):
+    fitted = design(f"y ~ {term}", data.astype({"g": dtype})).encoder
+    encoder = Encoder.from_json(json.loads(json.dumps(fitted.to_json())))
+    text = ["a", "b", "c"]
+    for new in text, pd.Categorical(text), pd.Categorical(text, ["b", "a", "c"], ordered=True):
+        assert encoder.encode({"g": new}).regressors.take()[:, 1].tolist() == expected

@@ -110,10 +110,10 @@ def test_corrected_least_squares(data, lazy, errors, formula):
 
 def test_collinear_columns_and_categories_that_differ_by_partition(data, lazy):
     def build(rows):
-        rows = rows.assign(twin=rows.z1 * 2 + 1e6, region=rows.region.astype("category"))
         return PenalizedGLM.from_formula("y ~ z1 + twin + z2 + region", rows)
 
-    assert_same(build, data, lazy, penalty=None)
+    lazy = lazy.assign(twin=lazy.z1 * 2 + 1e6, region=lazy.region.astype("category"))
+    assert_same(build, lazy.compute(), lazy, penalty=None)
 
 
 def test_results_that_need_no_rows(data, lazy, tmp_path):
@@ -170,3 +170,28 @@ def test_refusals_name_dask(lazy, build):
 def test_bad_data_are_refused_as_in_memory(lazy, change, message):
     with pytest.raises(ValueError, match=message):
         riv(lazy.assign(**change), **ROWS)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda part: part.assign(x=part.x.mask(part.index == 777, np.nextafter(part.x, 99))),
+        lambda part: part.assign(w1=part.w1.to_numpy()[::-1]),
+        lambda part: part.assign(w1=part.w2, w2=part.w1),
+        lambda part: part.assign(site=part.site.mask(part.index == 777, "new")),
+        lambda part: part[:-1],
+    ],
+)
+def test_a_later_pass_notices_any_change(data, edit, tmp_path):
+    def write(rows, number):
+        rows.to_pickle(tmp_path / str(number))
+        return tmp_path / str(number)
+
+    source = dd.from_map(pd.read_pickle, [write(data[:450], 0), write(data[450:], 1)])
+    results = riv(source, "y ~ [x ~ w1 + w2]", groups="site").fit()
+    write(data[450:][::-1].assign(z3=0.0), 1)
+    np.testing.assert_allclose(results.model.fit().bse, results.bse)
+    write(edit(data[450:]), 1)
+    for late in results.model.fit, results.naive:
+        with pytest.raises(ValueError, match="no longer holds the rows"):
+            late()

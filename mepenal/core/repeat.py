@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Integral
 from typing import TypeVar
 
@@ -10,8 +10,8 @@ import numpy as np
 
 T = TypeVar("T")
 
-# Enough batches to keep many workers busy, few enough that sending the task costs little.
-_BATCHES_A_WORKER = 8
+# The progress bar moves after each round. Few rounds keep the cost of sending the task small.
+_ROUNDS = 8
 
 
 def repeat(
@@ -26,24 +26,25 @@ def repeat(
     Call ``i`` always gets the same stream, whatever the workers and however many calls there are.
     With `progress`, a bar of that title appears once the run has lasted two seconds.
     """
-    from joblib import Parallel, delayed, effective_n_jobs
+    from joblib import Parallel, delayed, effective_n_jobs, wrap_non_picklable_objects
     from tqdm import tqdm
 
     if not isinstance(times, Integral) or times < 1:
         raise ValueError(f"The number of replications must be a positive integer, not {times!r}.")
-    batches = _split(times, _BATCHES_A_WORKER * effective_n_jobs(n_jobs))
-    parallel = Parallel(n_jobs, return_as="generator")
+    workers = effective_n_jobs(n_jobs)
+    size = -(-times // (_ROUNDS * workers))
+    batches = [range(times)[start : start + size] for start in range(0, times, size)]
+    # Some backends cannot yield results as they come, and some cannot send a lambda by themselves.
+    task = wrap_non_picklable_objects(task, keep_wrapper=False)
     results: list[T] = []
-    with tqdm(total=times, desc=progress, disable=progress is None, delay=2, leave=False) as bar:
-        for batch in parallel(delayed(_run_batch)(task, seed, calls) for calls in batches):
-            results += batch
-            bar.update(len(batch))
+    bar = tqdm(total=times, desc=progress, disable=progress is None, delay=2, leave=False)
+    with Parallel(n_jobs) as parallel, bar:
+        for first in range(0, len(batches), workers):
+            jobs = batches[first : first + workers]
+            for batch in parallel(delayed(_run_batch)(task, seed, calls) for calls in jobs):
+                results += batch
+                bar.update(len(batch))
     return results
-
-
-def _split(times: int, parts: int) -> Iterator[range]:
-    size = -(-times // parts)
-    return (range(start, min(start + size, times)) for start in range(0, times, size))
 
 
 def _run_batch(task: Callable[[np.random.Generator], T], seed: int, calls: range) -> list[T]:

@@ -62,6 +62,8 @@ def test_the_seed_alone_sets_the_numbers():
         joblib.parallel_config(backend="dask"),
     ):
         assert_frame_equal(results.bootstrap(12, n_jobs=2, rng=5).params, serial)
+    with joblib.parallel_config(backend="multiprocessing"):
+        assert_frame_equal(results.bootstrap(12, n_jobs=2, rng=5).params, serial)
     assert not results.bootstrap(12, rng=6).params.equals(serial)
 
 

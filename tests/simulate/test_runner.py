@@ -140,3 +140,11 @@ def test_named_coefficients_and_own_measures():
 def test_mistakes_stop_the_run(designs, estimator, error, message):
     with pytest.raises(error, match=message):
         simulate.run(designs, {"mine": estimator}, 2)
+
+
+@pytest.mark.parametrize("backend", ["multiprocessing", "threading", "sequential"])
+def test_any_joblib_backend_gives_the_same_numbers(backend):
+    estimators = {"first rows": lambda draw: draw.endog[: len(draw.params)]}
+    with joblib.parallel_config(backend):
+        found = simulate.run("G1", estimators, 21, n_jobs=2)
+    assert_frame_equal(found, simulate.run("G1", estimators, 21))

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.estimate import Estimate
-from mepenal.core.matrices import Matrix, laid_out
+from mepenal.core.matrices import Matrix, cross_products, laid_out, read
 from mepenal.core.options import Options
 from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError
@@ -87,10 +87,14 @@ class Coefficients:
         """The kind of standard errors."""
         return self.options.cov_type
 
-    @property
+    @cached_property
     def df_model(self) -> int:
-        """The number of coefficients fitted, without the intercept."""
-        return len(self.selected)
+        """The number of coefficients fitted, less one if their columns span a constant."""
+        design, support = self.model.design, self.estimate.support
+        if self.has_intercept or self.model.exog_names != list(design.names):
+            return len(self.selected)
+        with design.threads():
+            return len(support) - _spans_constant(design, support)
 
     @property
     def df_resid(self) -> int:
@@ -344,6 +348,27 @@ def need_solution(results: Coefficients, purpose: str) -> None:
     need_one_fit(results, purpose)
     if not results.converged:
         raise EstimationError(f"{purpose} needs a fit that converged; see summary().")
+
+
+def _spans_constant(design: Design, columns: Ints) -> bool:
+    """Whether least squares on some columns fits a constant, as a factor's indicators do."""
+    if not 0 < len(columns) < design.nobs:
+        return bool(len(columns))
+
+    def regressors(part: Design) -> Matrix:
+        return read(part.exog, columns, np.zeros(len(columns)))
+
+    def products(part: Design) -> Floats:
+        values, ones = regressors(part), np.ones((part.nobs, 1))
+        return np.vstack(
+            [cross_products(values, ones[:, 0]), cross_products(ones, ones[:, 0], values)]
+        )
+
+    *gram, sums = design.reduce(products)
+    # The ridge, which is of the size of rounding error, admits collinear columns.
+    coef = np.linalg.solve(gram + np.diag(1e-14 * np.diag(gram)), sums)
+    squares = design.reduce(lambda part: np.sum((1 - regressors(part) @ coef) ** 2))
+    return bool(squares < 1e-14 * design.nobs)
 
 
 @lru_cache(maxsize=4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from mepenal.inference.bootstrap import Bootstrap
     from mepenal.inference.diagnostics import FirstStageResults
     from mepenal.inference.sensitivity import Sensitivity
+    from mepenal.report.archive import File
     from mepenal.report.summary import Description
 
 
@@ -231,15 +231,15 @@ class Results(TableAdapters, Plotting):
         with self.model.design.threads():
             return vary(self, over, values)
 
-    def save(self, path: str | os.PathLike[str], include_data: bool = False) -> None:
+    def save(self, path: File, include_data: bool = False) -> None:
         """Write the fit to a file of arrays and JSON, which `mepenal.load` reads.
 
         Parameters
         ----------
-        path : str or path
-            A file that is there is replaced only once the new one is complete.
+        path : str, path or binary file object
+            A file at that path is replaced only once the new one is complete.
         include_data : bool
-            Whether to store the outcome and regressors, for `fittedvalues` and `resid`.
+            Whether to store the outcome, regressors and index, for `fittedvalues` and `resid`.
         """
         from mepenal.report.storage import save
 
@@ -255,7 +255,7 @@ class Results(TableAdapters, Plotting):
         return self.first_stage
 
 
-def load(path: str | os.PathLike[str]) -> Results:
+def load(path: File) -> Results:
     """Read what `Results.save` wrote.
 
     Loading evaluates nothing. Predicting on new data runs the saved formula, which is code, so
@@ -263,7 +263,7 @@ def load(path: str | os.PathLike[str]) -> Results:
 
     Parameters
     ----------
-    path : str or path
+    path : str, path or binary file object
 
     Returns
     -------

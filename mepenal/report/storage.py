@@ -1,14 +1,13 @@
-"""Saved results: a NumPy archive of plain arrays, one of which holds JSON."""
+"""What a saved result holds.
+
+To add a field, write it in `_fields` or `_estimate_fields`, read it back in the function that
+follows, and give its value for older files in `_from_version_1`.
+"""
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
-import tempfile
-import zipfile
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,11 +23,13 @@ from mepenal.design.design import NO_TERMS, Design, Mismeasured
 from mepenal.design.encoder import Encoder
 from mepenal.exceptions import DataError
 from mepenal.inference.coefficients import Coefficients, need_rows
+from mepenal.report import archive
+from mepenal.report.index import read_index, write_index
 from mepenal.report.summary import Description
 
 Fit = TypeVar("Fit", bound=Coefficients)
 
-FORMAT, VERSION = "mepenal results", 1
+FORMAT, VERSION = "mepenal results", 2
 
 # Other extras may hold a value for each of the user's rows.
 _EXTRAS = ("simex_zeta", "simex_params", "simex_grid", "simex_curve")
@@ -52,130 +53,124 @@ class SavedModel:
 
 
 def save(
-    results: Coefficients,
-    description: Description,
-    path: str | os.PathLike[str],
-    include_data: bool,
+    results: Coefficients, description: Description, file: archive.File, include_data: bool
 ) -> None:
-    """Write results, so that the file is never seen half written."""
-    arrays = _arrays(results) | (_rows(need_rows(results, "Saved data")) if include_data else {})
-    header = json.dumps(_header(results, description)).encode()
-    path = Path(path).expanduser().resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mepenal-") as folder:
-        draft = Path(folder, "results")
-        with draft.open("wb") as file:
-            np.savez(file, header=np.frombuffer(header, dtype=np.uint8), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.is_file():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+    """Write a fit with the text of its summary, and perhaps its rows."""
+    rows = _row_fields(need_rows(results, "Saved data")) if include_data else {}
+    archive.write(file, _fields(results, description) | rows)
 
 
-def read(path: str | os.PathLike[str], kind: type[Fit]) -> tuple[Fit, Description]:
-    """Read a file, as an object of the class `kind`."""
+def read(file: archive.File, kind: type[Fit]) -> tuple[Fit, Description]:
+    """Read a fit, as an object of the class `kind`, and the text of its summary."""
+    raw, name = archive.contents(file), file if isinstance(file, str | os.PathLike) else "The file"
     try:
-        arrays = _read(Path(path).expanduser())
-        header = json.loads(arrays.pop("header").tobytes())
+        header, arrays = archive.unpack(raw)
         if header["format"] != FORMAT:
             raise ValueError("it has another format")
         if header["version"] <= VERSION:
-            return _rebuild(header, arrays, kind), Description(**header["description"])
-    except (zipfile.BadZipFile, ValueError, LookupError, TypeError, MemoryError) as error:
+            fields = _from_version_1(header, arrays) if header["version"] == 1 else header | arrays
+            return _results(fields, kind), Description(**fields["description"])
+    except archive.UNREADABLE as error:
         raise DataError(
-            f"{path} is damaged, or was not written by Results.save ({error})."
+            f"{name} is damaged, or was not written by Results.save ({error})."
         ) from error
-    raise DataError(f"{path} has format version {header['version']}. Upgrade mepenal to read it.")
+    raise DataError(f"{name} has format version {header['version']}. Upgrade mepenal to read it.")
 
 
-def _header(results: Coefficients, description: Description) -> dict[str, Any]:
-    model, design, estimate = results.model, results.model.design, results.estimate
+def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a version 1 file as they are written now."""
+    fields = {"cov": None, **header, **arrays}
+    fields |= {"names": header["params"], "has_offset": header["offset"]}
+    fields["offset"] = arrays.get("offset")
+    intercept = header["intercept"] and header["params"][:1] == header["columns"][:1]
+    fields["df_model"] = len(arrays["support"]) - int(intercept and 0 in arrays["support"])
+    if "index" in arrays:
+        fields["index"] = write_index(pd.Index(arrays["index"]))
+    return fields
+
+
+def _fields(results: Coefficients, description: Description) -> dict[str, Any]:
+    model, design = results.model, results.model.design
     return {
         "format": FORMAT,
         "version": VERSION,
         "description": description._asdict(),
         "family": [model.family.name, model.family.link],
         "outcome": design.endog_name,
-        "params": model.exog_names,
+        "names": model.exog_names,
         "columns": list(design.names),
         "mismeasured": design.mismeasured.columns.tolist(),
-        "intercept": bool(design.intercept),
-        "offset": design.offset is not None,
+        "intercept": design.intercept,
+        "has_offset": design.offset is not None,
         "formula": design.formula,
         "encoder": design.encoder.to_json(),
         "own_mean": model.mean_at is not None,
-        "double_selection": results.by_double_selection,
-        "nobs": int(results.nobs),
+        "nobs": results.nobs,
         "n_groups": results.n_groups,
+        "df_model": results.df_model,
         "cov_type": results.cov_type,
-        "converged": results.converged,
-        "alpha": None if estimate.alpha is None else float(estimate.alpha),
+        **_estimate_fields(results.estimate),
     }
 
 
-def _arrays(results: Coefficients) -> dict[str, Any]:
-    estimate = results.estimate
-    arrays = {"params": estimate.params, "support": estimate.support, "cov": estimate.cov}
-    arrays |= {key: estimate.extras.get(key) for key in _EXTRAS}
-    arrays |= {f"curve_{key}": value for key, value in estimate.extras.get("curve", {}).items()}
-    return {key: value for key, value in arrays.items() if value is not None}
-
-
-def _rows(design: Design) -> dict[str, Any]:
-    index = np.arange(design.nobs) if design.index is None else design.index.to_numpy()
-    if index.dtype == object:
-        index = np.array([str(label) for label in index])
-    offset = {} if design.offset is None else {"offset": design.offset}
-    return {"endog": design.endog, "exog": design.exog.take(), "index": index, **offset}
-
-
-def _read(path: Path) -> dict[str, Any]:
-    with zipfile.ZipFile(path) as archive:
-        # `save` does not compress, so a small file cannot ask for much memory.
-        if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
-            raise ValueError("it expands beyond its own size")
-        return {
-            name.removesuffix(".npy"): np.lib.format.read_array(
-                archive.open(name), allow_pickle=False
-            )
-            for name in archive.namelist()
-        }
-
-
-def _rebuild(header: dict[str, Any], arrays: dict[str, Any], kind: type[Fit]) -> Fit:
-    params, support, cov = arrays["params"], arrays["support"], arrays.get("cov")
-    size = len(params[support])
-    if len(params) != len(header["params"]) or (cov is not None and set(cov.shape) != {size}):
-        raise ValueError("its arrays disagree in size")
-    extras = {key: arrays[key] for key in _EXTRAS if key in arrays}
-    extras["double_selection"] = header["double_selection"]
-    if "curve_knots" in arrays:
-        extras["curve"] = {"knots": arrays["curve_knots"], "column": int(arrays["curve_column"])}
-    estimate = Estimate(params, support, cov, header["converged"], header["alpha"], extras=extras)
-    family = get_family(*header["family"])
-    model = SavedModel(_design(header, arrays), family, header["params"], header["own_mean"])
-    results = kind(model, Options(cov_type=header["cov_type"]), estimate)
-    results.nobs, results.n_groups = header["nobs"], header["n_groups"]
+def _results(fields: dict[str, Any], kind: type[Fit]) -> Fit:
+    family = get_family(*fields["family"])
+    model = SavedModel(_design(fields), family, fields["names"], fields["own_mean"])
+    estimate = _estimate(fields, len(model.exog_names))
+    results = kind(model, Options(cov_type=fields["cov_type"]), estimate)
+    results.nobs, results.n_groups = fields["nobs"], fields["n_groups"]
+    results.df_model = fields["df_model"]
     return results
 
 
-def _design(header: dict[str, Any], arrays: dict[str, Any]) -> Design:
+def _estimate_fields(estimate: Estimate) -> dict[str, Any]:
+    extras = estimate.extras
+    return {
+        "params": estimate.params,
+        "support": estimate.support,
+        "cov": estimate.cov,
+        "converged": estimate.converged,
+        "alpha": estimate.alpha,
+        "double_selection": bool(extras.get("double_selection")),
+        **{key: np.asarray(extras[key]) for key in _EXTRAS if key in extras},
+        **{f"curve_{key}": value for key, value in extras.get("curve", {}).items()},
+    }
+
+
+def _estimate(fields: dict[str, Any], width: int) -> Estimate:
+    params, support, cov = fields["params"], fields["support"], fields["cov"]
+    size = len(params[support])
+    if len(params) != width or (cov is not None and set(cov.shape) != {size}):
+        raise ValueError("its arrays disagree in size")
+    extras = {key: fields[key] for key in (*_EXTRAS, "double_selection") if key in fields}
+    if "curve_knots" in fields:
+        extras["curve"] = {"knots": fields["curve_knots"], "column": int(fields["curve_column"])}
+    return Estimate(params, support, cov, fields["converged"], fields["alpha"], extras=extras)
+
+
+def _row_fields(design: Design) -> dict[str, Any]:
+    index = write_index(pd.RangeIndex(design.nobs) if design.index is None else design.index)
+    rows = {"endog": design.endog, "exog": design.exog.take(), "offset": design.offset}
+    return {**rows, "index": index}
+
+
+def _design(fields: dict[str, Any]) -> Design:
     """Rebuild the outcome and the regressors, with no rows unless they were saved."""
-    names, endog = header["columns"], arrays.get("endog", np.empty(0))
+    names, endog = fields["columns"], fields.get("endog", np.empty(0))
     nobs = len(endog)
     return Design(
         endog=endog,
-        endog_name=header["outcome"],
-        exog=Table(nobs, [arrays.get("exog", np.empty((0, len(names))))]),
+        endog_name=fields["outcome"],
+        exog=Table(nobs, [fields.get("exog", np.empty((0, len(names))))]),
         names=names,
         terms=Terms.single(names),
-        intercept=header["intercept"],
-        mismeasured=replace(Mismeasured.none(nobs), columns=np.array(header["mismeasured"], int)),
+        intercept=fields["intercept"],
+        mismeasured=replace(Mismeasured.none(nobs), columns=np.array(fields["mismeasured"], int)),
         instruments=Table(nobs),
         instrument_names=(),
         instrument_terms=NO_TERMS,
-        offset=arrays.get("offset", np.empty(0)) if header["offset"] else None,
-        index=pd.Index(arrays.get("index", [])),
-        formula=header["formula"],
-        encoder=Encoder.from_json(header["encoder"]),
+        offset=(fields["offset"] if nobs else np.empty(0)) if fields["has_offset"] else None,
+        index=read_index(fields["index"]) if nobs else None,
+        formula=fields["formula"],
+        encoder=Encoder.from_json(fields["encoder"]),
     )

@@ -11,7 +11,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
-from mepenal import RIV, PenalizedGLM
+from mepenal import RIV, PenalizedGLM, load
 from mepenal.exceptions import ConvergenceWarning, EstimationError
 
 FORMULA = "sbp ~ age + np.log(chol) + gender"
@@ -157,3 +157,24 @@ def test_copies_work_in_a_fresh_process(data, tmp_path):
     )
     command = [sys.executable, "-c", code, tmp_path / "fit"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == expected
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "0 + C(g) + x",
+        "0 + x + year",
+        "0 + x + share + I(1 - share)",
+        "0 + C(g) + year + I(year**2)",
+        "0 + C(g):x",
+        "0 + C(many) + x",
+    ],
+)
+def test_df_model_counts_a_constant_however_it_enters(terms, tmp_path):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.random((900, 3)), columns=["y", "x", "share"])
+    data = data.assign(g=data.index % 3, many=data.index % 300, year=rng.integers(1990, 2020, 900))
+    ours = PenalizedGLM.from_formula(f"y ~ {terms}", data).fit(penalty=None)
+    peer = sm.OLS.from_formula(f"y ~ {terms}", data).fit()
+    ours.save(tmp_path / "fit")
+    assert ours.df_model == load(tmp_path / "fit").df_model == peer.df_model

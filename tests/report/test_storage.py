@@ -1,11 +1,15 @@
+import datetime as dt
+import io
 import json
+from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from pandas.testing import assert_frame_equal, assert_series_equal
+from pandas.testing import assert_frame_equal, assert_index_equal, assert_series_equal
 
 import mepenal
 from mepenal import errors, simulate
@@ -94,8 +98,8 @@ def test_a_failed_save_leaves_the_old_file(results, path, monkeypatch):
         (lambda p: p.write_bytes(p.read_bytes()[:-200]), "damaged"),
         (lambda p: rewrite(p, params=np.array([{}] * 7)), "damaged"),
         (lambda p: rewrite(p, params=np.zeros(99)), "disagree"),
-        (lambda p: rewrite(p, write=np.savez_compressed, big=np.zeros(10**6)), "expands"),
-        (lambda p: rewrite(p, lambda t: t.replace('"version": 1', '"version": 2', 1)), "Upgrade"),
+        (lambda p: rewrite(p, write=np.savez_compressed, big=np.zeros(10**6)), "compressed"),
+        (lambda p: rewrite(p, lambda t: t.replace('"version": 2', '"version": 3', 1)), "Upgrade"),
     ],
     ids=["truncated", "pickle", "sizes", "compressed", "later"],
 )
@@ -119,3 +123,104 @@ def test_a_users_function_is_not_saved(tmp_path):
     assert str(loaded.summary()) == str(results.summary())
     with pytest.raises(ValueError, match="function"):
         loaded.predict(data)
+
+
+def small_fit(index=None):
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(6, 3)), index, ["y", "x", "o"])
+    return mepenal.PenalizedGLM.from_formula("y ~ x", data, offset="o").fit(penalty=None)
+
+
+def saved(results):
+    results.save(file := io.BytesIO(), include_data=True)
+    return file.getvalue()
+
+
+DAYS = pd.date_range("2021-03-26", periods=6, tz="Europe/Paris", name="day")
+MONTHS = pd.period_range("1990", periods=6, freq="M")
+INDEXES = {
+    "range": pd.RangeIndex(20, 2, -3, name=7),
+    "unsigned": pd.Index(np.arange(6, dtype=np.uint64) + np.uint64(2**63), name=("a", 1)),
+    "float": pd.Index([0.5, np.nan, np.inf, 1, 1, 2], dtype=np.float32),
+    "bool": pd.Index([True, False] * 3),
+    "text": pd.Index(["a", "", None, "é\0", "1", "nan"]),
+    "string": pd.Index(["a", None] * 3, dtype="string"),
+    "nullable": pd.Index([2**60 + 1, None] * 3, dtype="Int64"),
+    "arrow": pd.Index([1.5, None] * 3, dtype="double[pyarrow]"),
+    "arrow dates": pd.Index([dt.date(2020, 1, 1), None] * 3, dtype="date32[pyarrow]"),
+    "mixed": pd.Index([1, "1", 1.5, None, (1, ("a", np.int8(2))), b"\xff"]),
+    "objects": pd.Index([Decimal("1.10"), UUID(int=5), dt.time(3), DAYS[0], MONTHS[0], pd.NA]),
+    "dates": pd.Index([dt.date(2020, 1, 1), dt.datetime(1500, 1, 1), dt.timedelta(1)] * 2),
+    "zoned": DAYS,
+    "fixed offset": DAYS.tz_convert(dt.timezone(dt.timedelta(hours=-3.5))).insert(0, pd.NaT)[:6],
+    "naive": pd.DatetimeIndex(["2020-01-01", None] * 3).as_unit("s"),
+    "spans": pd.timedelta_range("1h", periods=6, freq="90min"),
+    "periods": MONTHS.insert(0, pd.NaT)[:6],
+    "fiscal quarters": pd.period_range("1990Q1", periods=6, freq="Q-MAR"),
+    "intervals": pd.interval_range(0, 6, closed="left"),
+    "categories": pd.CategoricalIndex(["b", None, "a"] * 2, ["c", "b", "a"], ordered=True),
+    "bins": pd.Index(pd.cut(np.arange(6), 2)),
+    "panel": pd.MultiIndex.from_arrays([["a", None] * 3, DAYS, MONTHS], names=["id", "day", None]),
+}
+
+
+@pytest.mark.parametrize("index", INDEXES.values(), ids=INDEXES)
+def test_every_kind_of_index_comes_back(index):
+    fit = small_fit(index)
+    resid = mepenal.load(io.BytesIO(saved(fit))).resid
+    assert_index_equal(resid.index, index, exact=True)
+    assert_series_equal(resid, fit.resid)
+
+
+def test_a_nameless_zone_keeps_its_instants_and_a_custom_frequency_its_days():
+    days = pd.bdate_range("2021-03-26", periods=6, freq="C", holidays=["2021-03-29"])
+    days = days.tz_localize("dateutil/Europe/Paris")
+    for index in days, pd.bdate_range("2021-03-26", periods=6, freq="C", holidays=["2021-03-29"]):
+        assert list(mepenal.load(io.BytesIO(saved(small_fit(index)))).resid.index) == list(index)
+
+
+def test_labels_that_cannot_come_back_are_refused():
+    with pytest.raises(ValueError, match="index holds a frozenset"):
+        saved(small_fit(pd.Index([frozenset([i]) for i in range(6)])))
+
+
+def test_a_file_that_cannot_be_read_is_not_called_damaged(path):
+    with pytest.raises(FileNotFoundError):
+        mepenal.load(path.with_name("absent"))
+    with path.open() as file, pytest.raises(TypeError, match="binary"):
+        mepenal.load(file)
+
+
+def test_any_damage_is_named_or_harmless():
+    raw = saved(small_fit(DAYS))
+    whole = saved(mepenal.load(io.BytesIO(raw)))
+    directory = raw.index(b"PK\x01\x02")
+    # Checksums guard the arrays, but nothing guards the directory at the end.
+    places = [*range(0, directory, 7), *range(directory, len(raw))]
+    copies = [raw[:end] for end in places[::5]]
+    copies += [
+        raw[:i] + bytes([raw[i] ^ bits]) + raw[i + 1 :] for i in places for bits in (1, 0xFF)
+    ]
+    messages = []
+    for copy in copies:
+        try:
+            loaded = mepenal.load(io.BytesIO(copy))
+        except DataError as error:
+            messages.append(str(error))
+        else:
+            assert members(saved(loaded)) == members(whole)
+    assert len(messages) > len(copies) / 2
+    assert all("damaged" in message for message in messages)
+
+
+def test_a_shortened_array_is_damage():
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(9000, 2)), columns=["y", "x"])
+    data.index = data.index.to_numpy() ** 2
+    raw = saved(mepenal.PenalizedGLM.from_formula("y ~ x", data).fit(penalty=None))
+    before, shape, after = raw.rpartition(b"(9000,)")
+    with pytest.raises(DataError, match="checksum"):
+        mepenal.load(io.BytesIO(before + shape.replace(b"9", b"1") + after))
+
+
+def members(raw):
+    with np.load(io.BytesIO(raw)) as archive:
+        return {name: array.tobytes() for name, array in archive.items()}

@@ -13,14 +13,14 @@ from mepenal.core.arrays import Floats
 from mepenal.core.families import Family
 from mepenal.core.table import Table, ones
 from mepenal.core.terms import Terms
+from mepenal.design.coding import INTERCEPT
 from mepenal.design.columns import align, read_column
 from mepenal.design.design import NO_TERMS, Design, Mismeasured
 from mepenal.design.encoder import Encoder
 from mepenal.design.frame import Frame
-from mepenal.design.instrumented import check_identified
-from mepenal.design.layout import INTERCEPT
 from mepenal.design.matrix import Matrix, name_of, numbered, read_matrix
 from mepenal.design.messages import listing, unknown_column
+from mepenal.design.mismeasured import check_identified
 from mepenal.design.outcome import read_outcome
 from mepenal.design.partitioned import is_partitioned
 from mepenal.design.readings import find_transforms

@@ -6,10 +6,10 @@ from typing import Any
 
 from mepenal.design.arrays import from_arrays
 from mepenal.design.builder import Builder, outcome_values
+from mepenal.design.coding import factor_names
 from mepenal.design.design import Design
 from mepenal.design.factors import learn_factor
 from mepenal.design.frame import Frame
-from mepenal.design.layout import factor_names
 from mepenal.design.outcome import read_outcome
 from mepenal.design.partitioned import is_partitioned, refuse
 from mepenal.design.rows import design_fields

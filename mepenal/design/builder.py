@@ -10,16 +10,16 @@ import pandas as pd
 
 from mepenal.core.arrays import Floats
 from mepenal.core.families import Family
+from mepenal.design.coding import INTERCEPT, lay_out
 from mepenal.design.design import Design, Mismeasured
 from mepenal.design.expression import Categories
 from mepenal.design.factors import Learnt
-from mepenal.design.formula import Formula
 from mepenal.design.frame import Frame
-from mepenal.design.instrumented import instrumented_roles
-from mepenal.design.layout import INTERCEPT, lay_out
 from mepenal.design.levels import find_levels, match_levels
+from mepenal.design.mismeasured import Splitter, instrumented_roles, stated_roles
 from mepenal.design.parse import parse_formula
 from mepenal.design.readings import find_transforms
+from mepenal.design.roles import Formula
 from mepenal.design.rows import (
     carried_columns,
     offset_columns,
@@ -28,8 +28,6 @@ from mepenal.design.rows import (
     required_gaps,
     select_rows,
 )
-from mepenal.design.splitter import Splitter
-from mepenal.design.stated import stated_roles
 from mepenal.exceptions import FormulaError
 
 

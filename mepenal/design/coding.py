@@ -1,32 +1,154 @@
-"""Terms as products of coded factors, free of redundant columns by patsy's rule."""
+"""From terms to named columns, with none redundant by patsy's rule."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import combinations
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from itertools import combinations, compress, count, groupby
+from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats, Sparse
-from mepenal.core.table import MOST_BYTES, require_room
+from mepenal.core.table import MOST_BYTES
+from mepenal.core.terms import Terms
 from mepenal.design import limits
+from mepenal.design.encoder import Encoder
 from mepenal.design.factors import Factor, Learnt
-from mepenal.design.term import Term, factors_of
+from mepenal.design.frame import Frame
+from mepenal.design.hierarchy import find_parents
+from mepenal.design.products import Product, column_names, entries_per_row, sparse_products, width
+from mepenal.design.roles import Formula
+from mepenal.design.syntax import Term, factors_of, term_of
 from mepenal.exceptions import DataError
 
-#: Factors to multiply, each with whether it is coded in full. The first varies fastest.
-Product: TypeAlias = tuple[tuple[str, bool], ...]
-
-# Indicators are held sparse once that leaves out this many zeros: in each row, and in all.
-_SPARED_COLUMNS, _SPARED_CELLS = 48, 2**18
+INTERCEPT = "Intercept"
+_CONSTANT = term_of(())
 # A fit holds about this many square matrices of all the columns at once.
 _SQUARES = 20
 
 
-class Coder:
+@dataclass
+class Layout:
+    """The regressors or the instruments of a formula.
+
+    Attributes
+    ----------
+    written : list of Term
+        The terms that have columns. The intercept is the empty term.
+    coded : mapping
+        The products of each term that is more than a numeric column.
+    names : list of str
+        The columns.
+    terms : Terms
+        The same terms, for the estimators.
+    encoder : Encoder
+        Builds the columns.
+    """
+
+    written: list[Term]
+    coded: Mapping[Term, list[Product]]
+    names: list[str]
+    terms: Terms
+    encoder: Encoder
+
+    def products(self, factors: Set[str]) -> Iterator[tuple[int, Product]]:
+        """Yield the products that hold any of some factors, each with its first column."""
+        wanted = {*factors, *(t for t in self.coded if not factors.isdisjoint(factors_of(t)))}
+        for t in compress(count(), map(wanted.__contains__, self.written)):
+            term, start = self.written[t], int(self.terms.bounds[t])
+            if term not in self.coded:
+                yield start, ((str(term), False),)
+            for product in self.coded.get(term, ()):
+                if any(name in factors for name, _ in product):
+                    yield start, product
+                start += width(product, self.encoder.factors)
+
+
+def factor_names(formula: Formula, frame: Frame) -> list[str]:
+    """Return the factors of the terms that are more than a numeric column."""
+    if not (special := formula.derived | frame.categorical):
+        return []
+    built = filter(special.__contains__, formula.regressors + formula.instruments)
+    return list(dict.fromkeys(name for term in built for name in factors_of(term)))
+
+
+def lay_out(
+    formula: Formula, learnt: Mapping[str, Learnt], nobs: int
+) -> tuple[Layout, Layout, tuple[str, ...]]:
+    """Return the regressors, the instruments, and notes on terms left out."""
+    coded, constant = _code(formula, learnt, nobs) if learnt else ({}, formula.constant_instrument)
+    notes = tuple(
+        f"{term} is left out: a factor in it is constant in the rows used."
+        for term, products in coded.items()
+        if not products
+    )
+    return (
+        _layout(formula, formula.regressors, formula.intercept, coded, learnt),
+        _layout(formula, formula.instruments, constant, coded, learnt),
+        notes,
+    )
+
+
+def _code(
+    formula: Formula, learnt: Mapping[str, Learnt], nobs: int
+) -> tuple[dict[Term, list[Product]], bool]:
+    """Return the products of the terms that need them, and if the constant is an instrument."""
+    factors = {name: each.factor for name, each in learnt.items()}
+    built = formula.derived.union(learnt).__contains__
+    regressors = list(filter(built, formula.regressors))
+    coded = _Coder(factors, formula.intercept).code(regressors)
+    constant = formula.constant_instrument and not any(
+        all(factors[name].levels is not None for name in factors_of(term)) for term in regressors
+    )
+    if instruments := list(filter(built, formula.instruments)):
+        coder = _Coder(factors, formula.intercept or constant)
+        coder.code(t for t in regressors if formula.mismeasured.isdisjoint(formula.columns([t])))
+        coded |= coder.code(instruments)
+    # A numeric column's own term bears on how its interactions are coded, but needs no building.
+    for name, factor in factors.items():
+        if factor.levels is None and name not in formula.expressions:
+            coded.pop(name, None)
+    _check_size(list(coded.items()), factors, nobs)
+    return coded, constant
+
+
+def _layout(
+    formula: Formula,
+    terms: list[Term],
+    intercept: bool,
+    coded: Mapping[Term, list[Product]],
+    learnt: Mapping[str, Learnt],
+) -> Layout:
+    written, names = [_CONSTANT] * intercept, [INTERCEPT] * intercept
+    pieces: list[str | Product] = []
+    factors, widths = {}, {}
+    runs: Iterable[tuple[bool, Any]] = groupby(terms, coded.__contains__)
+    for is_coded, run in runs:
+        if not is_coded:
+            columns = list(run)
+            written += columns
+            names += columns
+            pieces += columns
+        for term in filter(coded.get, run):
+            start = len(names)
+            for product in coded[term]:
+                names += column_names(product, learnt)
+                factors.update({name: learnt[name].factor for name, _ in product})
+            widths[len(written)] = len(names) - start
+            written.append(term)
+            pieces += coded[term]
+    grouped = Terms.single(names)
+    if widths:
+        sizes = np.ones(len(written), dtype=np.int64)
+        sizes[list(widths)] = list(widths.values())
+        labels = [*names[:intercept], *map(str, written[intercept:])]
+        parents = find_parents(written, formula.expressions)
+        grouped = Terms(labels, np.append(0, sizes.cumsum()), parents)
+    return Layout(written, coded, names, grouped, Encoder(intercept, pieces, factors))
+
+
+class _Coder:
     """Chooses the coding of terms, remembering what those before them already span."""
 
     def __init__(self, factors: Mapping[str, Factor], intercept: bool) -> None:
@@ -75,73 +197,14 @@ def _merge_one(pieces: list[dict[str, bool]]) -> bool:
     return False
 
 
-def width(product: Product, factors: Mapping[str, Factor]) -> int:
-    """Return the number of a product's columns."""
-    return math.prod(factors[name].size(full) for name, full in product)
-
-
-def column_names(product: Product, learnt: Mapping[str, Learnt]) -> list[str]:
-    """Return patsy's names for a product's columns."""
-    names = [""]
-    for name, full in product:
-        suffixes = learnt[name].suffixes[full]
-        names = [f"{before}:{name}{suffix}" for suffix in suffixes for before in names]
-    return [name[1:] for name in names]
-
-
-def multiply(
-    product: Product, factors: Mapping[str, Factor], values: Mapping[str, Floats]
-) -> Floats:
-    """Return a product's columns, from the evaluated factors."""
-    require_room(len(values[product[0][0]]), width(product, factors))
-    block, *others = (factors[name].expand(values[name], full) for name, full in product)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for other in others:
-            crossed = np.multiply(other.T[:, None, :], block.T[None, :, :], order="C")
-            block = crossed.reshape(other.shape[1] * block.shape[1], len(block)).T
-    return block
-
-
-def multiply_sparsely(
-    product: Product, factors: Mapping[str, Factor], values: Mapping[str, Floats]
-) -> tuple[Sparse, Floats]:
-    """Return the same columns as a sparse array, and each row's entries in it."""
-    from scipy.sparse import csr_array
-
-    nobs, count = len(values[product[0][0]]), 1
-    places, entries = np.zeros((nobs, 1), dtype=np.int64), np.ones((nobs, 1))
-    with np.errstate(over="ignore", invalid="ignore"):
-        for name, full in product:
-            own_places, own = factors[name].entries(values[name], full)
-            places = (places[:, None] + count * own_places[:, :, None]).reshape(nobs, -1)
-            entries = (entries[:, None] * own[:, :, None]).reshape(nobs, -1)
-            count *= factors[name].size(full)
-    starts = np.arange(nobs + 1) * entries.shape[1]
-    return csr_array((entries.ravel(), places.ravel(), starts), (nobs, count)), entries
-
-
-def sparse_products(
-    products: Iterable[Product], factors: Mapping[str, Factor], nobs: float = math.inf
-) -> set[Product]:
-    """Return the products that are mostly zeros, if those are enough to be worth leaving out."""
-    sizes = {each: (width(each, factors), _entries_a_row(each, factors)) for each in products}
-    spared = {each: total - held for each, (total, held) in sizes.items() if total > 3 * held}
-    zeros = sum(spared.values())
-    return set(spared) if zeros >= _SPARED_COLUMNS and zeros * nobs >= _SPARED_CELLS else set()
-
-
-def _entries_a_row(product: Product, factors: Mapping[str, Factor]) -> int:
-    return width(tuple(each for each in product if not factors[each[0]].has_indicators), factors)
-
-
-def check_size(
+def _check_size(
     coded: Sequence[tuple[Term, list[Product]]], factors: Mapping[str, Factor], nobs: int
 ) -> None:
     """Refuse terms that would expand past the limits, before anything is allocated."""
     widths = [sum(width(product, factors) for product in products) for _, products in coded]
     sparse = sparse_products((each for _, products in coded for each in products), factors, nobs)
     indicators = sum(width(each, factors) for each in sparse)
-    held = sum(widths) - indicators + sum(_entries_a_row(each, factors) for each in sparse)
+    held = sum(widths) - indicators + sum(entries_per_row(each, factors) for each in sparse)
     cells = min(nobs * held + _SQUARES * indicators**2, nobs * sum(widths))
     widest, size = max(widths, default=0), 8 * cells
     if widest > limits.MAX_TERM_COLUMNS:

@@ -16,7 +16,7 @@ from mepenal.core.terms import Terms
 from mepenal.core.threads import blas_threads
 
 if TYPE_CHECKING:
-    from mepenal.design.reevaluation import Recipe
+    from mepenal.design.products import NonlinearTerms
 
 _NO_COLUMNS = np.empty(0, dtype=np.int64)
 NO_TERMS = Terms.single(())
@@ -50,7 +50,7 @@ class Mismeasured:
         Why the regressors are not linear in continuous variables with errors of their own:
         a categorical variable, two transforms of one variable, or a product of two. For a
         known error, also any transform of a variable whose error is stated.
-    recipe : Recipe or None
+    recipe : NonlinearTerms or None
         How nonlinear regressors follow from the variables whose error is stated. Without it,
         those variables are `names`, in the order stated.
     """
@@ -63,7 +63,7 @@ class Mismeasured:
     instrumented: frozenset[int] = frozenset()
     brackets: Flags | None = None
     nonlinear: str | None = None
-    recipe: Recipe | None = None
+    recipe: NonlinearTerms | None = None
 
     @classmethod
     def none(cls, nobs: int) -> Mismeasured:

@@ -12,10 +12,10 @@ import pandas as pd
 
 from mepenal.core.arrays import Flags, Floats, Sparse
 from mepenal.core.table import Table, ones
-from mepenal.design.coding import Product, multiply, multiply_sparsely, sparse_products, width
 from mepenal.design.columns import check_finite
 from mepenal.design.factors import Factor
 from mepenal.design.frame import Frame
+from mepenal.design.products import Product, multiply, multiply_sparsely, sparse_products, width
 from mepenal.design.rows import any_of, read_per_row, total_offset
 from mepenal.exceptions import DataError
 

@@ -6,12 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain, filterfalse, pairwise
 
 from mepenal.design.expression import Expression, column_of, fingerprint
-from mepenal.design.formula import Formula
-from mepenal.design.parents import powers
+from mepenal.design.hierarchy import powers
 from mepenal.design.readings import check_scale, quote_transforms
-from mepenal.design.spellings import assign_roles
-from mepenal.design.syntax import Parser, Sum, Token, scan
-from mepenal.design.term import Term, factors_of
+from mepenal.design.roles import Formula, assign_roles
+from mepenal.design.syntax import Parser, Sum, Term, Token, factors_of, scan
 from mepenal.exceptions import FormulaError
 
 

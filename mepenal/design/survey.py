@@ -14,16 +14,16 @@ import pandas as pd
 from pandas.util import hash_array, hash_pandas_object
 
 from mepenal.design.builder import Builder, outcome_values
+from mepenal.design.coding import factor_names
 from mepenal.design.columns import check_finite, is_numeric, read_column
 from mepenal.design.design import Design
 from mepenal.design.factors import Learnt, first_values, learn_levels
-from mepenal.design.formula import Formula
 from mepenal.design.frame import Frame
-from mepenal.design.layout import factor_names
 from mepenal.design.levels import find_levels
 from mepenal.design.messages import unknown_column
 from mepenal.design.outcome import read_outcome
 from mepenal.design.partitioned import Elsewhere, PartitionedDesign, refuse, tree_reduce
+from mepenal.design.roles import Formula
 from mepenal.design.rows import NoRows, check_clusters, zero_weight_notes
 from mepenal.exceptions import DataError, FormulaError
 

@@ -1,4 +1,4 @@
-"""The operators of a formula, with patsy's meanings.
+"""Terms, and the operators of a formula, with patsy's meanings.
 
 patsy's own parser recurses once a term, knows no bar, bracket or dot, and cannot be stopped
 from expanding a product that would fill the memory.
@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from mepenal.design import limits
-from mepenal.design.term import Term, factors_of, term_of
 from mepenal.exceptions import FormulaError
 
 #: An operator, a number or a dot; or a tuple of factors that are added to each other.
@@ -30,6 +29,34 @@ _TOKEN = re.compile(
 _NUMBER = re.compile(r"\.|(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _OPENING, _CLOSING = frozenset("([{"), frozenset(")]}")
 _ENDING = _CLOSING | {"+", "-", "*", "/", ":", "~", "|"}
+
+
+class Interaction(frozenset[str]):
+    """A set of factors, so that ``a:b`` equals ``b:a``, which remembers how it was written."""
+
+    factors: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return ":".join(self.factors)
+
+
+#: A plain column is a string, so that thousands go through sets with no Python run for each.
+Term: TypeAlias = str | Interaction
+
+
+def term_of(factors: Iterable[str]) -> Term:
+    """Return the product of some factors. That of none is the intercept."""
+    distinct = tuple(dict.fromkeys(factors))
+    if len(distinct) == 1:
+        return distinct[0]
+    term = Interaction(distinct)
+    term.factors = distinct
+    return term
+
+
+def factors_of(term: Term) -> tuple[str, ...]:
+    """Return a term's factors, in the order written."""
+    return (term,) if isinstance(term, str) else term.factors
 
 
 class Sum:

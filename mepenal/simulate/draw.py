@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.core.arrays import Floats, Ints
-from mepenal.design.layout import INTERCEPT
+from mepenal.design.coding import INTERCEPT
 from mepenal.design.matrix import numbered
 
 

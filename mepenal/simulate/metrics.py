@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.core.arrays import Flags, Floats
-from mepenal.design.layout import INTERCEPT
+from mepenal.design.coding import INTERCEPT
 
 #: The `term` of a figure that describes the whole model.
 WHOLE = "all"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 
 from mepenal.design.expression import Expression, column_of, fingerprint
-from mepenal.design.term import Term, factors_of
+from mepenal.design.syntax import Term, factors_of
 
 # These change a variable's origin, unit or type, and leave it the same variable.
 _TRANSPARENT = ("I", "C", "center", "standardize", "scale")

@@ -35,7 +35,8 @@ class FirstStageResults(Printable):
 
     def __init__(self, results: Coefficients) -> None:
         self._fit, self._kind = results, results.covariance_type
-        stage = results.estimate.first_stage
+        self._overidentification_name = "Sargan" if self._kind.classical else "Hansen"
+        self._stage = stage = results.estimate.first_stage
         self._targets = [stage.names[column] for column in stage.columns]
         self._predictors = np.concatenate([stage.exact, stage.instruments])
         self._names = [stage.names[column] for column in self._predictors]
@@ -112,10 +113,6 @@ class FirstStageResults(Printable):
             "among the regressors. See sensitivity()."
         ]
 
-    @property
-    def _stage(self) -> FirstStage:
-        return self._fit.estimate.first_stage
-
     @cached_property
     def _partial(self) -> list[Statistic]:
         return f_tests(self._stage, self._kind, conditional=False)
@@ -127,10 +124,6 @@ class FirstStageResults(Printable):
     @cached_property
     def _overidentification(self) -> Statistic:
         return overidentification(self._fit)
-
-    @property
-    def _overidentification_name(self) -> str:
-        return "Sargan" if self._kind.classical else "Hansen"
 
     def _by_target(self, label: str, tests: list[Statistic]) -> dict[str, Statistic]:
         return {f"{label} ({name})": test for name, test in zip(self._targets, tests, strict=True)}

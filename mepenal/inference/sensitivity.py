@@ -153,8 +153,8 @@ def _direct_effect(results: Coefficients, over: str | None, values: Floats | Non
         # At its whole association with the outcome, an instrument leaves nothing to explain.
         blocks = [*design.exog.columns(exact).blocks, instrument]
         effect, variance = last_columns(regress(model, blocks, results.covariance_type.name), 1)
-        reach = max(np.abs(effect).sum(), 2 * np.sqrt(variance.sum()))
-        values = np.unique(reach * np.arange(-10, 11) / 10)
+        largest = max(np.abs(effect).sum(), 2 * np.sqrt(variance.sum()))
+        values = np.unique(largest * np.arange(-10, 11) / 10)
     part = Submodel(model, results.options, terms)
     offset = 0.0 if design.offset is None else design.offset
 

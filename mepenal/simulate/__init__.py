@@ -1,7 +1,6 @@
 """Simulation designs, metrics and the Monte Carlo runner."""
 
-from mepenal.simulate.dependent import DependentError
-from mepenal.simulate.designs import DESIGNS, design
+from mepenal.simulate.designs import DESIGNS, DependentError, design
 from mepenal.simulate.draw import Draw
 from mepenal.simulate.estimators import error_free, naive, riv
 from mepenal.simulate.measurement import MeasurementError

@@ -5,12 +5,13 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import mepenal
+from mepenal.models.penalized_glm import PenalizedGLM
+from mepenal.models.riv import RIV
 from mepenal.simulate.draw import Draw
-from mepenal.simulate.runner import Estimator
+from mepenal.simulate.runner import FitFunction
 
 
-def riv(first_stage: str = "auto", **fit: Any) -> Estimator:
+def riv(first_stage: str = "auto", **fit: Any) -> FitFunction:
     """Return an estimator that fits `~mepenal.RIV` with a draw's instruments.
 
     Parameters
@@ -27,7 +28,7 @@ def riv(first_stage: str = "auto", **fit: Any) -> Estimator:
     return partial(_fit_riv, first_stage, fit)
 
 
-def naive(**fit: Any) -> Estimator:
+def naive(**fit: Any) -> FitFunction:
     """Return an estimator that fits `~mepenal.PenalizedGLM` to the covariates as measured.
 
     Parameters
@@ -42,7 +43,7 @@ def naive(**fit: Any) -> Estimator:
     return partial(_fit_glm, False, fit)
 
 
-def error_free(**fit: Any) -> Estimator:
+def error_free(**fit: Any) -> FitFunction:
     """Return an estimator that fits `~mepenal.PenalizedGLM` to the true covariates.
 
     Parameters
@@ -63,9 +64,9 @@ def _shared(draw: Draw) -> dict[str, Any]:
 
 def _fit_riv(first_stage: str, fit: dict[str, Any], draw: Draw) -> Any:
     data = draw.endog, draw.exog, draw.mismeasured, draw.instruments
-    return mepenal.RIV(*data, first_stage=first_stage, **_shared(draw)).fit(**fit)
+    return RIV(*data, first_stage=first_stage, **_shared(draw)).fit(**fit)
 
 
 def _fit_glm(true_values: bool, fit: dict[str, Any], draw: Draw) -> Any:
     exog = draw.error_free if true_values else draw.observed
-    return mepenal.PenalizedGLM(draw.endog, exog, **_shared(draw)).fit(**fit)
+    return PenalizedGLM(draw.endog, exog, **_shared(draw)).fit(**fit)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import ArrayLike
+from scipy.special import gammaincinv, ndtr
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.core.families import get_family
 from mepenal.simulate.draw import Draw
-from mepenal.simulate.variates import Sampler, autoregression, outcome_quantile, sampler
+
+Sampler = Callable[[Generator, tuple[int, ...]], Floats]
+
+# Each has mean 0 and variance 1. "skewed" is a chi-squared on 4 degrees of freedom.
+_DISTRIBUTIONS: dict[str, Sampler] = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "laplace": lambda rng, shape: rng.laplace(scale=np.sqrt(0.5), size=shape),
+    "skewed": lambda rng, shape: (rng.chisquare(4, shape) - 4) / np.sqrt(8),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +120,7 @@ class MeasurementError:
             or 1 <= self.clusters <= self.n,
             "dispersion must not be negative": (self.dispersion or 0) >= 0,
             "binary outcomes have no dispersion": self.dispersion is None
-            or get_family(self.family).name != "binomial",
+            or _OUTCOMES[get_family(self.family).name] is not _binary,
             "z_params and leak need at most n_exact entries": k
             >= max(len(self.z_params), len(np.asarray(self.leak))),
             "loadings needs at most n_instruments rows": np.ndim(self.loadings) == 0
@@ -123,7 +134,7 @@ class MeasurementError:
         get_family(self.family)
         for variance, dist in (self.u_var, self.u_dist), (self.error_var, self.error_dist):
             _root(variance, p)
-            sampler(dist)
+            _sampler(dist)
 
     @property
     def _widths(self) -> tuple[int, int, int]:
@@ -132,7 +143,7 @@ class MeasurementError:
         k = len(self.z_params) if self.n_exact is None else self.n_exact
         return p, k, p if self.n_instruments is None else self.n_instruments
 
-    def __call__(self, rng: int | np.random.Generator | None = None) -> Draw:
+    def __call__(self, rng: int | Generator | None = None) -> Draw:
         """Draw one data set."""
         rng = np.random.default_rng(rng)
         p, k, q = self._widths
@@ -165,20 +176,20 @@ class MeasurementError:
 
     def _noise(
         self,
-        rng: np.random.Generator,
+        rng: Generator,
         groups: Ints | None,
         count: int,
         dist: str | Sampler = "normal",
     ) -> Floats:
         """Draw independent variables of variance 1, one a row."""
-        sample = sampler(dist)
+        sample = _sampler(dist)
         own = sample(rng, (count, self.n))
         if groups is None:
             return own
         shared = sample(rng, (count, groups[-1] + 1))[:, groups]
         return np.sqrt(1 - self.icc) * own + np.sqrt(self.icc) * shared
 
-    def _covariates(self, rng: np.random.Generator, groups: Ints | None) -> tuple[Floats, Floats]:
+    def _covariates(self, rng: Generator, groups: Ints | None) -> tuple[Floats, Floats]:
         _, k, q = self._widths
         variables = self._noise(rng, groups, k + q)
         if self.positions is None:
@@ -189,20 +200,50 @@ class MeasurementError:
             z, w = np.delete(chain, places, axis=0), chain[places]
         return z.T, -w.T if self.flipped else w.T
 
-    def _outcome(self, rng: np.random.Generator, groups: Ints | None, eta: Floats) -> Floats:
+    def _outcome(self, rng: Generator, groups: Ints | None, eta: Floats) -> Floats:
         family = get_family(self.family)
-        mean = family.mean(eta)
-        usual = {"gaussian": 1.0, "gamma": 0.5}.get(family.name, 0.0)
-        dispersion = usual if self.dispersion is None else self.dispersion
-        if family.name == "gaussian":
-            return mean + np.sqrt(dispersion) * self._noise(rng, groups, 1)[0]
-        if groups is not None:
-            return outcome_quantile(family.name, mean, dispersion, self._noise(rng, groups, 1)[0])
-        if family.name == "binomial":
-            return (rng.random(self.n) < mean).astype(float)
-        if dispersion:
-            mean = mean * rng.gamma(1 / dispersion, dispersion, self.n)
-        return mean if family.name == "gamma" else rng.poisson(mean).astype(float)
+        normal = None if groups is None else self._noise(rng, groups, 1)[0]
+        dispersion = () if self.dispersion is None else (self.dispersion,)
+        return _OUTCOMES[family.name](rng, family.mean(eta), normal, *dispersion)
+
+
+# Each of these draws outcomes round their means. In clusters the outcomes are instead the quantiles
+# at some correlated `normal` scores.
+
+
+def _gaussian(rng: Generator, mean: Floats, normal: Floats | None, dispersion: float = 1) -> Floats:
+    return mean + np.sqrt(dispersion) * (rng.normal(size=len(mean)) if normal is None else normal)
+
+
+def _binary(rng: Generator, mean: Floats, normal: Floats | None) -> Floats:
+    events = rng.random(len(mean)) < mean if normal is None else ndtr(normal) > 1 - mean
+    return events.astype(float)
+
+
+def _gamma(rng: Generator, mean: Floats, normal: Floats | None, dispersion: float = 0.5) -> Floats:
+    if not dispersion:
+        return mean
+    if normal is None:
+        return mean * rng.gamma(1 / dispersion, dispersion, len(mean))
+    return gammaincinv(1 / dispersion, ndtr(normal)) * (mean * dispersion)
+
+
+def _count(rng: Generator, mean: Floats, normal: Floats | None, dispersion: float = 0) -> Floats:
+    if normal is None:
+        return rng.poisson(_gamma(rng, mean, None, dispersion)).astype(float)
+    from scipy import stats
+
+    if not dispersion:
+        return stats.poisson.ppf(ndtr(normal), mean)
+    return stats.nbinom.ppf(ndtr(normal), 1 / dispersion, 1 / (1 + mean * dispersion))
+
+
+_OUTCOMES: dict[str, Callable[..., Floats]] = {
+    "gaussian": _gaussian,
+    "binomial": _binary,
+    "poisson": _count,
+    "gamma": _gamma,
+}
 
 
 def _effect(columns: Floats, slopes: ArrayLike) -> Floats:
@@ -222,3 +263,22 @@ def _root(variance: ArrayLike, size: int) -> Floats:
             f"none negative, not {variance!r}."
         )
     return np.eye(size) * np.sqrt(given)
+
+
+def autoregression(variables: Floats, rho: float) -> Floats:
+    """Turn independent rows into a first-order autoregression, in place."""
+    variables[1:] *= np.sqrt(1 - rho**2)
+    for previous, current in pairwise(variables):
+        current += rho * previous
+    return variables
+
+
+def _sampler(dist: str | Sampler) -> Sampler:
+    """Return the function that draws from a named distribution."""
+    if callable(dist):
+        return dist
+    if dist not in _DISTRIBUTIONS:
+        raise ValueError(
+            f"Unknown distribution {dist!r}: use {list(_DISTRIBUTIONS)} or a callable."
+        )
+    return _DISTRIBUTIONS[dist]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ from mepenal.simulate.designs import design as named_design
 from mepenal.simulate.draw import Draw
 from mepenal.simulate.metrics import Fits
 
-Design = Callable[[np.random.Generator], Draw]
-Estimator = Callable[[Draw], Any]
+DrawFunction = Callable[[np.random.Generator], Draw]
+FitFunction = Callable[[Draw], Any]
 Measures = Mapping[str, Callable[[Draw, Any], float]]
 
 # What a fit may raise on unlucky data. Anything else is a mistake in the code, and stops the run.
@@ -40,8 +40,8 @@ class _Replication(NamedTuple):
 
 
 def run(
-    designs: str | Iterable[str] | Mapping[Any, str | Design],
-    estimators: Mapping[str, Estimator],
+    designs: str | Iterable[str] | Mapping[Any, str | DrawFunction],
+    estimators: Mapping[str, FitFunction],
     replications: int = 1000,
     *,
     terms: Sequence[str] | str | None = None,
@@ -122,7 +122,14 @@ def run(
         title = str(label) if progress else None
         fitted = _replicate(design, estimators, replications, measures, seed, n_jobs, title)
         for name, fits in fitted.items():
-            _report_failures(label, name, fits, replications)
+            if fits.failures:
+                warnings.warn(
+                    f"{name} failed on {fits.failures.total()} of {replications} data sets from "
+                    f"{label}, which its other scores leave out. Most often: "
+                    f"{fits.failures.most_common(1)[0][0]}",
+                    MepenalWarning,
+                    stacklevel=2,
+                )
             score = fits.score(terms)
             score.insert(0, "estimator", name)
             score.insert(0, "design", pd.Series([label] * len(score)))
@@ -131,8 +138,8 @@ def run(
 
 
 def replicate(
-    design: str | Design,
-    estimators: Mapping[str, Estimator],
+    design: str | DrawFunction,
+    estimators: Mapping[str, FitFunction],
     replications: int = 1000,
     *,
     measures: Measures | None = None,
@@ -158,13 +165,13 @@ def replicate(
     return _replicate(_resolve(design), estimators, replications, measures, seed, n_jobs, title)
 
 
-def _resolve(design: str | Design) -> Design:
+def _resolve(design: str | DrawFunction) -> DrawFunction:
     return design if callable(design) else named_design(design)
 
 
 def _replicate(
-    design: Design,
-    estimators: Mapping[str, Estimator],
+    design: DrawFunction,
+    estimators: Mapping[str, FitFunction],
     replications: int,
     measures: Measures | None,
     seed: int,
@@ -182,7 +189,10 @@ def _replicate(
 
 
 def _replicate_once(
-    design: Design, estimators: list[Estimator], measures: Measures, rng: np.random.Generator
+    design: DrawFunction,
+    estimators: list[FitFunction],
+    measures: Measures,
+    rng: np.random.Generator,
 ) -> _Replication:
     draw = design(rng)
     if not isinstance(draw, Draw):
@@ -197,7 +207,7 @@ def _replicate_once(
         return _Replication(names, truth, [_attempt(each, draw, measures) for each in estimators])
 
 
-def _attempt(estimator: Estimator, draw: Draw, measures: Measures) -> _Fit | str:
+def _attempt(estimator: FitFunction, draw: Draw, measures: Measures) -> _Fit | str:
     """Fit once, or say why that failed."""
     try:
         result = estimator(draw)
@@ -254,14 +264,3 @@ def _collect(done: list[_Replication], place: int, measures: Measures) -> Fits:
         measures=dict(zip(measures, figures.T, strict=True)),
         failures=Counter(reason for _, reason in outcomes if isinstance(reason, str)),
     )
-
-
-def _report_failures(design: Hashable, estimator: str, fits: Fits, replications: int) -> None:
-    if fits.failures:
-        warnings.warn(
-            f"{estimator} failed on {fits.failures.total()} of {replications} data sets from "
-            f"{design}, which its other scores leave out. Most often: "
-            f"{fits.failures.most_common(1)[0][0]}",
-            MepenalWarning,
-            stacklevel=3,
-        )

@@ -18,7 +18,7 @@ from mepenal.tweedie.mixture import NormalMixture, standard_likelihood
 from mepenal.tweedie.noise import Noise, checked_sample, finite
 
 _STEPS = 32  # Grid points in a bandwidth.
-_REACH = 8  # Bandwidths at which the kernel is cut off.
+_CUTOFF = 8  # Bandwidths at which the kernel is cut off.
 _LARGEST_GRID = 4_000_000
 
 
@@ -69,7 +69,7 @@ class KernelEstimate(Expectations):
         cells = np.rint(bins.points / self._step).astype(int)
         self._shares = np.bincount(cells, bins.counts / len(self.z))
         self._density = self._derivative(0)
-        self._grid = (np.arange(len(self._density)) - _REACH * _STEPS) * self._step
+        self._grid = (np.arange(len(self._density)) - _CUTOFF * _STEPS) * self._step
 
     def power(self, z: Any, k: int) -> Floats:
         """Return ``E[X**k | Z = z]``, for a whole number ``k >= 0``."""
@@ -128,7 +128,7 @@ class KernelEstimate(Expectations):
         """Return a derivative of g on the grid, up to a constant that all orders share."""
         # Binning has already done a little of the smoothing.
         width = np.sqrt(_STEPS**2 - 1 / 6)
-        u = np.arange(-_REACH * _STEPS, _REACH * _STEPS + 1) / width
+        u = np.arange(-_CUTOFF * _STEPS, _CUTOFF * _STEPS + 1) / width
         kernel = np.polynomial.hermite_e.hermeval(u, [0] * order + [1]) * np.exp(-(u**2) / 2)
         return np.convolve(self._shares, kernel / (-width * self._step) ** order)
 

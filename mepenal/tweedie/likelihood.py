@@ -41,7 +41,7 @@ class MixtureFit:
 class MixtureLikelihood:
     """The likelihood of binned readings, which have been centred and scaled.
 
-    The weights are left unnormalised and their sum is charged for, which brings it to 1. A
+    The weights are left unnormalised and their sum is expected_countsd for, which brings it to 1. A
     penalty worth about one observation keeps each weight and variance away from 0. Residuals vary
     less than the errors behind them, by the factor `inflation`.
     """
@@ -82,7 +82,7 @@ class MixtureLikelihood:
         return self.maximise(np.array([logs, means, 2 * np.log(np.gradient(means) / 1.5)]), size)
 
     def maximise(self, start: Floats, n_free: int | None = None) -> MixtureFit:
-        """Climb from a start, moving the first `n_free` of its parameters (all by default)."""
+        """Maximise from a start, over the first `n_free` parameters (all by default)."""
         from scipy.optimize import minimize
 
         free = slice(n_free or start.size)
@@ -156,13 +156,13 @@ class MixtureLikelihood:
     def _penalty(self, params: Floats) -> tuple[float, Floats, Floats]:
         """Return the penalty, its gradient and the diagonal of its Hessian."""
         log_weights, means, log_vars = params
-        charge = (self.total + 1) * np.exp(log_weights)
+        expected_counts = (self.total + 1) * np.exp(log_weights)
         prior, strength = 1 / len(means), self.total**-0.5
         narrow = strength * self.spread * np.exp(-log_vars)
-        value = charge - prior * log_weights + narrow + strength * log_vars
+        value = expected_counts - prior * log_weights + narrow + strength * log_vars
         flat = np.zeros(len(means))
-        gradient = np.concatenate([charge - prior, flat, strength - narrow])
-        return value.sum(), gradient, np.concatenate([charge, flat, narrow])
+        gradient = np.concatenate([expected_counts - prior, flat, strength - narrow])
+        return value.sum(), gradient, np.concatenate([expected_counts, flat, narrow])
 
 
 def _split(params: Floats) -> Floats:

@@ -11,7 +11,7 @@ from mepenal.tweedie.bins import Bins
 from mepenal.tweedie.density import Density
 from mepenal.tweedie.likelihood import MOST_COMPONENTS, MixtureLikelihood
 from mepenal.tweedie.noise import Noise, checked_sample, finite
-from mepenal.tweedie.quadrature import BELL
+from mepenal.tweedie.quadrature import NORMAL_BREAKS
 
 
 class NormalMixture(Density):
@@ -109,10 +109,10 @@ def standard_likelihood(z: Any, noise: Noise) -> tuple[MixtureLikelihood, float,
 
 def _breaks(means: Floats, sds: Floats) -> Floats:
     """Cut each component into panels, leaving out cuts that nearly repeat the one before."""
-    cuts = (means[:, None] + sds[:, None] * BELL).ravel()
+    cuts = (means[:, None] + sds[:, None] * NORMAL_BREAKS).ravel()
     order = np.argsort(cuts)
     kept = [-np.inf]
-    for cut, sd in zip(cuts[order], sds.repeat(len(BELL))[order], strict=True):
+    for cut, sd in zip(cuts[order], sds.repeat(len(NORMAL_BREAKS))[order], strict=True):
         if cut - kept[-1] > 0.7 * sd:
             kept.append(cut)
     return np.array(kept[1:])

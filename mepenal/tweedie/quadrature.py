@@ -11,8 +11,8 @@ from mepenal.core.arrays import Floats
 from mepenal.tweedie.noise import Noise
 
 #: Standard deviations at which to cut a bell-shaped integrand into panels.
-BELL = np.array([-15, -9.5, -6.5, -4, -2, 0, 2, 4, 6.5, 9.5, 15])
-_PEAK = np.array([-26, -15, -8, -4, -1.7, 0, 1.7, 4, 8, 15, 26])
+NORMAL_BREAKS = np.array([-15, -9.5, -6.5, -4, -2, 0, 2, 4, 6.5, 9.5, 15])
+_LAPLACE_BREAKS = np.array([-26, -15, -8, -4, -1.7, 0, 1.7, 4, 8, 15, 26])
 # A far outlier's true value lies between the bulk of the density and the reading.
 _BETWEEN = np.array([0.2, 0.35, 0.5, 0.65, 0.8])
 _legendre = cache(np.polynomial.legendre.leggauss)
@@ -29,7 +29,7 @@ def posterior_rule(
     """
     z, (unit_nodes, unit_weights) = z[:, None], _legendre(order)
     centre = breaks[len(breaks) // 2]
-    near = z + noise.sd * (BELL if noise.dist == "normal" else _PEAK)
+    near = z + noise.sd * (NORMAL_BREAKS if noise.dist == "normal" else _LAPLACE_BREAKS)
     fixed = np.broadcast_to(breaks, (len(z), len(breaks)))
     edges = np.sort(np.hstack([fixed, near, centre + _BETWEEN * (z - centre)]))
     half = np.diff(edges)[:, :, None] / 2
@@ -49,14 +49,14 @@ def gauss_rule(nodes: Floats, weights: Floats, size: int) -> tuple[Floats, Float
     eigenvalues are the nodes.
     """
     jacobi = np.zeros((len(nodes), size, size))
-    previous, current, link = np.zeros_like(nodes), np.sqrt(weights), np.zeros(len(nodes))
+    previous, current, coupling = np.zeros_like(nodes), np.sqrt(weights), np.zeros(len(nodes))
     for k in range(size):
         following = nodes * current
         jacobi[:, k, k] = np.einsum("ij,ij->i", following, current)
         if k + 1 < size:
-            following -= jacobi[:, k, k, None] * current + link[:, None] * previous
-            link = np.sqrt(np.einsum("ij,ij->i", following, following))
-            jacobi[:, k + 1, k] = link
-            previous, current = current, following / np.maximum(link, 1e-150)[:, None]
+            following -= jacobi[:, k, k, None] * current + coupling[:, None] * previous
+            coupling = np.sqrt(np.einsum("ij,ij->i", following, following))
+            jacobi[:, k + 1, k] = coupling
+            previous, current = current, following / np.maximum(coupling, 1e-150)[:, None]
     points, vectors = np.linalg.eigh(jacobi)
     return points, vectors[:, 0] ** 2

@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import chain, filterfalse, pairwise
+from itertools import chain, filterfalse
 
 from mepenal.design.expression import Expression, column_of, fingerprint
 from mepenal.design.hierarchy import powers
 from mepenal.design.readings import check_scale, quote_transforms
 from mepenal.design.roles import Formula, assign_roles
-from mepenal.design.syntax import Parser, Sum, Term, Token, factors_of, scan
+from mepenal.design.syntax import Parser, Term, Token, factors_of, scan
 from mepenal.exceptions import FormulaError
+
+# What users of R and fixest write, by the start of the factor, and how it is written here.
+_OTHER_SPELLINGS = {
+    r"poly\(": "For a polynomial, write x + I(x**2), or bs(x, df=2, degree=2) to select it whole",
+    r"i\(": "For i(g), write C(g); for i(g, x), C(g):x; for i(g, ref='a'), C(g, Treatment('a'))",
+    r"(as\.)?factor\(": "For a category, write C(g)",
+    r"ns\(": "For a natural spline, write cr(x, df=3, constraints='center')",
+    r"offset\(": "Pass an offset as offset= or exposure=",
+    r"[\w. ]*\^": (
+        "For fixest's firm^year, write C(firm):C(year); for R's (a + b)^2, (a + b)**2; and for "
+        "a square, I(x**2)"
+    ),
+    r"[\w. ]*%in%": "For b %in% a, write a:b",
+}
 
 
 def parse_formula(
     text: str,
     available: Collection[str],
     instruments: bool,
-    reserved: Iterable[str],
+    reserved: Collection[str],
     averaged: Mapping[str, str],
 ) -> Formula:
     """Read a formula against the data's columns. A dot leaves out the `reserved` ones.
@@ -28,42 +43,39 @@ def parse_formula(
         raise TypeError(f"The formula must be a string, not {type(text).__name__}.")
     tokens = scan(" ".join(text.splitlines()))
     tokens, expressions = _name_factors(_outcome_first(tokens), available, averaged)
-    reserved = [*reserved, *averaged.values()]
     outcome, right = tokens[0][0], tokens[1:]
+
+    def read(dot: Iterable[Term]) -> Formula:
+        parser = Parser(right, dot)
+        parts = parser.parts()
+        derived = parser.interactions.union(expressions)
+        return Formula(outcome, expressions, derived, parts, parser.brackets, parser.removed)
+
+    def columns_except(names: Iterable[str]) -> Iterable[str]:
+        return filterfalse({*names, *reserved, *averaged.values()}.__contains__, available)
+
+    formula = read(())
     if "." not in right:
-        return _expand(outcome, right, expressions, instruments, ())[0]
+        return assign_roles(formula, instruments)
 
-    def expand(named: set[str]) -> tuple[Formula, list[Term]]:
-        dot = filterfalse(named.union(reserved).__contains__, available)
-        return _expand(outcome, right, expressions, instruments, dot)
-
-    named = set(Formula(outcome, expressions, set(expressions)).columns(_factors(tokens)))
-    formula, removed = expand(named)
     before = right[: right.index(".")]
+    if len(formula.parts) == 2:
+        # ivreg's dot is the regressors if only the right side has one, and else every column.
+        updates = "|" in before
+        dot = formula.parts[0].terms if updates else columns_except(formula.columns([outcome]))
+        as_in_ivreg = read(dot)
+        left, exact = as_in_ivreg.parts
+        if updates and exact.intercept is None:
+            exact.intercept = left.intercept
+        if _instruments_something(as_in_ivreg, updates):
+            return assign_roles(as_in_ivreg, instruments)
+
+    named = set(formula.columns(_factors(tokens)))
+    formula = assign_roles(read(columns_except(named)), instruments)
     among_exact = "|" not in before and before.count("[") == before.count("]")
-    if among_exact and (main_effects := named & _missing_main_effects(formula, removed)):
-        formula = expand(named - main_effects)[0]
+    if among_exact and (main_effects := named & _missing_main_effects(formula)):
+        return assign_roles(read(columns_except(named - main_effects)), instruments)
     return formula
-
-
-def _expand(
-    outcome: str,
-    right: list[Token],
-    expressions: dict[str, Expression],
-    instruments: bool,
-    dot: Iterable[str],
-) -> tuple[Formula, list[Term]]:
-    """Return the formula with a meaning for its dot, and the terms that it takes away."""
-    parser = Parser(right, Sum(dot))
-    parts = [parser.part()]
-    while parser.accept("|"):
-        if len(parts) == 1 and "." in right and _updates_regressors(right):
-            parser.dot = parts[0]
-        parts.append(parser.part())
-    formula = Formula(outcome, expressions, parser.interactions.union(expressions))
-    formula.brackets = parser.brackets
-    assign_roles(formula, parts, instruments)
-    return formula, parser.removed
 
 
 def _outcome_first(tokens: list[Token]) -> list[Token]:
@@ -104,6 +116,11 @@ def _name_factors(
         key = text
         reads: Sequence[str] = (text,)
         if text not in available:
+            for pattern, ours in _OTHER_SPELLINGS.items():
+                if re.match(pattern, text):
+                    raise FormulaError(
+                        f"Formulas follow patsy, which cannot read {text!r}. {ours}."
+                    )
             expression = Expression(
                 quote_transforms(text, averaged) if averaged else text, available
             )
@@ -118,12 +135,12 @@ def _name_factors(
     return renamed, expressions
 
 
-def _missing_main_effects(formula: Formula, removed: Sequence[Term]) -> set[str]:
+def _missing_main_effects(formula: Formula) -> set[str]:
     """Return the exact columns that the regressors name only in interactions and powers.
 
     The dot keeps them, as in R: whoever writes ``. + age:sex`` means to add a term.
     """
-    code, written = formula.expressions, [*formula.regressors, *removed]
+    code, written = formula.expressions, [*formula.regressors, *formula.removed]
     higher = {t for t in formula.derived if not isinstance(t, str) or powers([t], code).total() > 1}
     factors = {name for term in higher.intersection(written) for name in factors_of(term)}
     within = set(powers(factors, code))
@@ -132,11 +149,13 @@ def _missing_main_effects(formula: Formula, removed: Sequence[Term]) -> set[str]
     return within.difference(formula.columns([formula.outcome, *alone]), formula.mismeasured)
 
 
-def _updates_regressors(tokens: list[Token]) -> bool:
-    """Whether the dot is that of ivreg's ``y ~ x + z | . - x + w``: all the regressors."""
-    bar = tokens.index("|")
-    left, right = tokens[:bar], tokens[bar + 1 :]
-    if "|" in right or "." in left:
-        return False
-    removed = _factors(after for before, after in pairwise(right) if before == "-")
-    return not set(removed).isdisjoint(_factors(left))
+def _instruments_something(formula: Formula, updates: bool) -> bool:
+    """Whether ivreg's meaning of a dot gives a regression with instruments.
+
+    If not, as in ``y ~ x + . | w + .``, the dot must be meant for the columns not named.
+    """
+    left, right = (part.terms.keys() for part in formula.parts)
+    if updates:
+        return not left <= right
+    regressors, exact = formula.columns(left), formula.columns(right)
+    return not (regressors <= exact or exact <= regressors)

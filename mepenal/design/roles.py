@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse
 from typing import Any
@@ -27,6 +27,12 @@ class Formula:
         The code of each factor that is not simply the column of its name.
     derived : set of Term
         Those factors, and the interactions. Every other term is the name of a column.
+    parts : list of Sum
+        What stands between the bars.
+    brackets : list
+        The mismeasured terms and the instruments of each pair of square brackets.
+    removed : list of Term
+        The terms that follow a minus sign.
     regressors, instruments : list of Term
         In the order written, without the intercept. The instruments are the excluded ones.
     used : collection of str
@@ -37,8 +43,6 @@ class Formula:
         Whether the constant is an instrument although it is no regressor.
     mismeasured : set of str
         The mismeasured columns, in a formula with instruments.
-    brackets : list
-        The mismeasured terms and the instruments of each pair of square brackets.
     transforms : dict
         The variable inside each name of replicates or true values that is code.
     """
@@ -46,13 +50,15 @@ class Formula:
     outcome: str
     expressions: dict[str, Expression]
     derived: set[Term]
+    parts: list[Sum]
+    brackets: list[tuple[Sum, Sum]]
+    removed: list[Term]
     regressors: list[Term] = field(default_factory=list)
     instruments: list[Term] = field(default_factory=list)
     used: Collection[str] = ()
     intercept: bool = True
     constant_instrument: bool = False
     mismeasured: set[str] = field(default_factory=set)
-    brackets: list[tuple[Sum, Sum]] = field(default_factory=list)
     transforms: dict[str, str] = field(default_factory=dict)
 
     def columns(self, terms: Iterable[Term]) -> Set[str]:
@@ -75,22 +81,29 @@ class Formula:
         return Factor(name, list(expression.columns), code)
 
 
-def assign_roles(formula: Formula, parts: Sequence[Sum], instruments: bool) -> None:
-    """Fill in a formula from its brackets and the parts between its bars."""
+def assign_roles(formula: Formula, instruments: bool) -> Formula:
+    """Fill in a formula from its brackets and the parts between its bars, and return it."""
+    parts = formula.parts
     formula.intercept = parts[0].intercept is not False
     if not instruments:
         if len(parts) > 1 or formula.brackets:
             raise FormulaError(
                 "This model takes no instruments, so its formula has no '|' or '[ ~ ]'. "
-                "Use RIV for instruments, and I(a | b) for a logical or."
+                "Use RIV for instruments, 'y ~ x + C(firm)' for fixest's 'y ~ x | firm', and "
+                "I(a | b) for a logical or."
             )
         formula.regressors = list(parts[0].terms)
     elif len(parts) == 2 and not formula.brackets:
         _read_two_parts(formula, *parts)
     elif len(parts) == 3 and not formula.brackets:
-        formula.intercept &= parts[1].intercept is not False
-        _read_roles(formula, parts[0].add(parts[1]), [(parts[1], parts[2])])
+        exact, mismeasured, excluded = parts
+        # ivreg appends the exact part to each of the others, so it has the last word.
+        said = [p.intercept if exact.intercept is None else exact.intercept for p in parts[1:]]
+        _read_intercept(formula, *said)
+        _read_roles(formula, exact.add(mismeasured), [(mismeasured, excluded)])
     elif len(parts) == 1 and formula.brackets:
+        listed = any(excluded.intercept for _, excluded in formula.brackets)
+        formula.constant_instrument = listed and not formula.intercept
         _read_roles(formula, parts[0], formula.brackets)
     else:
         raise FormulaError(
@@ -98,6 +111,7 @@ def assign_roles(formula: Formula, parts: Sequence[Sum], instruments: bool) -> N
             "where x is mismeasured and w is its instrument."
         )
     _find_used(formula)
+    return formula
 
 
 def _find_used(formula: Formula) -> None:
@@ -114,28 +128,36 @@ def _find_used(formula: Formula) -> None:
     formula.used = [*filterfalse(used.__contains__, own), *used]
 
 
+def _read_intercept(formula: Formula, regressor: bool | None, instrument: bool | None) -> None:
+    """Settle the constant's roles, from what is said of it on each side; None is nothing."""
+    formula.intercept = regressor is not False
+    if formula.intercept and instrument is False:
+        raise FormulaError(
+            "The intercept is removed from the instruments only. Do so on both sides."
+        )
+    formula.constant_instrument = not formula.intercept and instrument is not False
+
+
 def _read_two_parts(formula: Formula, left: Sum, right: Sum) -> None:
-    if formula.intercept and right.intercept is False:
-        raise FormulaError("The intercept is removed right of the bar only. Do so on both sides.")
-    formula.constant_instrument = not formula.intercept and right.intercept is not False
+    _read_intercept(formula, left.intercept, right.intercept)
     formula.regressors = list(left.terms)
     formula.instruments = list(filterfalse(left.terms.__contains__, right.terms))
     exact = formula.columns(right.terms)
     only_left = list(filterfalse(right.terms.__contains__, left.terms))
     formula.mismeasured = set(filterfalse(exact.__contains__, formula.columns(only_left)))
-
-    # A column whose only use right of the bar is inside an instrument could have either role.
-    reads = [formula.columns([term]) for term in only_left]
-    if doubtful := [used for used in reads if formula.mismeasured.isdisjoint(used)]:
-        exact = formula.columns(t for t in right.terms if t in left.terms or _is_plain(formula, t))
-        _check_instruments(
-            formula, set().union(*doubtful) - exact, "put it on both sides of the bar"
-        )
-    if not formula.mismeasured:
+    if not only_left:
         raise FormulaError(
-            "Every column left of the bar is also used right of it, so none is mismeasured. "
+            "Every term left of the bar is also right of it, so none is mismeasured. "
             "Take the mismeasured variable out of the right side, or use PenalizedGLM."
         )
+    for term in filterfalse(formula.mismeasured.__contains__, only_left):
+        if formula.mismeasured.isdisjoint(columns := formula.columns([term])):
+            name = min(columns)
+            raise FormulaError(
+                f"{term} is left of the bar only, which makes it mismeasured, but {name} is taken "
+                f"as exact in {_first_user(formula, right.terms, name)} on the right. If {name} is "
+                f"mismeasured, use it on the left only; if not, put {term} on both sides."
+            )
 
 
 def _read_roles(formula: Formula, regressors: Sum, pairs: list[tuple[Sum, Sum]]) -> None:
@@ -159,22 +181,14 @@ def _read_roles(formula: Formula, regressors: Sum, pairs: list[tuple[Sum, Sum]])
                     f"{term} is listed as mismeasured, but all its columns are also used as exact "
                     "covariates or instruments. List the mismeasured variable itself too."
                 )
-    _check_instruments(formula, formula.mismeasured, "list it with the exact covariates")
-    formula.instruments = list(filterfalse(regressors.terms.__contains__, instruments.terms))
-
-
-def _is_plain(formula: Formula, term: Term) -> bool:
-    return isinstance(term, str) and formula.factor(term).code is None
-
-
-def _check_instruments(formula: Formula, mismeasured: set[str], remedy: str) -> None:
-    if shared := mismeasured & formula.columns(formula.instruments):
+    if shared := formula.mismeasured & formula.columns(formula.instruments):
         name = min(shared)
         raise FormulaError(
             f"The instrument {_first_user(formula, formula.instruments, name)} is built from the "
             f"mismeasured variable {name}, and so shares its error. Remove that instrument; or, "
-            f"if {name} is exact, {remedy}."
+            f"if {name} is exact, list it with the exact covariates."
         )
+    formula.instruments = list(filterfalse(regressors.terms.__contains__, instruments.terms))
 
 
 def _first_user(formula: Formula, terms: Iterable[Term], column: str) -> Term:

@@ -120,12 +120,10 @@ def _operand(text: str) -> Token:
 
 
 class Parser:
-    """Expands the tokens of a right-hand side.
+    """Expands the tokens of a right-hand side, in which a dot stands for the terms `dot`.
 
     Attributes
     ----------
-    dot : Sum
-        What a dot stands for.
     brackets : list
         The mismeasured terms and the instruments of each ``[x ~ w]`` met so far.
     removed : list of Term
@@ -134,22 +132,25 @@ class Parser:
         Every interaction met so far.
     """
 
-    def __init__(self, tokens: Sequence[Token], dot: Sum) -> None:
-        self.dot = dot
+    def __init__(self, tokens: Sequence[Token], dot: Iterable[Term]) -> None:
+        self._dot = list(dot)
         self.brackets: list[tuple[Sum, Sum]] = []
         self.removed: list[Term] = []
         self.interactions: set[Term] = set()
         self._pending = list(reversed(tokens))
         self._open: list[str] = []
+        self._n_operands = 0
 
-    def part(self) -> Sum:
-        """Read up to the next bar or the end."""
-        terms = self._sum()
-        if self._pending and self._pending[-1] != "|":
+    def parts(self) -> list[Sum]:
+        """Read the sums between the bars."""
+        parts = [self._sum()]
+        while self._accept("|"):
+            parts.append(self._sum())
+        if self._pending:
             raise FormulaError(f"The formula has a stray {self._next()}.")
-        return terms
+        return parts
 
-    def accept(self, *operators: str) -> Token | None:
+    def _accept(self, *operators: str) -> Token | None:
         """Pass the next token if it is one of these, and return it."""
         if self._pending and self._pending[-1] in operators:
             return self._pending.pop()
@@ -164,18 +165,26 @@ class Parser:
 
     def _sum(self) -> Sum:
         total = self._signed()
-        while sign := self.accept("+", "-"):
+        while sign := self._accept("+", "-"):
+            start = self._n_operands
             terms = self._signed()
+            if terms.intercept is False and self._n_operands > start + 1:
+                terms.intercept = None  # As in patsy, the -1 of a + (b - 1) stays in its brackets.
             if sign == "+":
                 total.add(terms)
             else:
                 total.remove(terms)
                 self.removed += terms.terms
         _check_count(len(total.terms))
+        if self._pending[-1:] == ["~"] and "[" not in self._open:
+            raise FormulaError(
+                "A second '~' belongs in square brackets, and fixed effects in C(). For fixest's "
+                "'y ~ z | firm | x ~ w', write 'y ~ z + C(firm) + [x ~ w]' in RIV."
+            )
         return total
 
     def _signed(self) -> Sum:
-        sign = self.accept("+", "-")
+        sign = self._accept("+", "-")
         terms = self._product()
         if sign == "-":
             if terms.terms:
@@ -185,7 +194,7 @@ class Parser:
 
     def _product(self) -> Sum:
         left = self._interaction()
-        while operator := self.accept("*", "/"):
+        while operator := self._accept("*", "/"):
             right = self._interaction()
             if operator == "*":
                 crossed = self._times(left, right)
@@ -198,17 +207,17 @@ class Parser:
 
     def _interaction(self) -> Sum:
         left = self._power()
-        while self.accept(":"):
+        while self._accept(":"):
             left = self._times(left, self._power())
         return left
 
     def _power(self) -> Sum:
         base = self._operand()
-        while self.accept("**"):
+        while self._accept("**"):
             text = self._pending.pop() if self._pending else ""
             if not (isinstance(text, str) and re.fullmatch("[1-9][0-9]{0,5}", text)):
                 raise FormulaError("'**' needs a positive integer. For arithmetic, use I(x**0.5).")
-            total, highest = Sum().add(base), base
+            total, highest = Sum(base.terms, base.intercept or None), base
             for _ in range(1, min(int(text), len(base.terms))):
                 highest = self._times(base, highest)
                 total.add(highest)
@@ -238,10 +247,11 @@ class Parser:
         if not self._pending:
             raise FormulaError("The formula ends where a term should follow.")
         text = self._pending.pop()
+        self._n_operands += text != "("
         if isinstance(text, tuple):
             return Sum(text)
         if text == ".":
-            return Sum(self.dot.terms)
+            return Sum(self._dot)
         if text in ("0", "1"):
             return Sum(intercept=text == "1")
         if _NUMBER.fullmatch(text):
@@ -258,11 +268,11 @@ class Parser:
         self._open.append(opening)
         inner = self._sum()
         if opening == "[":
-            if not self.accept("~"):
+            if not self._accept("~"):
                 raise FormulaError("Square brackets hold [mismeasured ~ instruments].")
             self.brackets.append((inner, self._sum()))
             inner = Sum(inner.terms)
-        if not self.accept(")" if opening == "(" else "]"):
+        if not self._accept(")" if opening == "(" else "]"):
             raise FormulaError(f"A {opening!r} in the formula is not closed before {self._next()}.")
         self._open.pop()
         return inner

@@ -95,6 +95,80 @@ def test_operators_mean_what_they_do_in_patsy(terms, ending):
     assert_like_patsy(terms + ending)
 
 
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.recursive(st.sampled_from(["x", "z", "g", "0", "1"]), _join, max_leaves=6))
+def test_the_intercept_comes_and_goes_as_in_patsy(terms):
+    try:
+        expected = patsy.ModelDesc.from_formula(f"{terms} + w").rhs_termlist
+    except patsy.PatsyError:
+        return
+    assert sorted(design(f"y ~ {terms} + w").terms.names) == sorted(t.name() for t in expected)
+
+
+@pytest.mark.parametrize(
+    "right", ["x + -1", "x + (-1)", "x + (0)", "(x - 1) + z", "0 + x - (z - 1)"]
+)
+def test_ways_to_remove_the_intercept(right):
+    assert not design(f"y ~ {right}").intercept
+
+
+def projection(columns):
+    return columns @ np.linalg.pinv(columns)
+
+
+@pytest.mark.parametrize(
+    ("right", "regressors", "instruments"),
+    [
+        ("x + x2 + z | . - (x + x2) + w + w2", "x + x2 + z", "z + w + w2"),
+        ("x * z | . - x * z + w * z", "x * z", "w * z"),
+        ("x + z - 1 | . - x + w", "x + z - 1", "z + w - 1"),
+        ("x + z - 1 | . - x + w + 1", "x + z - 1", "z + w"),
+        (". - w - w2 - h | . - x - h", "x + x2 + z + g", "x2 + z + g + w + w2"),
+        (". - w - w2 - h | z + g + w + w2", "x + x2 + z + g", "z + g + w + w2"),
+        ("z | x - 1 | w", "x + z - 1", "w + z"),
+        ("z | x - 1 | w - 1", "x + z - 1", "w + z - 1"),
+        ("z - 1 | x | w + 1", "x + z - 1", "w + z - 1"),
+        ("1 + z | x - 1 | w - 1", "x + z", "w + z"),
+        ("1 | x | w", "x", "w"),
+        ("0 + z + [x ~ 1 + w]", "x + z - 1", "w + z"),
+        ("0 + h | w", "0 + h", "w"),
+        ("0 + h + g | 0 + w + g", "0 + h + g", "0 + w + g"),
+        ("0 + g + h | w + g", "0 + g + h", "w + g"),
+        ("x:g + z | w:g + z", "x:g + z", "w:g + z"),
+        ("x * g | w * g", "x * g", "w * g"),
+        ("x + g | g:h + g", "x + g", "g * h"),
+    ],
+)
+def test_regressors_and_instruments_are_ivregs(right, regressors, instruments):
+    data = DATA[["y", "x", "x2", "z", "w", "w2", "g", "h"]]
+    found = design(f"y ~ {right}", data)
+    assert sorted(found.names) == sorted(patsy.dmatrix(regressors, data).design_info.column_names)
+    exact = np.c_[
+        np.delete(found.exog.take(), found.mismeasured.columns, 1), found.instruments.take()
+    ]
+    expected = np.asarray(patsy.dmatrix(instruments, data))
+    assert exact.shape == expected.shape
+    np.testing.assert_allclose(projection(exact), projection(expected), atol=1e-10)
+
+
+def test_a_model_without_instruments_shows_how_to_write_fixed_effects():
+    with pytest.raises(FormulaError, match=r"y ~ x \+ C\(firm\)"):
+        design("y ~ x | g", instruments=False)
+
+
+def test_the_spline_offered_for_poly_spans_the_polynomial():
+    spline, powers = (
+        design(f"y ~ {t}").exog.take() for t in ("bs(x, df=2, degree=2)", "x + I(x**2)")
+    )
+    np.testing.assert_allclose(projection(spline), projection(powers), atol=1e-10)
+
+
+def test_a_dot_that_ivreg_would_not_instrument_is_the_other_columns():
+    data = DATA[["y", "x", "z", "w", "w2"]]
+    assert design("y ~ x + z | z + .", data).instrument_names == ["w", "w2"]
+    assert design("y ~ . | w + w2", data).mismeasured.names == ["x", "z"]
+
+
 def test_terms_come_in_the_order_written():
     found = design("y ~ x:g + z + g + x")
     assert found.terms.names == ["Intercept", "x:g", "z", "g", "x"]
@@ -247,7 +321,24 @@ def test_arithmetic_does_not_overflow_or_turn_logical():
         ("y ~ x + z | w", IdentificationError, "mismeasured: x, z.*both sides"),
         ("y ~ x * z | z", IdentificationError, "0 for 1"),
         ("y ~ x * z | w:z + z", IdentificationError, "1 for 2"),
-        ("y ~ x + x2 | w + I(x2**2)", FormulaError, "built from the mismeasured variable x2"),
+        ("y ~ x + x2 | w + I(x2**2)", FormulaError, r"x2 is taken as exact in I\(x2"),
+        ("y ~ x + x2 + z + x:z | w + w2 + z + x:z", FormulaError, "x is taken as exact in x:z"),
+        ("y ~ x + x2 + I(x**2) | w + w2 + I(x**2)", FormulaError, "x is taken as exact in I"),
+        ("y ~ x + z + I(z**2) | w + w2 + z", FormulaError, r"put I\(z \*\* 2\) on both"),
+        ("y ~ x + z * z2 | w + w2 + z + z2", FormulaError, "put z:z2 on both"),
+        ("y ~ x * z | . - x + w", FormulaError, "x is taken as exact in x:z"),
+        ("y ~ z | x | w - 1", FormulaError, "both sides"),
+        ("y ~ z | g | x ~ w", FormulaError, r"C\(firm\) \+ \[x ~ w\]"),
+        ("y ~ z | x ~ w", FormulaError, r"\[x ~ w\]"),
+        ("y ~ z | g | (x ~ w)", FormulaError, r"\[x ~ w\]"),
+        ("y ~ z + i(g, ref='a')", FormulaError, "Treatment"),
+        ("y ~ z | g^h", FormulaError, r"C\(firm\):C\(year\)"),
+        ("y ~ (x + z)^2", FormulaError, r"\(a \+ b\)\*\*2"),
+        ("y ~ poly(x, 2)", FormulaError, r"x \+ I\(x\*\*2\)"),
+        ("y ~ as.factor(k)", FormulaError, r"C\(g\)"),
+        ("y ~ ns(x, 3)", FormulaError, r"cr\(x"),
+        ("y ~ x + offset(z)", FormulaError, "offset="),
+        ("y ~ x %in% g", FormulaError, "a:b"),
         ("y ~ z | x | w + x:z", FormulaError, "built from the mismeasured variable x"),
         ("y ~ x | x + w", FormulaError, "none is mismeasured"),
         ("y ~ x | w - 1", FormulaError, "both sides"),

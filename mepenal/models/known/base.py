@@ -19,7 +19,7 @@ from mepenal.models.known.loadings import curved_terms
 from mepenal.models.known.measure import Rescaled, error_size, no_error
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.size import ErrorSize
-from mepenal.models.known.spread import check_spread, describe_validation, validation_doubts
+from mepenal.models.known.spread import check_spread, describe_validation, validation_warnings
 from mepenal.models.regression import Regression
 
 
@@ -172,7 +172,7 @@ class KnownErrorModel(Model):
             sparse = not self.needs_full_fit(regression, size)
             facts, extras = check_spread(regression, size, sparse)
             estimate = self.correct(regression, size)
-            estimate.notes += validation_doubts(self.errors, design)
+            estimate.notes += validation_warnings(self.errors, design)
         estimate.facts, estimate.extras = facts | estimate.facts, extras | estimate.extras
         return estimate
 

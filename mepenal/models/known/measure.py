@@ -37,7 +37,7 @@ class Rescaled(ErrorModel):
         self.errors, self.ratios = errors, Reliability(ratios).ratios
 
 
-class _Evidence(NamedTuple):
+class _Contributions(NamedTuple):
     """By row and entry: ``products - entry * freedom`` has mean zero, and D is entry x pattern."""
 
     products: Floats
@@ -54,7 +54,7 @@ def error_size(errors: ErrorModel, design: Design) -> ErrorSize:
 
 def no_error(errors: ErrorModel) -> ErrorSize:
     """Return a size of zero for the same variables."""
-    return _blank(errors).at(np.zeros(len(errors.variables)))
+    return _unit_size(errors).at(np.zeros(len(errors.variables)))
 
 
 @singledispatch
@@ -65,26 +65,26 @@ def _sizer(errors: ErrorModel, design: Design) -> Sizer:
 @_sizer.register(Known)
 @_sizer.register(Berkson)
 def _given(errors: Known | Berkson, design: Design) -> Sizer:
-    blank = _blank(errors, None if errors.cov is None else errors.cov != 0)
+    unit = _unit_size(errors, None if errors.cov is None else errors.cov != 0)
     if errors.columns:
 
-        def evidence(part: Design) -> _Evidence:
+        def contributions(part: Design) -> _Contributions:
             sizes = [_row_sizes(part, size) for size in errors.sizes.values()]
             ones = np.ones((len(sizes), part.nobs)).T
-            return _Evidence(ones, ones, np.array(sizes).T ** errors.power)
+            return _Contributions(ones, ones, np.array(sizes).T ** errors.power)
 
-        return _pooled(blank, design, evidence, None)
+        return _pooled(unit, design, contributions, None)
     if errors.cov is None:
-        size = blank.at(np.array(list(errors.sizes.values()), dtype=float) ** errors.power)
+        size = unit.at(np.array(list(errors.sizes.values()), dtype=float) ** errors.power)
     else:
-        size = blank.at(errors.cov[blank.first, blank.second])
+        size = unit.at(errors.cov[unit.first, unit.second])
     return lambda part: size
 
 
 @_sizer.register
 def _from_reliability(errors: Reliability, design: Design) -> Sizer:
-    blank = _blank(errors)
-    return _at_reliability(lambda part: blank, errors, design, berkson=False)
+    unit = _unit_size(errors)
+    return _at_reliability(lambda part: unit, errors, design, berkson=False)
 
 
 @_sizer.register
@@ -99,10 +99,10 @@ def _rescaled(errors: Rescaled, design: Design) -> Sizer:
 
 @_sizer.register
 def _from_replicates(errors: Replicates, design: Design) -> Sizer:
-    blank, occasions = _blank_to_estimate(errors, design), max(map(len, errors.readings.values()))
-    first, second = blank.first, blank.second
+    unit, occasions = _unit_covariances(errors, design), max(map(len, errors.readings.values()))
+    first, second = unit.first, unit.second
 
-    def evidence(part: Design) -> _Evidence:
+    def contributions(part: Design) -> _Contributions:
         readings = np.full((occasions, len(errors.variables), part.nobs), np.nan)
         for j, columns in enumerate(errors.readings.values()):
             readings[: len(columns), j] = [part.extra[c] for c in columns]
@@ -118,50 +118,53 @@ def _from_replicates(errors: Replicates, design: Design) -> Sizer:
         shared = (present[:, first] & present[:, second]).sum(axis=0, dtype=float)
         overlap = shared / (counts[first] * counts[second])
         freedom = overlap * ((counts[first] - 1) * (counts[second] - 1) + (shared - 1))
-        return _Evidence(products.T, freedom.T, overlap.T, counts.T)
+        return _Contributions(products.T, freedom.T, overlap.T, counts.T)
 
-    return _pooled(blank, design, evidence, "two or more readings")
+    return _pooled(unit, design, contributions, "two or more readings")
 
 
 @_sizer.register
 def _from_validation(errors: Validation, design: Design) -> Sizer:
-    blank = _blank_to_estimate(errors, design)
-    first, second = blank.first, blank.second
+    unit = _unit_covariances(errors, design)
+    first, second = unit.first, unit.second
 
-    def gaps_in(part: Design) -> tuple[Floats, Flags]:
-        gaps = part.measured.take() - np.array([part.extra[c] for c in errors.columns]).T
-        return np.nan_to_num(gaps), ~np.isnan(gaps)
+    def differences_in(part: Design) -> tuple[Floats, Flags]:
+        differences = part.measured.take() - np.array([part.extra[c] for c in errors.columns]).T
+        return np.nan_to_num(differences), ~np.isnan(differences)
 
     def sums(part: Design) -> Floats:
-        gaps, present = gaps_in(part)
-        return np.array([_total(gaps, part), _total(present, part), present.sum(axis=0)])
+        differences, present = differences_in(part)
+        return np.array([_total(differences, part), _total(present, part), present.sum(axis=0)])
 
     total, weight, count = design.reduce(sums)
     centre = total / np.where(weight > 0, weight, 1)
-    spare = 1 - 1 / np.maximum(count[first], count[second]).clip(2)
+    bessel = 1 - 1 / np.maximum(count[first], count[second]).clip(2)
 
-    def evidence(part: Design) -> _Evidence:
-        gaps, present = gaps_in(part)
-        gaps = (gaps - centre) * present
+    def contributions(part: Design) -> _Contributions:
+        differences, present = differences_in(part)
+        differences = (differences - centre) * present
         shared = present[:, first] & present[:, second]
-        return _Evidence(gaps[:, first] * gaps[:, second], shared * spare)
+        return _Contributions(differences[:, first] * differences[:, second], shared * bessel)
 
-    return _pooled(blank, design, evidence, "a true value")
+    return _pooled(unit, design, contributions, "a true value")
 
 
 def _pooled(
-    blank: ErrorSize, design: Design, evidence: Callable[[Design], _Evidence], source: str | None
+    unit: ErrorSize,
+    design: Design,
+    contributions: Callable[[Design], _Contributions],
+    source: str | None,
 ) -> Sizer:
-    """Pool the rows' evidence; `source` says what a row needs to give any, unless D is given."""
+    """Pool the rows' contributions; `source` says what a row needs to give any, unless D is given."""
 
     def sums(part: Design) -> Floats:
-        products, freedom, pattern, _ = evidence(part)
+        products, freedom, pattern, _ = contributions(part)
         pattern = np.ones_like(products) if pattern is None else pattern
         totals = [_total(values, part) for values in (products, freedom, pattern, pattern**2)]
         return np.array([*totals, np.count_nonzero(freedom, axis=0)])
 
     products, freedom, pattern, squares, informative = design.reduce(sums)
-    for name, rows in zip(blank.names, informative, strict=False):
+    for name, rows in zip(unit.names, informative, strict=False):
         if source is not None and rows < 2:
             raise IdentificationError(
                 f"The size of the error in {name!r} needs at least 2 rows with {source}, and "
@@ -172,8 +175,8 @@ def _pooled(
     varies = (squares / design.nobs > mean**2 * (1 + 1e-10)).any()
 
     def sizer(part: Design) -> ErrorSize:
-        rows = evidence(part)
-        size = replace(blank, params=entries * mean, counts=rows.counts)
+        rows = contributions(part)
+        size = replace(unit, params=entries * mean, counts=rows.counts)
         if varies and rows.pattern is not None:
             multipliers = np.divide(rows.pattern, mean, np.ones_like(rows.pattern), where=mean > 0)
             size = replace(size, multipliers=multipliers)
@@ -215,7 +218,7 @@ def _at_reliability(
     return sizer
 
 
-def _blank(errors: ErrorModel, linked: Flags | None = None) -> ErrorSize:
+def _unit_size(errors: ErrorModel, linked: Flags | None = None) -> ErrorSize:
     """List the variances, and then the covariances of the pairs that are linked, as ones."""
     first: Ints = np.arange(len(errors.variables))
     second = first
@@ -225,16 +228,16 @@ def _blank(errors: ErrorModel, linked: Flags | None = None) -> ErrorSize:
     return ErrorSize(errors.variables, first, second, np.ones(len(first)), errors.dist, berkson)
 
 
-def _blank_to_estimate(errors: ErrorModel, design: Design) -> ErrorSize:
+def _unit_covariances(errors: ErrorModel, design: Design) -> ErrorSize:
     k = len(errors.variables)
     if errors.dist == "laplace":
-        return _blank(errors)
+        return _unit_size(errors)
     if design.head.nobs * k * (k + 1) // 2 > _MOST_ENTRIES:
         raise DataError(
             f"Estimating the covariance of {k:,} errors from {design.nobs:,} rows would take too "
             "much memory. Give their variances with Known(var=...)."
         )
-    return _blank(errors, np.ones((k, k), dtype=bool))
+    return _unit_size(errors, np.ones((k, k), dtype=bool))
 
 
 def _row_sizes(design: Design, size: float | str) -> Floats:

@@ -24,7 +24,7 @@ from mepenal.models.regression import Regression
 _MANY_VARIABLES = 10
 _MOST_LISTED = 5
 # A squared z statistic that chance exceeds once in 2,000 samples.
-_CLEAR_EVIDENCE = 12.0
+_CRITICAL_VALUE = 12.0
 _LAWS = {"normal": "normal", "laplace": "Laplace", "multivariate_laplace": "multivariate Laplace"}
 
 
@@ -48,14 +48,14 @@ def check_spread(
     used = np.arange(len(places)) if roles.nonlinear else np.unique(roles.variable[fitted])
     used = used[error[used] > 0]
     if not size.berkson and len(used):
-        _require_room(size.subset(used), spread[used], "")
+        _require_variance(size.subset(used), spread[used], "")
         if len(regression.regressors) - design.intercept <= MANY_COLUMNS * design.nobs:
             exact = orthonormalize(sample.root[:, regression.exact(regression.regressors)])[0]
             left = sample.root[:, places[used]]
             left = left - exact @ (exact.T @ left)
-            _require_room(size.subset(used), squared_norms(left), " given the exact columns")
+            _require_variance(size.subset(used), squared_norms(left), " given the exact columns")
             if len(used) > 1 and not (sparse and len(used) >= _MANY_VARIABLES):
-                _require_joint_room(size.subset(used), left)
+                _require_joint_variance(size.subset(used), left)
     reliability = dict(zip(size.names, ratios.tolist(), strict=True))
     return _facts(size, ratios), {"reliability": reliability}
 
@@ -82,17 +82,17 @@ def describe_validation(
     return facts, {"reliability": dict(zip(errors.variables, ratios.tolist(), strict=True))}
 
 
-def validation_doubts(errors: ErrorModel, design: Design) -> list[Note]:
+def validation_warnings(errors: ErrorModel, design: Design) -> list[Note]:
     """Warn of each error that the validation rows show to be off centre, or tied to the truth."""
     if not isinstance(errors, Validation):
         return []
 
     def moments(part: Design, centre: Any) -> Floats:
         truth = np.column_stack([part.extra[column] for column in errors.columns])
-        gaps, present = np.nan_to_num(part.measured.take() - truth), ~np.isnan(truth)
+        error, present = np.nan_to_num(part.measured.take() - truth), ~np.isnan(truth)
         weights = present if part.weights is None else present * part.weights[:, None]
         terms = np.array(
-            [gaps, gaps * np.nan_to_num(truth - centre), np.nan_to_num(truth), present]
+            [error, error * np.nan_to_num(truth - centre), np.nan_to_num(truth), present]
         )
         terms *= weights
         return np.array([terms.sum(axis=1), (terms**2).sum(axis=1)])
@@ -103,11 +103,11 @@ def validation_doubts(errors: ErrorModel, design: Design) -> list[Note]:
         "In the validation rows the error in {} is {}, so it is not classical and this correction "
         "is biased. The default method of Calibration allows for that."
     )
-    flaws = ("off centre", "correlated with the true value")
-    found = np.nonzero(totals[:2] ** 2 > _CLEAR_EVIDENCE * squares[:2])
+    departures = ("off centre", "correlated with the true value")
+    found = np.nonzero(totals[:2] ** 2 > _CRITICAL_VALUE * squares[:2])
     return [
-        Note(text.format(errors.variables[j], flaws[flaw]), UnstableEstimateWarning)
-        for flaw, j in zip(*found, strict=True)
+        Note(text.format(errors.variables[j], departures[kind]), UnstableEstimateWarning)
+        for kind, j in zip(*found, strict=True)
     ]
 
 
@@ -122,7 +122,7 @@ def _variances(sample: Sample, places: Floats) -> Floats:
     return squares - (sample.rows.reduce(sums, places, np.zeros(len(places))) / sample.nobs) ** 2
 
 
-def _require_room(size: ErrorSize, spread: Floats, given: str) -> None:
+def _require_variance(size: ErrorSize, spread: Floats, given: str) -> None:
     error = size.params[: len(spread)]
     j = int((spread / error).argmin())
     if not spread[j] > error[j] * (1 + 1e-10):
@@ -134,7 +134,7 @@ def _require_room(size: ErrorSize, spread: Floats, given: str) -> None:
         )
 
 
-def _require_joint_room(size: ErrorSize, residuals: Floats) -> None:
+def _require_joint_variance(size: ErrorSize, residuals: Floats) -> None:
     spread = residuals.T @ residuals
     if cholesky(spread - size.mean) is None:
         whiten = orthonormalize(residuals)[1]

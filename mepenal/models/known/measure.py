@@ -155,7 +155,7 @@ def _pooled(
     contributions: Callable[[Design], _Contributions],
     source: str | None,
 ) -> Sizer:
-    """Pool the rows' contributions; `source` says what a row needs to give any, unless D is given."""
+    """Pool the contributions; `source` is what a row needs to make one, unless D is given."""
 
     def sums(part: Design) -> Floats:
         products, freedom, pattern, _ = contributions(part)

@@ -1,40 +1,230 @@
-"""The two ways to a `Design`: `from_formula`, and `from_arrays`."""
+"""The two ways to a `Design`: `from_formula` and `from_arrays`."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
-from mepenal.design.arrays import from_arrays
-from mepenal.design.builder import Builder, outcome_values
-from mepenal.design.coding import factor_names
-from mepenal.design.design import Design
-from mepenal.design.factors import learn_factor
-from mepenal.design.frame import Frame
-from mepenal.design.outcome import read_outcome
-from mepenal.design.partitioned import is_partitioned, refuse
-from mepenal.design.rows import design_fields
-from mepenal.design.survey import from_partitions
+import numpy as np
+import pandas as pd
 
-__all__ = ["from_arrays", "from_formula"]
+from mepenal.core.arrays import Floats
+from mepenal.core.families import Family
+from mepenal.core.table import Table, ones
+from mepenal.core.terms import Terms
+from mepenal.design.builder import Builder, outcome_values
+from mepenal.design.coding import INTERCEPT, factor_names
+from mepenal.design.columns import is_partitioned, read_column
+from mepenal.design.dask_rows import refuse
+from mepenal.design.dask_scan import from_partitions
+from mepenal.design.design import NO_TERMS, Design, Mismeasured
+from mepenal.design.encoder import Encoder
+from mepenal.design.factors import learn_factor
+from mepenal.design.frame import Argument, Frame, name_of, numbered, read_argument
+from mepenal.design.messages import listing, unknown_column
+from mepenal.design.mismeasured import check_identified
+from mepenal.design.readings import find_transforms
+from mepenal.design.rows import design_fields, offset_columns, read_outcome
+from mepenal.exceptions import DataError
 
 
 def from_formula(formula: str, data: Any, *, partitioned: bool = False, **arguments: Any) -> Design:
-    """Build a design from a formula, with the `arguments` of `Builder`.
+    """Build a design from a formula, with the `arguments` of `Builder.of` and ``instruments``.
 
-    `partitioned` says whether the model can be fitted to a Dask DataFrame.
+    `partitioned` says whether the model can be fitted to a Dask DataFrame, and ``instruments``
+    whether the formula must name some.
     """
-    builder = Builder(formula, **arguments)
+    instruments = arguments.pop("instruments")
+    builder = Builder.of(**arguments)
     if is_partitioned(data) and hasattr(data, "columns"):
         if not partitioned:
             refuse("This model")
-        return from_partitions(builder, data)
+        return from_partitions(builder, formula, instruments, data)
     frame = Frame(data)
-    parsed = builder.parse(frame.names)
-    fields = design_fields(builder.keep_usable(parsed, frame))
-    if fields["positions"] is None:
-        frame.detach()
+    parsed = builder.parse(formula, frame.names, instruments)
+    fields = design_fields(builder.read(frame, parsed.used, parsed.transforms, copy=True))
     outcome, index = outcome_values(parsed, frame)[0], frame.index
-    endog, fields["event"] = read_outcome(outcome, parsed.outcome, builder.family, index)
+    endog, event = read_outcome(outcome, parsed.outcome, builder.family, index)
     names = factor_names(parsed, frame)
     learnt = {name: learn_factor(parsed.factor(name), frame, index) for name in names}
+    fields |= {"event": event, "formula": formula}
     return builder.assemble(parsed, frame, learnt, endog, fields)
+
+
+def from_arrays(
+    endog: Any,
+    exog: Any,
+    mismeasured: Any = None,
+    instruments: Any = None,
+    *,
+    family: Family,
+    intercept: bool = True,
+    weights: Any = None,
+    groups: Any = None,
+    offset: Any = None,
+    exposure: Any = None,
+    missing: str = "drop",
+    stated: Sequence[str] = (),
+    means: Mapping[str, Sequence[str]] | None = None,
+    extra: Sequence[str] = (),
+    required: Sequence[str] = (),
+    **arguments: Any,
+) -> Design:
+    """Build a design from arrays. Its columns are the intercept, `mismeasured`, then `exog`.
+
+    Columns without names are x1, x2, ...; beside mismeasured ones, the exact covariates are
+    z1, z2, ... and the instruments w1, w2, .... pandas objects are aligned on the first one's
+    index. `stated` names the columns of `exog` whose error is stated. `means` and `extra` name
+    columns of `exog` too, which are then no regressors; a mean takes its first reading's place.
+    The other parameters are those of `Builder.of`.
+    """
+    if isinstance(endog, str):
+        raise TypeError(f"endog must hold data. For a formula, use from_formula({endog!r}, data).")
+    if isinstance(endog, pd.DataFrame) and endog.shape[1] == 1:
+        endog = endog.iloc[:, 0]
+    if is_partitioned(endog) or is_partitioned(exog):
+        raise TypeError("For a Dask DataFrame, use from_formula; or call .compute() first.")
+    arguments |= {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
+    builder = Builder.of(
+        family=family, missing=missing, means=means, extra=extra, required=required, **arguments
+    )
+    for role, value in builder.per_row.items():
+        if isinstance(value, str):
+            raise TypeError(f"{role}={value!r} names a column, which needs a formula's data.")
+    given = (endog, mismeasured, exog, instruments, *builder.per_row.values())
+    labels = next((e.index for e in given if isinstance(e, pd.Series | pd.DataFrame)), None)
+    column, endog_name = read_column(endog, "endog"), name_of(endog) or "y"
+    labelled = labels is not None and len(labels) == len(column.values)
+    index: Any = labels if labelled else pd.RangeIndex.from_range(range(len(column.values)))
+    outcome = Frame({}, index)
+    outcome.add([endog_name], column)
+
+    prefix = "x" if mismeasured is None else "z"
+    exact = read_argument(exog, "exog", prefix, index, labelled, bool(builder.carried))
+    measured = read_argument(mismeasured, "mismeasured", "x", index, labelled)
+    excluded = read_argument(instruments, "instruments", "w", index, labelled)
+    transforms = find_transforms(builder.means, exact.frame.names)
+    if builder.carried:
+        exact.names, exact.named = _with_means(exact.names, builder), True
+    for each in measured, excluded:
+        each.frame.load(each.names)
+    beside = [outcome, measured.frame, excluded.frame]
+    fields = design_fields(builder.read(exact.frame, exact.names, transforms, beside, copy=True))
+    endog, event = read_outcome(outcome[endog_name], endog_name, family, outcome.index)
+    _lay_out({"mismeasured": measured, "exog": exact, "instruments": excluded}, endog)
+
+    first: tuple[str, ...] = (INTERCEPT,) if intercept else ()
+    if (constant := _find_column(exact.blocks)) is not None:
+        first, notes = _take_intercept(exact, constant)
+        fields["notes"] += notes
+        constant += len(measured.names)
+    regressors, nobs = measured.names + exact.names, len(endog)
+    names = first + regressors
+    if not names:
+        raise DataError("The model has no columns: exog is empty and there is no intercept.")
+    if first and (exact.named or measured.named) and first[0] in regressors:
+        raise DataError(f"The column named {first[0]} is not constant. Rename it.")
+    table = Table(nobs, [ones(nobs)] * len(first) + measured.blocks + exact.blocks)
+
+    if mismeasured is not None or instruments is not None:
+        roles = _instrumented_roles(measured, exact, excluded, names, nobs)
+    else:
+        roles = _stated_roles(list(stated), names, table) if stated else Mismeasured.none(nobs)
+    offsets = offset_columns(builder.per_row)
+    return Design(
+        endog,
+        endog_name,
+        table,
+        names,
+        Terms.single(names),
+        bool(first),
+        roles,
+        Table(nobs, excluded.blocks),
+        excluded.names,
+        Terms.single(excluded.names) if excluded.names else NO_TERMS,
+        event=event,
+        encoder=Encoder(
+            bool(first), regressors, {}, builder.means, offsets, True, constant, transforms
+        ),
+        **fields,
+    )
+
+
+def _with_means(names: Sequence[str], builder: Builder) -> tuple[str, ...]:
+    """Leave out the readings and other extra columns; a mean takes its first reading's place."""
+    means, carried = builder.means, builder.carried
+    place = {readings[0]: name for name, readings in means.items() if name not in names}
+    names = [place.get(name, name) for name in names]
+    return tuple(name for name in names if name in means or name not in carried)
+
+
+def _lay_out(arguments: Mapping[str, Argument], endog: Floats) -> None:
+    """Fill in each argument's blocks, and refuse columns that have two roles."""
+    named = [each.names for each in arguments.values() if each.named]
+    taken = Counter(chain(*named)) if named else {}
+    for role, each in arguments.items():
+        each.blocks = each.frame.blocks(each.names)
+        if taken and not each.named and not taken.keys().isdisjoint(each.names):
+            each.names = numbered(role, len(each.names))
+        if (j := _find_column(each.blocks, endog)) is not None:
+            raise DataError(f"{each.names[j]} in {role} is the outcome itself. Remove it there.")
+    if repeated := [name for name in arguments["mismeasured"].names if taken.get(name, 0) > 1]:
+        raise DataError(
+            f"The mismeasured {listing(repeated)} cannot also be in exog or instruments, which "
+            "must be free of its error. Remove it there, or rename it if it is another variable."
+        )
+
+
+def _find_column(blocks: Sequence[Floats], values: Floats | None = None) -> int | None:
+    """Return the first column equal to `values`; by default, constant and not zero."""
+    before = 0
+    for block in blocks:
+        # Ever more rows of ever fewer columns are compared, so one value rules out most.
+        candidates = (block[-1] == (block[0] if values is None else values[-1])).nonzero()[0]
+        if values is None and len(candidates):
+            candidates = candidates[block[0, candidates] != 0]
+        start, step = 0, 16
+        while len(candidates) and start < len(block):
+            rows = slice(start, start + step)
+            target = block[0, candidates] if values is None else values[rows, None]
+            candidates = candidates[(block[rows, candidates] == target).all(axis=0)]
+            start, step = start + step, min(4 * step, 16_384)
+        if len(candidates):
+            return before + int(candidates[0])
+        before += block.shape[1]
+    return None
+
+
+def _take_intercept(exact: Argument, position: int) -> tuple[tuple[str], tuple[str, ...]]:
+    """Remove a constant column. Return the intercept's name, and a note if it may surprise."""
+    name = exact.names[position]
+    is_ones = exact.pop(position) == 1
+    expected = is_ones and (not exact.named or name.lower() in ("const", "constant", "intercept"))
+    label = name if exact.named else position + 1
+    notes = () if expected else (f"The constant column {label} of exog is taken as the intercept.",)
+    return (name if is_ones and exact.named else INTERCEPT,), notes
+
+
+def _instrumented_roles(
+    measured: Argument, exact: Argument, excluded: Argument, names: Sequence[str], nobs: int
+) -> Mismeasured:
+    if not measured.names:
+        raise DataError("mismeasured has no columns. For exact data, use PenalizedGLM.")
+    variable = np.arange(len(measured.names))
+    columns = variable + names.index(measured.names[0])
+    roles = Mismeasured(measured.names, Table(nobs, measured.blocks), columns, variable)
+    own = set(excluded.names).difference(exact.names) if excluded.named else excluded.names
+    check_identified(roles, names, len(own), "Exact covariates go in exog, and are no instruments.")
+    return roles
+
+
+def _stated_roles(stated: list[str], names: Sequence[str], table: Table) -> Mismeasured:
+    position = {name: j for j, name in enumerate(names)}
+    for name in stated:
+        if name not in position:
+            raise DataError(unknown_column(name, names))
+    columns = np.array([position[name] for name in stated])
+    order = columns.argsort()
+    return Mismeasured(stated, Table(table.nobs, [table.take(columns)]), columns[order], order)

@@ -1,16 +1,19 @@
-"""The steps from a formula and rows to a `Design`."""
+"""The steps from rows to a `Design`, for arrays, tables and the partitions of Dask alike."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mepenal.core.arrays import Floats
 from mepenal.core.families import Family
 from mepenal.design.coding import INTERCEPT, lay_out
+from mepenal.design.columns import check_finite
 from mepenal.design.design import Design, Mismeasured
 from mepenal.design.expression import Categories
 from mepenal.design.factors import Learnt
@@ -18,33 +21,30 @@ from mepenal.design.frame import Frame
 from mepenal.design.levels import find_levels, match_levels
 from mepenal.design.mismeasured import Splitter, instrumented_roles, stated_roles
 from mepenal.design.parse import parse_formula
-from mepenal.design.readings import find_transforms
+from mepenal.design.readings import define_mean, find_transforms, read_reading
 from mepenal.design.roles import Formula
 from mepenal.design.rows import (
-    carried_columns,
+    PER_ROW,
+    check_per_row,
     offset_columns,
-    read_extra,
     read_per_row,
-    required_gaps,
-    select_rows,
+    subset,
+    usable_rows,
 )
 from mepenal.exceptions import FormulaError
 
 
 @dataclass
 class Builder:
-    """All that defines a design but the data, so that it serves any set of rows.
+    """All that defines a design but its columns and its data, so that it serves any set of rows.
 
     Attributes
     ----------
-    text : str
-        The formula. It must name instruments if `instruments` is true, and must not otherwise.
     family : Family
         Decides which outcomes are valid.
-    instruments : bool
-        Whether the model has instruments.
-    weights, groups, offset, exposure : str, Series or array, optional
-        A Series is aligned on the data's index.
+    per_row : mapping
+        Some of `PER_ROW`, such as the weights: each a column's name, an array, or a Series that
+        is aligned on the data's index.
     missing : {"drop", "raise"}
         What to do with incomplete rows.
     mismeasured : sequence of str
@@ -54,18 +54,13 @@ class Builder:
     truth : mapping
         The column of each variable's true values.
     extra : sequence of str
-        Columns for `Design.extra`, which holds the readings too. They may have gaps.
+        Columns for `Design.extra`, which holds the readings too. They may have missing values.
     required : sequence of str
-        Those of `extra` in which a gap makes the row incomplete.
+        Those of `extra` in which a missing value makes the row incomplete.
     """
 
-    text: str
     family: Family
-    instruments: bool
-    weights: Any = None
-    groups: Any = None
-    offset: Any = None
-    exposure: Any = None
+    per_row: Mapping[str, Any]
     missing: str = "drop"
     mismeasured: Sequence[str] = ()
     means: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -73,46 +68,73 @@ class Builder:
     extra: Sequence[str] = ()
     required: Sequence[str] = ()
 
-    def __post_init__(self) -> None:
-        self.means = dict(self.means or {})
+    @classmethod
+    def of(cls, **arguments: Any) -> Builder:
+        """Take each attribute, and each of `PER_ROW`, as a keyword; None stands for absent."""
+        per_row = {role: v for role in PER_ROW if (v := arguments.pop(role, None)) is not None}
+        arguments["means"] = dict(arguments.get("means") or {})
+        return cls(per_row=per_row, **arguments)
 
     @property
-    def per_row(self) -> dict[str, Any]:
-        """The weights, groups, offset and exposure."""
-        return {role: getattr(self, role) for role in ("weights", "groups", "offset", "exposure")}
-
-    @property
-    def named(self) -> dict[str, str]:
-        """The columns that are named as weights, groups, offset or exposure."""
-        return {role: name for role, name in self.per_row.items() if isinstance(name, str)}
+    def carried(self) -> list[str]:
+        """The columns that go in `Design.extra`."""
+        return list(dict.fromkeys(chain(self.extra, *self.means.values())))
 
     @property
     def reserved(self) -> list[str]:
-        """The columns that are read for other uses than the formula's."""
-        return [*self.named.values(), *carried_columns(self.means, self.extra)]
+        """The columns that are read for other uses than as terms."""
+        return [name for name in self.per_row.values() if isinstance(name, str)] + self.carried
 
-    def parse(self, columns: Collection[str]) -> Formula:
-        """Read the formula against the data's columns."""
+    def parse(self, text: str, columns: Collection[str], instruments: bool) -> Formula:
+        """Read a formula against the data's columns; the model may take `instruments`."""
         available = dict.fromkeys([*columns, *self.means]) if self.means else columns
         reserved = set(self.reserved).difference(self.means)
         transforms = find_transforms([*self.means, *self.truth], columns)
         averaged = {name: transforms[name] for name in transforms if name in self.means}
-        formula = parse_formula(self.text, available, self.instruments, reserved, averaged)
+        formula = parse_formula(text, available, instruments, reserved, averaged)
         formula.transforms = transforms
         return formula
 
-    def keep_usable(self, formula: Formula, frame: Frame) -> dict[str, Any]:
-        """Load the columns used and drop incomplete rows. Return what `select_rows` finds."""
+    def read(
+        self,
+        frame: Frame,
+        used: Collection[str],
+        transforms: Mapping[str, str],
+        beside: Sequence[Frame] = (),
+        copy: bool = False,
+    ) -> dict[str, Any]:
+        """Load the columns used, and drop incomplete rows here and in the frames `beside`.
+
+        Return what `design_fields` needs. With `copy`, later edits to the data reach nothing.
+        """
         readings = {**self.means, **{name: [column] for name, column in self.truth.items()}}
-        carried = read_extra(frame, readings, self.extra, formula.transforms)
-        per_row = read_per_row(self.per_row, frame.index, frame, frame.labelled)
-        for name in filter(formula.used.__contains__, self.means):
-            frame.define_mean(name, self.means[name], formula.transforms)
-        frame.load(formula.used)
-        gaps = frame.missing | required_gaps(carried, self.required)
-        rows, fields = select_rows(gaps, per_row, carried, self.missing, self.family, frame.index)
-        frame.keep(rows)
-        return fields
+        owner = {column: name for name, columns in readings.items() for column in columns}
+        extra = {c: read_reading(frame, c, owner.get(c, c), transforms) for c in self.carried}
+        per_row = read_per_row(self.per_row, frame)
+        if "exposure" in per_row and self.family.link != "log":
+            raise ValueError(
+                "exposure needs a log link, as in family='poisson'. Use offset instead."
+            )
+        for name in filter(used.__contains__, self.means):
+            define_mean(frame, name, self.means[name], transforms)
+        frame.load(used)
+
+        frames, nobs = [*beside, frame], len(frame.index)
+        masks = [pair for each in frames for pair in each.missing.items()]
+        masks += [(name, mask) for name in self.required if (mask := np.isnan(extra[name])).any()]
+        rows, n_zero = usable_rows(masks, per_row, self.missing, frame.index)
+        for each in frames:
+            each.keep(rows, copy)
+        extra = {name: subset(values, rows) for name, values in extra.items()}
+        for name, values in extra.items():
+            check_finite(np.where(np.isnan(values), 0, values), name, frame.index)
+        return check_per_row(per_row, rows, frame.index) | {
+            "index": frame.index,
+            "positions": None if rows is None else np.flatnonzero(rows),
+            "n_dropped": nobs - len(frame.index),
+            "n_zero": n_zero,
+            "extra": extra,
+        }
 
     def assemble(
         self,
@@ -129,7 +151,7 @@ class Builder:
         if formula.intercept and regressors.names.count(INTERCEPT) > 1:
             raise FormulaError(f"A column named {INTERCEPT} is a term. Rename it, or leave it out.")
         roles, splitter = Mismeasured.none(len(endog)), Splitter(formula, frame, regressors, learnt)
-        if self.instruments:
+        if formula.mismeasured or formula.instruments:
             roles = instrumented_roles(splitter, excluded)
         elif self.mismeasured:
             roles = stated_roles(splitter, list(self.mismeasured))
@@ -146,7 +168,6 @@ class Builder:
             excluded.encoder.table(frame, values),
             excluded.names,
             excluded.terms,
-            formula=self.text,
             encoder=replace(
                 regressors.encoder, means=self.means, per_row=offsets, transforms=formula.transforms
             ),

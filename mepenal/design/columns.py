@@ -93,6 +93,11 @@ def from_arrow(values: Any, declared: bool = False) -> Any:
     return pd.Categorical.from_codes(codes[rows], levels, ordered)
 
 
+def is_partitioned(data: Any) -> bool:
+    """Whether data are a Dask collection; Dask itself is not imported."""
+    return hasattr(type(data), "to_delayed")
+
+
 def is_numeric(values: Any) -> bool:
     """Whether a column's values are numbers or booleans."""
     return isinstance(values, np.ndarray) and values.dtype.kind in _PLAIN

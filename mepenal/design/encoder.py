@@ -16,7 +16,8 @@ from mepenal.design.columns import check_finite
 from mepenal.design.factors import Factor
 from mepenal.design.frame import Frame
 from mepenal.design.products import Product, multiply, multiply_sparsely, sparse_products, width
-from mepenal.design.rows import any_of, read_per_row, total_offset
+from mepenal.design.readings import define_mean
+from mepenal.design.rows import check_per_row, complete_rows, read_per_row
 from mepenal.exceptions import DataError
 
 _VERSION = 2
@@ -93,23 +94,22 @@ class Encoder:
             if name is not None and name not in frame.names:
                 raise DataError(f"The new data lack the {role} {name!r}. Add it, or {role}=.")
             arguments[role] = name
-        per_row = read_per_row(arguments, index, frame, frame.labelled)
+        per_row = read_per_row(arguments, frame)
         for name, readings in self.means.items():
             variable = name if name in frame.names else self.transforms.get(name, name)
             has_readings = all(reading in frame.names for reading in readings)
             if has_readings and (variable in readings or variable not in frame.names):
-                frame.define_mean(name, readings, self.transforms)
+                define_mean(frame, name, readings, self.transforms)
             elif variable != name:
-                frame.define_mean(name, [variable], self.transforms)
+                define_mean(frame, name, [variable], self.transforms)
         frame.load(self.columns)
-        gaps = {role: gap for role, (_, gap, _) in per_row.items() if gap is not None}
-        dropped = any_of({**frame.missing, **{f"{role}=": gap for role, gap in gaps.items()}})
-        rows = None if dropped is None else ~dropped
+        rows = complete_rows([*frame.missing.values(), *(c.missing for c in per_row.values())])
         frame.keep(rows)
 
         empty = len(frame.index) == 0
         regressors = Table(0, [np.empty((0, self.width))]) if empty else self.table(frame)
-        return Encoded(regressors, total_offset(per_row, rows, frame.index), index, rows)
+        offset = check_per_row(per_row, rows, frame.index).get("offset")
+        return Encoded(regressors, offset, index, rows)
 
     @property
     def width(self) -> int:

@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 
 from mepenal.core.arrays import Floats
+from mepenal.design.columns import as_floats, read_numbers
 from mepenal.design.expression import Expression
 from mepenal.design.factors import Factor, learn_factor
+from mepenal.design.frame import Frame
 from mepenal.exceptions import DataError, FormulaError
 
 _REMEDY = "Compute the variable and its readings as columns, and use their plain names."
@@ -36,6 +38,25 @@ def find_transforms(names: Iterable[str], columns: Collection[str]) -> dict[str,
             )
         found[name] = variable
     return found
+
+
+def read_reading(frame: Frame, column: str, name: str, transforms: Mapping[str, str]) -> Floats:
+    """Read a column as a reading of `name`: transformed, if that is among `transforms`."""
+    values = as_floats(frame.read(column), column)
+    if name in transforms:
+        return transform(name, transforms[name], values, column, frame.index)
+    return values.copy()
+
+
+def define_mean(
+    frame: Frame, name: str, readings: Sequence[str], transforms: Mapping[str, str]
+) -> None:
+    """Load the mean of the readings present in each row, in place of any column of that name."""
+    values = np.column_stack([read_reading(frame, each, name, transforms) for each in readings])
+    present = ~np.isnan(values)
+    with np.errstate(invalid="ignore"):
+        mean = np.where(present, values, 0).sum(axis=1) / present.sum(axis=1)
+    frame.add([name], read_numbers(mean))
 
 
 def transform(name: str, variable: str, values: Floats, column: str, index: pd.Index) -> Floats:

@@ -22,10 +22,10 @@ from mepenal.core.sample import Sample
 from mepenal.core.selection import Selection
 from mepenal.core.table import Table
 from mepenal.criteria import CV
+from mepenal.design.dask_rows import PartitionedRows
 from mepenal.design.design import Design
 from mepenal.design.messages import listing
 from mepenal.exceptions import DataError, EstimationError
-from mepenal.models.partitioned import PartitionedRows
 
 
 @dataclass(frozen=True)

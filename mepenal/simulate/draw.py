@@ -11,7 +11,7 @@ import pandas as pd
 
 from mepenal.core.arrays import Floats, Ints
 from mepenal.design.coding import INTERCEPT
-from mepenal.design.matrix import numbered
+from mepenal.design.frame import numbered
 
 
 @dataclass(frozen=True)

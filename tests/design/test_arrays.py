@@ -93,3 +93,8 @@ def test_names_that_differ_only_in_spaces_are_told_apart():
     exog = pd.DataFrame(np.eye(5, 3), columns=["age 1", "age1", "a:b"])
     found = build.from_arrays(np.arange(5), exog, family=get_family("gaussian"))
     assert find_terms(found, ["age 1", "age1", "b : a"], "keep") == (1, 2, 3)
+
+
+def test_a_dictionary_of_series_is_aligned_on_the_outcome(data):
+    found = design(data.y, {"a": data.a.sort_values(), "b": data.b[::-1]})
+    np.testing.assert_array_equal(found.exog.take()[:, 1:], data[["a", "b"]])

@@ -10,18 +10,15 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from mepenal.core.arrays import Ints
+from mepenal.core.arrays import Floats, Ints
+from mepenal.core.products import Scaled
+from mepenal.core.rows import Rows, Tile
 from mepenal.design.design import Design
 
 T = TypeVar("T")
 
-# So many sums are added in one task.
+# The number of sums that one task adds.
 _FAN_IN = 8
-
-
-def is_partitioned(data: Any) -> bool:
-    """Whether data are a Dask collection; Dask itself is not imported."""
-    return hasattr(type(data), "to_delayed")
 
 
 def refuse(purpose: str = "This method") -> NoReturn:
@@ -32,8 +29,8 @@ def refuse(purpose: str = "This method") -> NoReturn:
     )
 
 
-class Elsewhere:
-    """Stands for an array or table of all the rows, and refuses to be read."""
+class Remote:
+    """A placeholder for an array or table that stays on the workers. It refuses to be read."""
 
     def __init__(self, width: int = 1) -> None:
         self.width = width
@@ -52,7 +49,7 @@ class Elsewhere:
 
 @dataclass(frozen=True)
 class PartitionedDesign(Design):
-    """The names, terms and roles of a design. Each of its arrays is an `Elsewhere`.
+    """The names, terms and roles of a design. Each of its arrays is a `Remote`.
 
     Attributes
     ----------
@@ -101,6 +98,70 @@ class PartitionedDesign(Design):
 
         read = dask.delayed(_exact_reader, pure=False)(self.read)
         return replace(super().as_exact(), read=read, first=self.first.as_exact())
+
+
+@dataclass(frozen=True)
+class PartitionedRows(Remote):
+    """The interface of `Rows`, computed by adding up the partitions.
+
+    Attributes
+    ----------
+    design : Design
+        The data.
+    lay_out : callable
+        Gives the `Rows` of a design in memory.
+    first : Rows
+        A few of the rows.
+    """
+
+    design: Design
+    lay_out: Callable[[Design], Rows]
+    first: Rows
+    width: int
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows."""
+        return self.design.nobs
+
+    @property
+    def clustered(self) -> bool:
+        """Whether the rows have clusters."""
+        return self.first.clustered
+
+    @property
+    def n_groups(self) -> int | None:
+        """The number of clusters, if there are any."""
+        return self.design.n_groups if self.clustered else None
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether some columns may be, which each partition decides for itself."""
+        return self.design.encoder.has_large_factors
+
+    def head(self, count: int) -> Floats:
+        """Copy the first rows."""
+        return self.first.head(count)
+
+    def reduce(
+        self,
+        function: Callable[[Tile], Any],
+        columns: Ints | None,
+        shift: Floats,
+        whole: bool = False,
+    ) -> Any:
+        """Add up `Rows.reduce`."""
+        return self._sum(lambda rows: rows.reduce(function, columns, shift, whole))
+
+    def products(
+        self, shift: Floats, parts: Sequence[Scaled] = (), dtype: Any = np.float64
+    ) -> Floats:
+        """Add up `Rows.products`."""
+        return self._sum(lambda rows: rows.products(shift, parts, dtype))
+
+    def _sum(self, function: Callable[[Rows], Any]) -> Any:
+        lay_out = self.lay_out  # The workers are sent this, and not the design.
+        return self.design.reduce(lambda part: function(lay_out(part)))
 
 
 def tree_reduce(tasks: Sequence[Any], merge: Callable[..., Any]) -> Any:

@@ -11,29 +11,27 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.util import hash_array, hash_pandas_object
+from pandas.util import hash_array
 
 from mepenal.design.builder import Builder, outcome_values
 from mepenal.design.coding import factor_names
 from mepenal.design.columns import check_finite, is_numeric, read_column
+from mepenal.design.dask_rows import PartitionedDesign, Remote, refuse, tree_reduce
 from mepenal.design.design import Design
 from mepenal.design.factors import Learnt, first_values, learn_levels
 from mepenal.design.frame import Frame
 from mepenal.design.levels import find_levels
 from mepenal.design.messages import unknown_column
-from mepenal.design.outcome import read_outcome
-from mepenal.design.partitioned import Elsewhere, PartitionedDesign, refuse, tree_reduce
 from mepenal.design.roles import Formula
-from mepenal.design.rows import NoRows, check_clusters, zero_weight_notes
+from mepenal.design.rows import LABELS, NoRows, check_clusters, read_outcome, zero_weight_notes
 from mepenal.exceptions import DataError, FormulaError
 
 _FIRST_ROWS = 16
-_GROUPS = "groups="
 
 
 @dataclass
-class Survey:
-    """What some partitions hold.
+class PartitionScan:
+    """Counts, levels and checksums of some partitions.
 
     Attributes
     ----------
@@ -57,7 +55,7 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Reader:
+class PartitionReader:
     """Makes a `Design` of a partition, with the levels, weights and clusters of the whole."""
 
     builder: Builder
@@ -65,19 +63,19 @@ class Reader:
     learnt: Mapping[str, Learnt]
     event: str | None
     mean_weight: float
-    clusters: pd.Index | None
+    labels: Mapping[str, pd.Index]
 
     def __call__(self, data: pd.DataFrame) -> Design | None:
         frame = Frame(data)
         try:
-            found = self.builder.keep_usable(self.formula, frame)
+            found = self.builder.read(frame, self.formula.used, self.formula.transforms)
         except NoRows:
             return None
         del found["n_zero"]
         if "weights" in found:
             found["weights"] = found["weights"] / self.mean_weight
-        if self.clusters is not None:
-            found["groups"] = self.clusters.get_indexer(pd.Index(found["groups"]))
+        for role, labels in self.labels.items():
+            found[role] = labels.get_indexer(pd.Index(found[role]))
         endog = outcome_values(self.formula, frame)[0]
         if not is_numeric(endog):
             codes, levels = find_levels(endog)
@@ -90,36 +88,36 @@ class Reader:
         return self.builder.assemble(self.formula, frame, learnt, endog.astype(float), found)
 
 
-def from_partitions(builder: Builder, data: Any) -> PartitionedDesign:
+def from_partitions(builder: Builder, text: str, instruments: bool, data: Any) -> PartitionedDesign:
     """Build the design of a Dask DataFrame."""
     import dask
 
     if builder.family.name != "gaussian":
         refuse(f"The {builder.family.name} family")
     for role, value in builder.per_row.items():
-        if value is not None and not isinstance(value, str):
+        if not isinstance(value, str):
             raise TypeError(f"With a Dask DataFrame, {role} must be the name of a column.")
     labels = {str(label): label for label in data.columns}
-    formula = builder.parse(labels)
+    formula = builder.parse(text, labels, instruments)
     used = set(formula.used).difference(builder.means).union(builder.reserved)
     for name in sorted(used - labels.keys()):
         raise DataError(unknown_column(name, labels))
     frames = _partitions(data[[label for name, label in labels.items() if name in used]])
 
-    examine = dask.delayed(partial(_survey, builder, formula), pure=False)
-    survey = tree_reduce([examine(frame) for frame in frames], _merge)
-    if survey.first is None:
+    scan_one = dask.delayed(partial(_scan, builder, formula), pure=False)
+    scan = tree_reduce([scan_one(frame) for frame in frames], _merge)
+    if scan.first is None:
         raise NoRows("The data have no complete rows.")
-    reader = _reader(builder, formula, survey)
-    first = reader(survey.first)
+    reader = _reader(builder, formula, scan)
+    first = reader(scan.first)
     assert first is not None
-    n_groups = None if reader.clusters is None else len(reader.clusters)
+    n_groups = len(reader.labels["groups"]) if "groups" in reader.labels else None
     return PartitionedDesign(
-        **_without_rows(first, survey.counts),
-        frames=list(map(dask.delayed(_unchanged, pure=False), frames, survey.checksums)),
+        **_without_rows(replace(first, formula=text), scan.counts),
+        frames=list(map(dask.delayed(_unchanged, pure=False), frames, scan.checksums)),
         read=dask.delayed(reader, pure=False, traverse=False),
         first=first,
-        counts=(survey.counts["used"], n_groups),
+        counts=(scan.counts["used"], n_groups),
     )
 
 
@@ -149,9 +147,13 @@ def _with_categories(categories: Mapping[Any, list[Any]], data: pd.DataFrame) ->
 
 def _checksum(data: pd.DataFrame) -> int:
     """Hash every cell. The order of the rows is left out, as a shuffle does not fix it."""
-    rows = hash_pandas_object(data, index=False).to_numpy()
-    # pandas joins a row's cells almost linearly, so each row is mixed again before the sum.
-    return int(hash_array(rows).sum())
+    rows = np.zeros(len(data), dtype=np.uint64)
+    for name, column in data.items():
+        values, missing, _ = read_column(column, str(name))
+        rows = hash_array(rows + hash_array(values))
+        if missing is not None:
+            rows += missing  # A missing integer is held as zero.
+    return int(rows.sum())
 
 
 def _unchanged(data: pd.DataFrame, checksum: int) -> pd.DataFrame:
@@ -164,50 +166,50 @@ def _unchanged(data: pd.DataFrame, checksum: int) -> pd.DataFrame:
     return data
 
 
-def _survey(builder: Builder, formula: Formula, data: pd.DataFrame) -> Survey:
+def _scan(builder: Builder, formula: Formula, data: pd.DataFrame) -> PartitionScan:
     frame = Frame(data)
     try:
-        found = builder.keep_usable(formula, frame)
+        found = builder.read(frame, formula.used, formula.transforms)
     except NoRows as error:
-        return Survey(Counter(dropped=len(data), zero=error.n_zero), [_checksum(data)])
+        return PartitionScan(Counter(dropped=len(data), zero=error.n_zero), [_checksum(data)])
     index, kept = frame.index, found["positions"]
     weight: Any = found["weights"].sum() if "weights" in found else len(index)
-    survey = Survey(
+    scan = PartitionScan(
         Counter(used=len(index), dropped=found["n_dropped"], zero=found["n_zero"], weight=weight),
         [_checksum(data)],
         data.iloc[:_FIRST_ROWS].copy() if kept is None else data.iloc[kept[:_FIRST_ROWS]],
     )
-    outcome, survey.states[formula.outcome] = outcome_values(formula, frame)
+    outcome, scan.states[formula.outcome] = outcome_values(formula, frame)
     if is_numeric(outcome):
         check_finite(outcome.astype(float, copy=False), formula.outcome, index)
         outcome = np.array([outcome.min(), outcome.max()])
-    values = {formula.outcome: outcome, _GROUPS: found.get("groups")}
+    values = {formula.outcome: outcome} | {f"{role}=": found.get(role) for role in LABELS}
     for name in factor_names(formula, frame):
         factor = formula.factor(name)
         value, _, is_categorical = first_values(factor, frame, index)
-        values[name], survey.states[name] = value if is_categorical else None, factor.state
+        values[name], scan.states[name] = value if is_categorical else None, factor.state
     for name, each in values.items():
         if each is not None:
-            survey.distinct[name] = pd.Series(each).drop_duplicates(ignore_index=True)
-    return survey
+            scan.distinct[name] = pd.Series(each).drop_duplicates(ignore_index=True)
+    return scan
 
 
-def _merge(*surveys: Survey) -> Survey:
-    counts = sum((survey.counts for survey in surveys), Counter[str]())
-    checksums = [checksum for survey in surveys for checksum in survey.checksums]
-    if not (present := [survey for survey in surveys if survey.first is not None]):
-        return Survey(counts, checksums)
-    lead = present[0]
-    for survey in present[1:]:
-        for name in sorted(lead.distinct.keys() ^ survey.distinct.keys()):
+def _merge(*scans: PartitionScan) -> PartitionScan:
+    counts = sum((scan.counts for scan in scans), Counter[str]())
+    checksums = [checksum for scan in scans for checksum in scan.checksums]
+    if not (present := [scan for scan in scans if scan.first is not None]):
+        return PartitionScan(counts, checksums)
+    first = present[0]
+    for scan in present[1:]:
+        for name in sorted(first.distinct.keys() ^ scan.distinct.keys()):
             raise DataError(f"{name} is numeric in some partitions only. Give it one dtype.")
-        for name in (name for name, state in lead.states.items() if survey.states[name] != state):
+        for name in (name for name, state in first.states.items() if scan.states[name] != state):
             raise FormulaError(
                 f"{name} learns from all the rows, which a Dask DataFrame does not hold at once. "
                 "Compute it as a column, or give a spline its knots, lower_bound and upper_bound."
             )
-    distinct = {name: _union([each.distinct[name] for each in present]) for name in lead.distinct}
-    return Survey(counts, checksums, lead.first, lead.states, distinct)
+    distinct = {name: _union([each.distinct[name] for each in present]) for name in first.distinct}
+    return PartitionScan(counts, checksums, first.first, first.states, distinct)
 
 
 def _union(parts: Sequence[pd.Series]) -> pd.Series:
@@ -216,24 +218,26 @@ def _union(parts: Sequence[pd.Series]) -> pd.Series:
     return union.astype("category") if parts[0].dtype == "category" else union
 
 
-def _reader(builder: Builder, formula: Formula, survey: Survey) -> Reader:
-    frame, counts = Frame(survey.first), survey.counts
-    builder.keep_usable(formula, frame)
-    distinct = {name: read_column(each, name).values for name, each in survey.distinct.items()}
+def _reader(builder: Builder, formula: Formula, scan: PartitionScan) -> PartitionReader:
+    frame, counts = Frame(scan.first), scan.counts
+    builder.read(frame, formula.used, formula.transforms)
+    distinct = {name: read_column(each, name).values for name, each in scan.distinct.items()}
     outcome = distinct[formula.outcome]
     event = read_outcome(outcome, formula.outcome, builder.family, pd.RangeIndex(len(outcome)))[1]
     learnt = {}
     for name in factor_names(formula, frame):
-        factor = replace(formula.factor(name), state=survey.states[name])
+        factor = replace(formula.factor(name), state=scan.states[name])
         value, declared, _ = first_values(factor, frame, frame.index)
         if name in distinct:
             learnt[name] = learn_levels(factor, distinct[name], declared, counts["used"])
         else:
             learnt[name] = Learnt.numeric(factor, value)
-    clusters = pd.Index(distinct[_GROUPS]) if _GROUPS in distinct else None
-    if clusters is not None:
-        check_clusters(clusters[:2].tolist())
-    return Reader(builder, formula, learnt, event, counts["weight"] / counts["used"], clusters)
+    labels = {role: pd.Index(distinct[f"{role}="]) for role in LABELS if role in builder.per_row}
+    if "groups" in labels:
+        check_clusters(labels["groups"][:2].tolist())
+    return PartitionReader(
+        builder, formula, learnt, event, counts["weight"] / counts["used"], labels
+    )
 
 
 def _without_rows(first: Design, counts: Counter[str]) -> dict[str, Any]:
@@ -246,17 +250,19 @@ def _without_rows(first: Design, counts: Counter[str]) -> dict[str, Any]:
             f"On a Dask DataFrame, {first.names[min(columns)]} needs an instrument of its own, "
             "as w:z is for x:z. Add one to the formula."
         )
-    away: Any = Elsewhere()
+    remote: Any = Remote()
     values = {each.name: getattr(first, each.name) for each in fields(Design)}
     values |= {
-        name: None if values[name] is None else away
-        for name in ("endog", "weights", "groups", "offset")
+        name: None if values[name] is None else remote
+        for name in ("endog", "weights", "offset", *LABELS)
     }
     return values | {
-        "exog": Elsewhere(first.exog.width),
-        "instruments": Elsewhere(first.instruments.width),
-        "mismeasured": replace(roles, values=away, modifiers=dict.fromkeys(roles.modifiers, away)),
-        "extra": dict.fromkeys(first.extra, away),
+        "exog": Remote(first.exog.width),
+        "instruments": Remote(first.instruments.width),
+        "mismeasured": replace(
+            roles, values=remote, modifiers=dict.fromkeys(roles.modifiers, remote)
+        ),
+        "extra": dict.fromkeys(first.extra, remote),
         "index": None,
         "n_dropped": counts["dropped"],
         "notes": zero_weight_notes(counts["zero"]) + first.notes,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import operator
 from collections.abc import Collection
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ _FUNCTIONS: dict[str, Any] = {
 }
 _KNOWN = frozenset([*_FUNCTIONS, *_CONTRASTS])
 _OVERFLOWING = (np.square, np.power, np.multiply, np.reciprocal, np.add, np.subtract, pow)
-_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult)
+_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow"}
 _UNSUPPORTED = (ast.Lambda, ast.comprehension, ast.NamedExpr, ast.JoinedStr, ast.Await, ast.Yield)
 
 
@@ -108,14 +109,14 @@ class Expression:
             if code in state:
                 return np.asarray(state[code]["value"])[()]
             if function in _OVERFLOWING:
-                arguments = tuple(map(_widen, arguments))
+                function = partial(_without_overflow, function)
             value = function(*arguments, **keywords)
             # A summary such as x.mean() must keep its value when new rows are predicted.
             if learn and _is_summary(value, nobs):
                 state[code] = {"value": np.asarray(value).tolist()}
             return value
 
-        scope = {"__builtins__": {}, "_column": column, "_call": call, "_widen": _widen}
+        scope = {"__builtins__": {}, "_column": column, "_call": call, "_operate": _operate}
         with np.errstate(all="ignore"):
             return eval(self._bytecode, scope | _functions(self.code))
 
@@ -244,9 +245,9 @@ def _instrument(node: Any, code: str) -> Any:
         routed = _call("_call", ast.Constant(_source(node, code)), copy.func, *copy.args)
         routed.keywords = copy.keywords
         return routed
-    operator = getattr(node, "op", None)
-    if isinstance(operator, ast.Pow) or (isinstance(operator, _ARITHMETIC) and _reads_data(node)):
-        copy.left, copy.right = _call("_widen", copy.left), _call("_widen", copy.right)
+    name = _ARITHMETIC.get(type(node.op)) if isinstance(node, ast.BinOp) else None
+    if name == "pow" or (name and _reads_data(node)):
+        return _call("_operate", ast.Constant(name), copy.left, copy.right)
     return copy
 
 
@@ -269,12 +270,32 @@ def _reads_data(node: ast.AST) -> bool:
     return any(column_of(inner) is not None for inner in ast.walk(node))
 
 
-def _widen(value: Any) -> Any:
-    """Turn integers, which overflow, and booleans, whose sum is their union, into floats."""
-    if isinstance(value, int):
-        return float(value)
-    whole = isinstance(value, np.ndarray | pd.Series) and value.dtype.kind in "iub"
-    return value.astype(float) if whole else value
+def _operate(name: str, left: Any, right: Any) -> Any:
+    return _without_overflow(getattr(operator, name), left, right)
+
+
+def _without_overflow(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Compute in floats, as integers overflow and a sum of booleans is their union.
+
+    A result of integers is an integer again if it is exactly one, so that levels keep their names.
+    """
+    value = function(*map(_as_float, arguments), **keywords)
+    if all(map(_is_integer, arguments)):
+        exact = (value == np.rint(value)) & (np.abs(value) <= 2**53)
+        if np.all(exact):
+            return value.astype(np.int64) if hasattr(value, "astype") else int(value)
+    return value
+
+
+def _is_integer(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic | pd.Series)
+    return value.dtype.kind in "iub" if is_array else isinstance(value, int)
+
+
+def _as_float(value: Any) -> Any:
+    if not _is_integer(value):
+        return value
+    return float(value) if isinstance(value, int) else value.astype(float)
 
 
 def _is_summary(value: Any, nobs: int) -> bool:

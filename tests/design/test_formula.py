@@ -63,6 +63,9 @@ def assert_like_patsy(right):
         "0 + C(g, Sum('a')) + C(k, Poly):x + C(h, Helmert())",
         "C(k, Diff) + C(g, levels=['c', 'a', 'b']) + C(h, [[1], [3]])",
         "I(x>0) + I(x*z/2) + np.log( k ) + np.where(g == 'a', x, 0) + C(k // 2)",
+        "C(k - 2000) + C(k * flag) + C(np.square(k)):x + C(k * 0.5):w",
+        "C(k**2 // 2, Treatment(2))",
+        "I((k + 1) & 1) + bs(x, df=2**2) + C(k.abs() + 1) + I(g + 'x')",
         "Q('x') + g.isin(['a', 'b']) + z.abs() + I(x - x.mean()) + I(w > np.median(w))",
     ],
 )

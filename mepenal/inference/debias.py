@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -33,12 +34,15 @@ def debias(
         return options, estimate
     if design.exog.width > _CROWDED * design.nobs and options.cov_type == "HC0":
         options = replace(options, cov_type="HC1")
-    if design.exog.width <= capacity(model):
+    # Kept terms, such as fixed effects, are in any fit. They only leave fewer rows for the rest.
+    kept = design.terms.sizes[list(options.keep)].sum()
+    if design.exog.width - kept <= capacity(model) * (1 - kept / design.nobs):
         full = only(design, options, set(range(len(design.terms))))
-        fit = model.estimate(design, full)
-        if fit.converged:
-            fit.facts["Debiased"] = "by fitting every term"
-            return full, fit
+        with suppress(EstimationError):  # Such as too many columns for this estimator.
+            fit = model.estimate(design, full)
+            if fit.converged:
+                fit.facts["Debiased"] = "by fitting every term"
+                return full, fit
     selection = DoubleSelection(model, options, estimate)
     fit = selection.fit(sorted(set(terms))) if terms else selection.fit_each(progress)
     fit.facts["Debiased"] = "by double selection"

@@ -41,7 +41,7 @@ class Predictors:
     """
 
     def __init__(self, model: Any, weights: Floats | None, cov_type: str) -> None:
-        self._model = copy.copy(model.uncorrected())
+        self._model = copy.copy(getattr(model, "uncorrected_mean", model.uncorrected)())
         self._model.family = Gaussian()
         self._design = design = replace(self._model.design, offset=None, weights=weights)
         # A needless control costs only a little precision, so only clusters need a design effect.

@@ -12,12 +12,19 @@ from mepenal.core.basis import Basis
 from mepenal.core.crossvalidation import Fold
 from mepenal.core.estimate import Estimate, Note
 from mepenal.core.linalg import squared_norms
+from mepenal.core.options import Options
 from mepenal.core.sandwich import Meat
 from mepenal.core.selection import MANY_COLUMNS, Selection, select
 from mepenal.design.design import Design
-from mepenal.exceptions import ConvergenceWarning, CovarianceWarning, EstimationError
+from mepenal.exceptions import (
+    ConvergenceWarning,
+    CovarianceWarning,
+    EstimationError,
+    SeparationWarning,
+)
 from mepenal.models.covariance import TOO_DENSE, covariance
 from mepenal.models.generalized import glm_estimate
+from mepenal.models.known.freedom import require_few_columns
 from mepenal.models.known.problem import NoNaiveFit, Problem, Solution
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.known.wald import Wald
@@ -36,15 +43,32 @@ class Flow:
         The estimator.
     measure : callable
         Finds the error's size in a design.
+    allows_for_columns : callable
+        Whether the estimator stays consistent among many columns.
     """
 
     solve: Solver
     measure: Callable[[Design], ErrorSize]
+    allows_for_columns: Callable[[Problem], bool]
 
     def estimate(self, problem: Problem) -> Estimate:
         """Select among the problem's columns, as its options ask, and fit."""
         try:
-            return self._estimate(problem)
+            self._require_rows(problem)
+            rest, columns = self._unseparated(problem)
+            if rest is problem:
+                return self._estimate(problem)
+            self._require_rows(rest)
+            estimate = self._estimate(rest)
+            if len(rest.columns) < len(problem.columns):  # Else the other rows determine them all.
+                estimate.params[columns] = np.nan
+            names = problem.regression.listing(columns[columns >= problem.design.intercept])
+            text = (
+                f"Separation: some outcomes are predicted perfectly by {names}. Those rows say "
+                f"nothing of the other terms, so the fit is of the other {rest.design.nobs:,}."
+            )
+            estimate.notes.append(Note(text, SeparationWarning))
+            return estimate
         except NoNaiveFit:
             regression = replace(problem.regression, options=replace(problem.options, refit=True))
             estimate = glm_estimate(regression, problem.family, None, problem.columns)
@@ -55,23 +79,53 @@ class Flow:
                 estimate.notes.append(Note(text, ConvergenceWarning))
             return estimate
 
+    def _require_rows(self, problem: Problem) -> None:
+        """Refuse more columns than selection can start from, or the reported fit can bear."""
+        design, options, count = problem.design, problem.options, len(problem.columns)
+        kept = (
+            count if options.penalty is None else int(problem.regression.basis().blocks.free.sum())
+        )
+        if count - kept > MANY_COLUMNS * (design.nobs - kept + design.intercept):
+            raise EstimationError(
+                "This estimator selects round a fit with all the columns, and "
+                f"{count} are too many for {design.nobs} rows. Use fewer, "
+                "or CorrectedGLM with the Gaussian family, which takes wide data."
+            )
+        if options.penalty is None:
+            problem.regression.support(None)
+        if not self.allows_for_columns(problem):
+            require_few_columns(design, kept if options.refit else count)
+
+    def _unseparated(self, problem: Problem) -> tuple[Problem, Ints]:
+        """Leave out the rows that exact columns predict perfectly, and return those columns.
+
+        That is the limit of the fit as their coefficients grow, so their terms must be kept.
+        """
+        columns = problem.columns[:0]
+        while (found := problem.separated()) is not None:
+            columns, options = np.union1d(columns, found[1]), problem.options
+            keep = {*options.keep, *problem.design.terms.of_column[columns].tolist()}
+            options = replace(options, keep=tuple(sorted(keep)))
+            problem = self._without(problem, found[0].nonzero()[0], options)
+        return problem, columns
+
+    def _without(self, problem: Problem, rows: Ints, options: Options) -> Problem:
+        design = problem.design.take(np.delete(np.arange(problem.design.nobs), rows))
+        regression = Regression.of(design, options)
+        return Problem(regression, problem.family, self.measure(design), regression.regressors)
+
     def _estimate(self, problem: Problem) -> Estimate:
         regression, options = problem.regression, problem.options
         if options.penalty is None:
-            regression.support(None)
             return _report(problem, None, self.solve(problem))
-        if len(problem.columns) - problem.design.intercept > MANY_COLUMNS * problem.design.nobs:
-            raise EstimationError(
-                "This estimator selects round a fit with all the columns, and "
-                f"{len(problem.columns)} are too many for {problem.design.nobs} rows. Use fewer, "
-                "or CorrectedGLM with the Gaussian family, which takes wide data."
-            )
         problem = problem.with_options(replace(options, covariance=True))
         full = self.solve(problem)
         loss = Wald(problem, full, regression.basis())
         selection = select(loss, options, lambda: self._folds(loss, full))
         if not options.refit:
             return _penalised(loss, selection, full)
+        if not self.allows_for_columns(problem):
+            require_few_columns(problem.design, len(selection.columns))
         if len(selection.columns) == len(problem.columns):
             return _report(problem.with_options(options), selection, full)
         if not len(selection.columns):
@@ -90,10 +144,8 @@ class Flow:
     def _fold(self, whole: Wald, full: Solution, held_out: Ints) -> Fold:
         """Score a fold by the distance from the estimate that its own rows imply."""
         problem = whole.problem
-        design = problem.design.take(np.delete(np.arange(problem.design.nobs), held_out))
-        regression = Regression.of(design, problem.options)
-        train = Problem(regression, problem.family, self.measure(design), regression.regressors)
-        solution = self.solve(train)
+        train = self._unseparated(self._without(problem, held_out, problem.options))[0]
+        regression, solution = train.regression, self.solve(train)
         loss = Wald(train, solution, regression.basis())
         weight = problem.weights[held_out].sum()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats, Ints
+from mepenal.core.arrays import Flags, Floats, Ints
 from mepenal.core.basis import Basis
 from mepenal.core.estimate import Note
 from mepenal.core.families import Family
@@ -19,9 +19,11 @@ from mepenal.core.linalg import cholesky, cholesky_solve
 from mepenal.core.matrices import Matrix
 from mepenal.core.options import Options
 from mepenal.core.rows import weights_of
+from mepenal.core.smooth import Minimum
 from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import EstimationError, IdentificationError
 from mepenal.models.known.covariance import robust_covariance
+from mepenal.models.known.freedom import scaled, share_left, size_left
 from mepenal.models.known.loadings import Loadings, linear_variables
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
@@ -34,6 +36,10 @@ NO_SCATTER = (
     "The measurement error accounts for all the scatter about the line, and leaves none for the "
     "equation's error."
 )
+# Rows that a runaway step moves by less than this share of the most have settled.
+_NOTICEABLE = 1e-3
+# Beyond this share, the rows that remain no longer stand for the sample.
+_MOST_SEPARATED = 0.2
 
 
 class NoNaiveFit(EstimationError):
@@ -178,10 +184,25 @@ class Problem:
         if self.outcome is not None:
             root = self.sample.root
             return root[:, self.outcome] @ root[:, self.columns] @ self.whiten
-        coef, converged = self.glm(self.exog)
-        if not converged:
+        if not self._naive_fit.converged:
             raise NoNaiveFit
-        return coef
+        return self._naive_fit.coef
+
+    @cached_property
+    def _naive_fit(self) -> Minimum:
+        return self.glm(self.exog)
+
+    def separated(self) -> tuple[Flags, Ints] | None:
+        """Return a few rows that exact columns alone predict perfectly, and those columns."""
+        if self.outcome is not None or (runaway := self._naive_fit.runaway) is None:
+            return None
+        loss = GLMLoss(self.basis, self.family, self.design.endog, None, self.exog)
+        columns, moves = loss.columns_along(runaway), np.abs(self.exog @ runaway)
+        rows = moves > _NOTICEABLE * moves.max()
+        exact = len(columns) and self.regression.is_exact[columns].all()
+        if self.design.intercept and abs(self.params(runaway)[0]) > _NOTICEABLE * moves.max():
+            columns = np.append(0, columns)
+        return (rows, columns) if exact and rows.mean() <= _MOST_SEPARATED else None
 
     @cached_property
     def naive_cov(self) -> Floats | None:
@@ -191,9 +212,20 @@ class Problem:
         return self.sandwich([exog.times(rows.score)], exog.products(self.weights * rows.curvature))
 
     @cached_property
+    def left(self) -> ErrorSize:
+        """The part of `size` that a linear mean leaves to correct, if no term is curved."""
+        if self.outcome is None:
+            return self.size
+        size = size_left(self.regression, self.size, self.columns)
+        return scaled(size, share_left(self._part(size), len(self.mixing), self.design.nobs))
+
+    @cached_property
     def attenuation(self) -> Floats:
-        """The error's part of the working columns' mean products, if no term is curved."""
-        return self.loadings.total(self.weights) / self.design.nobs
+        """Its part of the working columns' mean products."""
+        return self._part(self.left)
+
+    def _part(self, size: ErrorSize) -> Floats:
+        return self.loadings.at(size.subset(self.variables)).total(self.weights) / self.design.nobs
 
     @cached_property
     def calibrated(self) -> Floats:
@@ -209,12 +241,11 @@ class Problem:
         residual = root[:, self.outcome] - root[:, self.columns] @ (self.whiten @ coef)
         return float(residual @ residual)
 
-    def glm(self, exog: Matrix, start: Floats | None = None) -> tuple[Floats, bool]:
-        """Fit a non-Gaussian outcome to columns like the working ones; say if that converged."""
+    def glm(self, exog: Matrix, start: Floats | None = None) -> Minimum:
+        """Fit a non-Gaussian outcome to columns like the working ones."""
         design = self.design
         loss = GLMLoss(self.basis, self.family, design.endog, design.offset, exog)
-        minimum = loss.minimize(np.arange(exog.shape[1]), loss.origin() if start is None else start)
-        return minimum.coef, minimum.converged
+        return loss.minimize(np.arange(exog.shape[1]), loss.origin() if start is None else start)
 
     def with_options(self, options: Options) -> Problem:
         """Return the same problem under other options, with all that it has computed."""

@@ -7,6 +7,7 @@ import numpy as np
 from mepenal.core.arrays import Floats
 from mepenal.core.vectors import RowVectors
 from mepenal.exceptions import IdentificationError
+from mepenal.models.known.freedom import leverage
 from mepenal.models.known.problem import NO_VARIANCE, Problem
 from mepenal.models.known.size import ErrorSize
 
@@ -36,10 +37,19 @@ class Readings:
         self.exact = _exact_basis(problem)
         self.fitted = projection(self.exact, self.values, self.weights)
         self.residual = self.values - self.fitted
-        left = self.residual**2 @ self.weights / self.nobs * self.scale**2
+        lost = self.exact.width + 1.0
+        if problem.design.weights is not None:  # Heavy rows have more leverage, and count for more.
+            lost += (self.weights - 1) @ self.leverage()
+        self.inflation = self.nobs / max(self.nobs - lost, 1)
+        left = self.residual**2 @ self.weights / self.nobs * self.scale**2 * self.inflation
         if not self.size.berkson and (left < self.size.params[: len(left)]).any():
             raise IdentificationError(NO_VARIANCE)
-        self.inflation = self.nobs / max(self.nobs - self.exact.width - 1, 1)
+
+    def leverage(self) -> Floats:
+        """Return each row's leverage on the exact columns."""
+        regression, design = self.problem.regression, self.problem.design
+        own = leverage(regression, regression.exact(self.problem.columns))(design)
+        return own + design.intercept * self.weights / self.nobs
 
     def standard(self, size: ErrorSize) -> ErrorSize:
         """Return the size of an error in standard deviations of the readings."""

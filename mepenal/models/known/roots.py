@@ -61,7 +61,8 @@ def solve_score(
     problem: Problem,
     naive: Floats,
     attenuation: Floats,
-    start: Floats | None,
+    start: Floats | None = None,
+    size: ErrorSize | None = None,
 ) -> Solution:
     """Find the root of a score, and its covariance.
 
@@ -79,8 +80,10 @@ def solve_score(
         The error's part of the working columns' mean products.
     start : ndarray or None
         A guess at the root.
+    size : ErrorSize, optional
+        The error to correct, if not the whole.
     """
-    size, weights, cov_type = problem.error, problem.weights, problem.options.cov_type
+    size, weights, cov_type = size or problem.error, problem.weights, problem.options.cov_type
     latest: list[Scores] = []
 
     def evaluate(share: float, coef: Floats) -> Evaluation:

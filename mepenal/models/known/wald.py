@@ -33,10 +33,13 @@ class Wald(Quadratic):
 
     def __init__(self, problem: Problem, solution: Solution, basis: Basis) -> None:
         cov, n_groups = solution.cov, basis.sample.rows.n_groups
-        factor = None
+        factor, tested = None, len(problem.columns)
+        if cov is not None and tested >= (n_groups or np.inf):
+            penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])
+            cov, tested = _padded(cov, problem.whiten[penalised]), penalised.sum() + 1
         if (
             cov is not None
-            and len(cov) < (n_groups or np.inf)
+            and tested < (n_groups or np.inf)
             and cholesky(cov := _filled(cov)) is not None
         ):
             factor = cholesky(
@@ -46,7 +49,7 @@ class Wald(Quadratic):
             raise EstimationError(
                 "Selection needs the covariance of the fit with all the terms, which is singular"
                 + (f" with only {n_groups} clusters" if n_groups else "")
-                + ". Fit fewer terms, or use penalty=None."
+                + ". Fit fewer terms, name fixed effects in keep=, or use penalty=None."
             )
         self.problem, self.dispersion, self.n_groups = problem, solution.dispersion, n_groups
         self.whiten = invert_upper(factor)
@@ -75,6 +78,15 @@ class Wald(Quadratic):
         return VarianceRatios(*np.full((3, len(directions)), self.dispersion))
 
 
+def _padded(cov: Floats, penalised: Floats) -> Floats:
+    """Add variance to the kept coefficients alone, which changes no test of the others.
+
+    Clusters say nothing of the variance of their own fixed effects.
+    """
+    kept = np.linalg.qr(penalised.T, "complete")[0][:, len(penalised) :]
+    return cov + np.linalg.norm(cov, 2) * kept @ kept.T
+
+
 def _filled(cov: Floats) -> Floats:
     """Give the typical variance to directions in which the sandwich sees none.
 
@@ -95,7 +107,7 @@ def _for_testing(problem: Problem, coef: Floats, cov: Floats) -> Floats:
     The first matters for binary outcomes, whose correction scales every slope.
     """
     hypotheses = []
-    if problem.family.name == "binomial":
+    if problem.family.name == "binomial" and len(coef) < (problem.sample.rows.n_groups or np.inf):
         hypotheses.append((np.eye(len(coef))[int(problem.design.intercept) :], np.inf))
     mismeasured = problem.span[1]
     hypotheses.append((mismeasured, _DECISIVE * len(mismeasured) * np.log(problem.design.nobs)))

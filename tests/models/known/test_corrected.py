@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import optimize, special
+from scipy import linalg, optimize, special
 
 from mepenal import CorrectedGLM, PenalizedGLM, simulate
 from mepenal.errors import Known, Reliability, Replicates, Validation
@@ -22,7 +22,7 @@ def test_one_slope_is_divided_by_the_reliability(noisy):
     assert corrected.params["x"] == pytest.approx(corrected.naive().params["x"] / 0.6)
 
 
-def textbook_rows(family, dist, data, params):
+def textbook_rows(family, dist, data, params, left=1.0):
     """The equations for ``y ~ m * z`` and for one reading's variance, as they are printed."""
     coef, single = params[:4], params[4]
     counts = 1 + data.again.notna().to_numpy()
@@ -34,7 +34,7 @@ def textbook_rows(family, dist, data, params):
     if dist == "laplace":
         factor, tilt = room**-counts, tilt / room
     if family == "gaussian":
-        rows = (y - eta) * columns + tilt * moves
+        rows = (y - eta) * columns + tilt * moves * left
     elif family == "poisson":
         rows = y * columns - np.exp(eta) / factor * (columns - tilt * moves)
     elif family == "gamma":
@@ -45,6 +45,16 @@ def textbook_rows(family, dist, data, params):
     return np.vstack([rows, np.nan_to_num((data["first"] - data.again) ** 2 / 2 - single)])
 
 
+def error_left(data):
+    """Each row's share of its error, after z and the more reliable direction of m and m:z."""
+    x, z = data[["first", "again"]].mean(axis=1).to_numpy(), data.z.to_numpy()
+    var = ((data["first"] - data.again) ** 2).mean() / 2 / (1 + data.again.notna().to_numpy())
+    left, moves = 1 - (z - z.mean()) ** 2 / z.var() / len(z), np.array([z**0, z])
+    residuals = np.array([sm.OLS(x * move, moves.T).fit().resid for move in moves])
+    least = linalg.eigvalsh(moves * left * var @ moves.T, residuals @ residuals.T)[0]
+    return left * optimize.fixed_point(lambda s: 1 - 1 / (1 - s * least) / (len(z) - 2), 1.0)
+
+
 @pytest.mark.parametrize(
     ("family", "dist"),
     [(family, "normal") for family in ("gaussian", "poisson", "gamma", "binomial")]
@@ -53,13 +63,14 @@ def textbook_rows(family, dist, data, params):
 def test_estimate_and_sandwich_match_the_stacked_equations(family, dist, noisy):
     data = noisy(family, slope=0.5, var=0.3, product=0.1)
     ours = fit("y ~ m * z", data, Replicates(TWICE.readings, dist), family=family)
+    left = error_left(data)
 
     def total(params):
-        return textbook_rows(family, dist, data, params).sum(axis=1)
+        return textbook_rows(family, dist, data, params, left).sum(axis=1)
 
     root = optimize.root(total, [0.3, 0.5, 0.5, 0.1, 0.3], tol=1e-12).x
     influence = np.linalg.solve(
-        optimize.approx_fprime(root, total), textbook_rows(family, dist, data, root)
+        optimize.approx_fprime(root, total), textbook_rows(family, dist, data, root, left)
     )
     assert_allclose(ours.params, root[:4], rtol=1e-7)
     assert_allclose(ours.cov_params(), (influence @ influence.T)[:4, :4], rtol=1e-4, atol=1e-8)
@@ -215,7 +226,11 @@ def test_the_lasso_meets_the_corrected_optimality_conditions(width):
     model = CorrectedGLM(y, x, Known({f"x{j + 1}": 0.16 for j in range(width)}))
     params = model.fit("lasso", alpha=0.3, refit=False).params.to_numpy()
     slopes, residual = params[1:], y - params[0] - x @ params[1:]
-    score = (residual @ x / 150 + 0.16 * slopes) / x.std(axis=0)
+    # One condition gives the share of the error left. Each column takes about 1.16 rows of it.
+    share = (0.3 * x[:, 0].std() - residual @ x[:, 0] / 150) / (0.16 * slopes[0])
+    fitted = width if width < 75 else np.count_nonzero(slopes)
+    assert 1 - share == pytest.approx(1.16 * (fitted - 1) / 150, rel=0.2)
+    score = (residual @ x / 150 + share * 0.16 * slopes) / x.std(axis=0)
     assert_allclose(score[slopes != 0], 0.3 * np.sign(slopes[slopes != 0]), rtol=1e-5)
     assert abs(score).max() < 0.3 + 1e-5
     chosen = model.fit()

@@ -24,6 +24,7 @@ from mepenal.models.known.calibration.normal import (
 )
 from mepenal.models.known.calibration.outcome import Outcome
 from mepenal.models.known.calibration.stage import Stage
+from mepenal.models.known.freedom import require_few_columns
 from mepenal.models.known.loadings import curved_terms
 from mepenal.models.known.problem import Problem, Solution
 from mepenal.models.known.readings import Readings
@@ -120,6 +121,16 @@ class Calibration(KnownErrorModel):
                 f"Calibration integrates over at most {MOST_LAPLACE_ERRORS} independent Laplace "
                 "errors. method='linear' takes them as normal, which is approximate."
             )
+
+    def allows_for_columns(self, problem: Problem) -> bool:
+        size, settings = problem.size, problem.options.settings
+        if problem.outcome is None or problem.curved or size.berkson:
+            return problem.outcome is not None and not problem.curved
+        # Only the best linear predictor does, for exact columns, if it shrinks all rows alike.
+        require_few_columns(problem.design, len(problem.mixing))
+        methods = ("linear",) if isinstance(self.errors, Validation) else ("linear", "auto")
+        alike = size.multipliers is None and not problem.design.mismeasured.modifiers
+        return alike and settings["method"] in methods and settings["density"] is None
 
     def solve(self, problem: Problem) -> Solution:
         gaussian = isinstance(problem.family, Gaussian)

@@ -18,6 +18,8 @@ from mepenal.models.known.stacks import solver
 
 #: Independent Laplace errors take a product of rules, which holds at most 64 normals.
 MOST_LAPLACE_ERRORS = 6
+# Beyond this leverage, a row says next to nothing of the other columns.
+_ALONE = 0.999
 
 
 class NormalStage(Stage):
@@ -89,9 +91,11 @@ class ValidationStage(Stage):
     def __init__(self, readings: Readings, truth: Floats) -> None:
         super().__init__(readings)
         self.known = np.isfinite(truth.sum(axis=0))
-        count, weights = int(self.known.sum()), readings.weights * self.known
-        self.label = f"regression in {count:,} validation rows"
+        self.label = f"regression in {self.known.sum():,} validation rows"
         self.gaps = np.where(self.known, truth - readings.problem.measured, 0)
+        # A row with a column to itself is fitted whatever its true value, so its reading serves.
+        self.known |= readings.leverage() > _ALONE
+        count, weights = int(self.known.sum()), readings.weights * self.known
         self.gaps /= readings.scale[:, None]
         columns = readings.exact.beside(np.ones((1, 1))).beside(readings.residual)
         self.basis, spare = orthonormal(columns, weights), count - columns.width

@@ -25,6 +25,7 @@ from mepenal.design.design import Design
 from mepenal.exceptions import IdentificationError
 from mepenal.models.covariance import TOO_DENSE, covariance
 from mepenal.models.known.corrected.error_sums import ErrorSums
+from mepenal.models.known.freedom import FEW_LOST, scaled, share_left, size_left
 from mepenal.models.known.problem import NO_VARIANCE
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.linear import held_out_fold
@@ -60,12 +61,16 @@ class CorrectedSquares(LeastSquares):
     That can be negative, so the deviance has a constant added, which makes it the plain residual
     sum of squares at the minimum. Among many columns there is no minimum. The path then follows
     the local one (Loh and Wainwright 2012), for as long as the loss is convex on its support.
+
+    The error is what the `fitted` columns leave; by default, those that are never penalised.
     """
 
-    def __init__(self, regression: Regression, size: ErrorSize) -> None:
+    def __init__(self, regression: Regression, size: ErrorSize, fitted: Ints | None = None) -> None:
         basis = regression.basis()
         super().__init__(basis, regression.outcome)
-        self.sums, self._plain = ErrorSums(regression, size), self.gram
+        self.fitted = basis.blocks.columns[basis.blocks.free] if fitted is None else fitted
+        self.sums = _left(regression, size, self.fitted)
+        self._plain = self.gram
         self._by_term, factor = regression.options.refit, None
         self._searching = self._by_term and regression.options.alphas is None
         self._exhausted_at = np.inf
@@ -161,23 +166,54 @@ def least_squares_estimate(
         if not options.penalty.selects and len(regression.regressors) > sample.nobs:
             raise IdentificationError(f"{NO_VARIANCE} Or use a penalty that selects.")
         loss = CorrectedSquares(regression, size)
-        if not loss.bounded and options.criterion is None:  # The columns are too many for the rows.
-            options = replace(options, criterion=EBIC())
-        selection = select(loss, options, lambda: _folds(ErrorSums(regression, size), measure))
-        if not loss.bounded:
-            text = "The path was followed only while the corrected loss was convex on its terms."
-            selection.notes.append(Note(text))
-    return _report(ErrorSums(regression, size), selection, regression.support(selection))
+        if not (options.refit and loss.bounded) and not has_many_columns(loss.basis):
+            # A penalised fit must end at the full one, and fixed effects may only seem to leave
+            # no variance. So correct for the error that all the columns leave.
+            beside_all = CorrectedSquares(regression, size, regression.regressors)
+            loss = beside_all if beside_all.bounded else loss
+        selection = _select(loss, size, measure)
+        change = abs(len(selection.columns) - len(loss.fitted)) / sample.nobs
+        if not options.refit and options.penalty.selects and change > FEW_LOST:
+            loss = CorrectedSquares(regression, size, selection.columns)
+            selection = _select(loss, size, measure)
+    return _report(regression, size, selection)
 
 
-def _report(sums: ErrorSums, selection: Selection | None, columns: Ints) -> Estimate:
-    regression = sums.regression
+def _left(regression: Regression, size: ErrorSize, columns: Ints) -> ErrorSums:
+    """Return the sums of the error that a fit of some columns leaves."""
+    sums = ErrorSums(regression, size_left(regression, size, columns))
+    columns = regression.independent(columns)
+    mismeasured, nobs = len(columns) - len(regression.exact(columns)), regression.sample.nobs
+    if mismeasured < 2 or len(columns) >= nobs:
+        return sums
+    basis = Basis.orthonormal(regression.sample, columns)
+    attenuation = basis.standardize(sums.products(basis.params(np.eye(len(columns)))))
+    return replace(sums, size=scaled(sums.size, share_left(attenuation, mismeasured, nobs)))
+
+
+def _select(
+    loss: CorrectedSquares, size: ErrorSize, measure: Callable[[Design], ErrorSize]
+) -> Selection:
+    regression, options = loss.sums.regression, loss.sums.regression.options
+    if not loss.bounded and options.criterion is None:  # The columns are too many for the rows.
+        options = replace(options, criterion=EBIC())
+    whole = ErrorSums(regression, size)
+    selection = select(loss, options, lambda: _folds(whole, measure, loss.fitted))
+    if not loss.bounded:
+        text = "The path was followed only while the corrected loss was convex on its terms."
+        selection.notes.append(Note(text))
+    return selection
+
+
+def _report(regression: Regression, size: ErrorSize, selection: Selection | None) -> Estimate:
+    columns = regression.support(selection)
     options, sample = regression.options, regression.sample
     penalised = selection if selection is not None and not options.refit else None
     if penalised is not None and not regression.can_cover(penalised):
         return regression.report(selection, columns, penalised.params, None, [TOO_DENSE])
     basis = Basis.orthonormal(sample, columns)
     directions = basis.params(np.eye(len(columns)))
+    sums = _left(regression, size, columns)
     curvature = np.eye(len(columns)) - basis.standardize(sums.products(directions))
     if penalised is not None:
         params = penalised.params
@@ -208,12 +244,14 @@ def _normal_meat(sums: ErrorSums, basis: Basis, params: Floats, robust: Meat) ->
     return Meat.expected(squares * sample.nobs / max(sample.nobs - basis.width, 1), sample.nobs)
 
 
-def _folds(whole: ErrorSums, measure: Callable[[Design], ErrorSize]) -> Iterator[Fold]:
+def _folds(
+    whole: ErrorSums, measure: Callable[[Design], ErrorSize], fitted: Ints
+) -> Iterator[Fold]:
     """Score each fold by the corrected loss (Datta and Zou 2017)."""
     regression, design = whole.regression, whole.regression.design
     for held_out in regression.held_out():
         train = design.take(np.delete(np.arange(design.nobs), held_out))
-        loss = CorrectedSquares(Regression.of(train, regression.options), measure(train))
+        loss = CorrectedSquares(Regression.of(train, regression.options), measure(train), fitted)
         yield _fold(loss, whole, held_out)
 
 

@@ -162,6 +162,9 @@ class ModifiedMoments(KnownErrorModel):
         support = np.arange(len(found.coef))
         return Estimate(found.coef, support, found.cov, facts=found.facts, extras=found.extras)
 
+    def allows_for_columns(self, problem: Problem) -> bool:
+        return problem.outcome is not None and not (self.own_function or problem.curved)
+
     def solve(self, problem: Problem) -> Solution:
         if not self.own_function:
             return solve_modified_score(problem)

@@ -44,7 +44,9 @@ def solve_modified_score(problem: Problem) -> Solution:
 
     attenuation = np.zeros((p, p)) if problem.curved else problem.attenuation
     start = None if problem.start is None else problem.start / unit
-    found = solve_score(score, "modified score", problem, problem.naive / unit, attenuation, start)
+    size = None if problem.curved else problem.left.subset(problem.variables)
+    path = problem.naive / unit, attenuation, start
+    found = solve_score(score, "modified score", problem, *path, size)
     solution = Solution(unit * found.coef, None if found.cov is None else unit**2 * found.cov)
     if gaussian:
         solution.dispersion = problem.mean_square(solution.coef)

@@ -14,6 +14,7 @@ from mepenal.exceptions import EstimationError
 from mepenal.models.known.covariance import with_error
 from mepenal.models.known.loadings import Loadings
 from mepenal.models.known.problem import Problem
+from mepenal.models.known.quantile.trimming import Trimmed
 from mepenal.models.known.size import ErrorSize
 
 _SMOOTH_STEPS, _MOST_PROGRAMMES, _MOST_HALVINGS = 30, 100, 20
@@ -44,11 +45,15 @@ class CheckLoss:
         The quantile.
     free : ndarray
         The parameters to minimise over.
+    rows : Trimmed
+        The outliers, and how far to trust them.
     """
 
-    def __init__(self, problem: Problem, loadings: Loadings, tau: float, free: Ints) -> None:
+    def __init__(
+        self, problem: Problem, loadings: Loadings, tau: float, free: Ints, rows: Trimmed
+    ) -> None:
         self.problem, self.loadings, self.tau, self.free = problem, loadings, tau, free
-        self.y, self.weights = problem.endog, problem.weights
+        self.y, self.weights, self.rows = problem.endog, problem.weights * rows.trust, rows
 
     def residuals(self, params: Floats) -> Floats:
         """Return each row's standardised residual."""
@@ -86,7 +91,9 @@ class CheckLoss:
         state = self._state(params)
         width = self._bandwidth(state.residuals)
         # The rows that the fit passes through count for neither side.
-        scores = self._gradient(state).times(self._signs(state.residuals, 1e-6 * width))
+        scores = self._gradient(state).times(
+            self.rows.trust * self._signs(state.residuals, 1e-6 * width)
+        )
 
         def total(size: ErrorSize) -> Floats:
             moved = self._standardised(state.gap, params, size)
@@ -141,8 +148,8 @@ class CheckLoss:
         # As many residuals as parameters are zero by construction.
         rank = min(p + max(int(share * nobs), p), nobs - 1)
         sizes = np.abs(residuals)
-        width = np.partition(sizes, rank)[rank]
-        return float(width if width > 1e-6 * sizes.mean() else sizes.mean() + 1e-300)
+        width, mean = np.partition(sizes, rank)[rank], sizes[self.rows.usual].mean()
+        return float(width if width > 1e-6 * mean else mean + 1e-300)
 
     def _smooth_minimum(self, params: Floats) -> Floats:
         state, free = self._state(params), self.free

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mepenal.core.arrays import Floats
+from mepenal.core.estimate import Note
 from mepenal.core.linalg import invert
 from mepenal.core.options import Options
 from mepenal.core.vectors import RowVectors
@@ -20,6 +21,7 @@ from mepenal.models.known.covariance import with_error
 from mepenal.models.known.measure import Rescaled
 from mepenal.models.known.problem import NO_SCATTER, Problem, Solution
 from mepenal.models.known.quantile.check_loss import CheckLoss
+from mepenal.models.known.quantile.trimming import Trimmed, trimmed_fit
 from mepenal.models.known.size import ErrorSize
 
 
@@ -39,7 +41,7 @@ class OrthogonalQuantile(KnownErrorModel):
         The quantile.
     ratio : float or mapping, optional
         The diagonal of C: one number, or one for each variable. The default takes the variance
-        of the equation's error from corrected least squares.
+        of the equation's error from corrected least squares, with gross outliers left out.
 
     Notes
     -----
@@ -57,6 +59,8 @@ class OrthogonalQuantile(KnownErrorModel):
     settings: ClassVar[Mapping[str, Any]] = {"tau": 0.5, "ratio": None}
     classical = True
     _naive = False
+    #: Least squares on the same rows, by which double selection finds its controls.
+    uncorrected_mean = KnownErrorModel.uncorrected
 
     def uncorrected(self) -> OrthogonalQuantile:
         """Return ordinary quantile regression on the same rows."""
@@ -85,50 +89,58 @@ class OrthogonalQuantile(KnownErrorModel):
 
     def solve(self, problem: Problem) -> Solution:
         tau, ratio = problem.options.settings["tau"], problem.options.settings["ratio"]
-        start = problem.calibrated
-        residual = problem.endog - problem.exog @ start
-        loadings = problem.loadings
+        loadings, fit = (
+            problem.loadings,
+            trimmed_fit(problem, normal=ratio is None and not self._naive),
+        )
+        start, notes = fit.coef, []
         if self._naive:
-            size = replace(loadings.size, influence=None)
+            size, fit = replace(loadings.size, influence=None), fit._replace(trust=np.ones(1))
         elif ratio is None:
-            size = _estimated_ratio(problem, start, residual)
+            size = _estimated_ratio(problem, fit)
         else:
             size = _given_ratio(problem.size, loadings.size, ratio)
+        if not (self._naive or fit.usual.all()):
+            # An outlier's loss would fall as the slopes grew. With no error, only its side counts.
+            pattern = np.ones(len(size.params)) if size.multipliers is None else size.multipliers
+            size = replace(size, multipliers=pattern * fit.usual[:, None])
+            notes = [Note(f"Outliers, which count only by their side: {(~fit.usual).sum():,}.")]
         # The parameters are the median's coefficients, then the standardised quantile.
         p = len(start)
-        median = CheckLoss(problem, loadings.at(size), 0.5, np.arange(p))
+        median = CheckLoss(problem, loadings.at(size), 0.5, np.arange(p), fit)
         stages = [(median, median.minimize(np.append(start, 0.0)))]
         if tau != 0.5:
-            loss = CheckLoss(problem, median.loadings, tau, np.arange(1, p + 1))
+            loss = CheckLoss(problem, median.loadings, tau, np.arange(1, p + 1), fit)
             params = stages[0][1].copy()
             params[-1] = np.quantile(loss.residuals(params), tau)
             stages.append((loss, loss.minimize(params)))
         loss, params = stages[-1]
         # The quantile joins the intercept.
         to_coef = np.vstack([np.eye(p), np.eye(1, p) / problem.whiten[0, 0]])
-        dispersion = problem.weights @ loss.residuals(params) ** 2 / problem.design.nobs
-        solution = Solution(params @ to_coef, None, dispersion, {"Quantile": f"{tau:g}"})
+        dispersion = np.average(loss.residuals(params) ** 2, weights=problem.weights * fit.usual)
+        solution = Solution(params @ to_coef, None, dispersion, {"Quantile": f"{tau:g}"}, notes)
         if problem.options.covariance:
             solution.cov = _covariance(problem, stages, to_coef)
         return solution
 
 
-def _estimated_ratio(problem: Problem, coef: Floats, residual: Floats) -> ErrorSize:
+def _estimated_ratio(problem: Problem, fit: Trimmed) -> ErrorSize:
     """Divide D by the equation's variance, and fold that estimate's equation into D's own."""
     loadings, weights = problem.loadings, problem.weights
-    slopes, size = loadings.slopes(coef), loadings.size
+    slopes, size = loadings.slopes(fit.coef), loadings.size
+    freedom = weights @ fit.freedom
 
     def excess(size: ErrorSize) -> Floats:
-        return residual**2 - (size.times(slopes) * slopes).sum(axis=1)
+        return fit.residual**2 - fit.freedom * (size.times(slopes) * slopes).sum(axis=1)
 
     rows = excess(size)
-    variance = weights @ rows / len(rows)
+    variance = weights @ rows / freedom
     if not variance > 0:
         raise EstimationError(NO_SCATTER + " Check its size, or give ratio=.")
-    centred = RowVectors.of((rows - variance)[:, None])
+    centred = RowVectors.of((rows - variance * fit.freedom)[:, None])
     effect = with_error(centred, size, lambda other: weights @ excess(other)[:, None]).take()
     ratio = size.params / variance
-    influence = np.outer(-ratio / len(rows), effect).T
+    influence = np.outer(-ratio / freedom, effect).T
     influence += 0.0 if size.influence is None else size.influence
     return replace(size, params=ratio, influence=influence / variance)
 

@@ -81,6 +81,13 @@ class Draws:
         own = span.T @ self.own.sum(axis=0) @ span * (scales @ scales)
         return np.prod(self.shape) * np.eye(len(own)) + cross + cross.T + own
 
+    def taken(self, centre: Floats | float = 0.0) -> tuple[Floats, Floats]:
+        """Sum the changes' fits on the exact columns over the copies, and their mean products."""
+        span = self.problem.span[1]
+        fits = self.scales[:, None, None] * (self.cross - self.cross @ span.T @ span)[:, None]
+        fits -= centre
+        return fits.sum(axis=(0, 1)), (fits @ fits.swapaxes(2, 3)).sum(axis=(0, 1))
+
     def gram_times(self, coefs: Floats) -> Floats:
         """Multiply each copy's mean products by its own coefficients, and sum over the copies."""
         span, scales = self.problem.span[1], self.scales[:, None]

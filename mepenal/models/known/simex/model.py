@@ -84,6 +84,9 @@ class SIMEX(KnownErrorModel):
         if not (fewest < len(levels) <= _MOST_LEVELS and levels[0] == 0 and levels[-1] < np.inf):
             raise ValueError(f"zeta must hold from {fewest} to {_MOST_LEVELS} positive numbers.")
 
+    def allows_for_columns(self, problem: Problem) -> bool:
+        return problem.outcome is not None
+
     def solve(self, problem: Problem) -> Solution:
         options, levels = problem.options, _levels(problem.options)
         name, draws = options.settings["extrapolant"], options.settings["draws"]

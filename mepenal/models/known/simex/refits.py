@@ -31,6 +31,8 @@ class Refits:
         Each batch's coefficients, one copy a row.
     gram, products : ndarray
         The columns' mean products with themselves, and with the predictor less `origin`.
+    taken, taken_squares : ndarray
+        The sums of `Draws.taken`.
     scores : ndarray
         Each row's scores, in the form of `Draws.sums`. Gaussian ones lack the predictor's part.
     covs : ndarray
@@ -52,6 +54,8 @@ class Refits:
         self.fits: list[Floats] = []
         self.gram, self.covs = np.zeros((2, len(origin), len(origin)))
         self.products = np.zeros(len(origin))
+        self.taken = np.zeros(problem.mixing.shape)
+        self.taken_squares = np.zeros((len(problem.mixing), len(problem.mixing)))
         self.scores = np.zeros((1 + len(problem.mixing), problem.design.nobs))
         self._offset = np.broadcast_to(problem.offset, problem.design.nobs)
         self._shifted = problem.design.offset is not None and problem.outcome is None
@@ -68,6 +72,9 @@ class Refits:
                 self.scores[1:] += y * draws.change.sum(axis=0) * draws.scales.sum()
         self.fits.append(coefs.reshape(-1, len(self.origin)))
         self.gram += draws.gram()
+        total, squares = draws.taken()
+        self.taken += total
+        self.taken_squares += squares
         self.products += draws.gram_times(coefs - self.origin)
         if problem.outcome is not None:
             self.curvature = self.gram * (len(y) / sum(map(len, self.fits)))
@@ -129,13 +136,13 @@ class Refits:
         self._inverse = np.linalg.inv(self.curvature)
 
     def _fit_one(self, columns: RowVectors, start: Floats) -> Floats:
-        coef, converged = self.problem.glm(columns if columns.is_sparse else columns.take(), start)
-        if not converged:
+        minimum = self.problem.glm(columns if columns.is_sparse else columns.take(), start)
+        if not minimum.converged:
             raise EstimationError(
                 "A refit with added error has no finite estimate, as some columns then predict "
                 "the outcome perfectly. Fit fewer terms."
             )
-        return coef
+        return minimum.coef
 
     def _own_covariance(self, columns: RowVectors, coef: Floats) -> Any:
         problem, eta = self.problem, columns @ coef

@@ -11,9 +11,10 @@ from mepenal.core.arrays import Floats
 from mepenal.core.matrices import combined
 from mepenal.core.vectors import RowVectors
 from mepenal.models.known.covariance import with_error
+from mepenal.models.known.freedom import share_left
 from mepenal.models.known.problem import Problem
 from mepenal.models.known.simex.draws import Draws, remeasure
-from mepenal.models.known.simex.extrapolation import Curve, Polynomial, Rational
+from mepenal.models.known.simex.extrapolation import Curve, Polynomial, Rational, fit_weights
 from mepenal.models.known.simex.refits import Refits
 from mepenal.models.known.size import ErrorSize
 
@@ -40,10 +41,20 @@ class Simulation:
             coefs = self.levels[position].add(draws, coefs if position > 1 else problem.naive)
         self._fits = [np.concatenate(level.fits) for level in self.levels]
         self._counts = counts = np.array([len(coefs) for coefs in self._fits])
+        # The noise that the exact columns take up attenuates nothing.
+        self._centres = [level.taken / n for level, n in zip(self.levels, counts, strict=True)]
+        grams = [
+            self._less(level.gram, level.taken_squares - level.taken @ centre.T) / count
+            for level, centre, count in zip(self.levels, self._centres, counts, strict=True)
+        ]
+        added, self._share = np.array(grams) - grams[0], 1.0
+        if not problem.curved:
+            attenuation = -np.tensordot(fit_weights(zeta, -np.ones(1), 2)[0], added, 1)
+            self._share = share_left(attenuation, len(problem.mixing), problem.design.nobs)
         self.curve = Curve(
             zeta,
             np.array([coefs.mean(axis=0) for coefs in self._fits]),
-            np.array([level.gram for level in self.levels]) / counts[:, None, None],
+            grams[0] + self._share * added,
             np.array([level.products for level in self.levels]) / counts[:, None],
             origin,
         )
@@ -70,6 +81,10 @@ class Simulation:
             cov += fit.covariance(np.array(covs))
         return cov if (cov.diagonal() > 0).all() else None
 
+    def _less(self, gram: Floats, taken: Floats) -> Floats:
+        span = self.problem.span[1]
+        return gram - span.T @ taken @ span
+
     def _draws(self, zeta: Floats) -> Iterator[tuple[int, Draws]]:
         problem = self.problem
         yield 0, Draws.of(problem, np.zeros((1, len(problem.mixing), problem.design.nobs)))
@@ -78,8 +93,9 @@ class Simulation:
     def _maps(self, fit: Polynomial | Rational, position: int) -> tuple[Floats, Floats]:
         """Return the estimate's derivatives in a level's summed scores, and in its products."""
         by_coefs, by_products = fit.derivatives(position)
-        inverse = np.linalg.inv(self.levels[position].curvature)
-        return inverse @ (by_coefs + self.curve.grams[position] @ by_products), by_products
+        level, count = self.levels[position], self._counts[position]
+        inverse = np.linalg.inv(level.curvature)
+        return inverse @ (by_coefs + level.gram / count @ by_products), by_products
 
     def _influence(self, fit: Polynomial | Rational, maps: list[Any]) -> list[RowVectors]:
         """Return the parts of what each row adds to the estimate (Carroll et al. 1996)."""
@@ -127,5 +143,6 @@ class Simulation:
             scores, gram = draws.sums(coef, self.levels[position].score)[0], draws.gram()
             total += scores.sum(axis=(0, 1)) @ by_scores
             total += (coef - curve.origin) @ gram @ by_products
-            total -= fit.weights[position] * (fit.coef - curve.origin) @ gram @ fit.inverse
+            left = self._share * self._less(gram, draws.taken(self._centres[position])[1])
+            total -= fit.weights[position] * (fit.coef - curve.origin) @ left @ fit.inverse
         return total / (2 * pairs)

@@ -167,7 +167,7 @@ class KnownErrorModel(Model):
             # Var(reading - truth) is no error variance here, and must not be checked as one.
             size = no_error(self.errors)
             problem = Problem(regression, self.family, size, regression.regressors)
-            estimate = Flow(self.solve, lambda _: size).estimate(problem)
+            estimate = Flow(self.solve, lambda _: size, self.allows_for_columns).estimate(problem)
         else:
             sparse = not self.needs_full_fit(regression, size)
             facts, extras = check_spread(regression, size, sparse)
@@ -185,11 +185,15 @@ class KnownErrorModel(Model):
     def correct(self, regression: Regression, size: ErrorSize) -> Estimate:
         """Select terms round the fit with all of them, and fit those chosen."""
         problem = Problem(regression, self.family, size, regression.regressors)
-        return Flow(self.solve, self.measure).estimate(problem)
+        return Flow(self.solve, self.measure, self.allows_for_columns).estimate(problem)
 
     def needs_full_fit(self, regression: Regression, size: ErrorSize) -> bool:
         """Whether `correct` fits all the columns at once."""
         return True
+
+    def allows_for_columns(self, problem: Problem) -> bool:
+        """Whether `solve` stays consistent when the columns are a large share of the rows."""
+        return False
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
         """Refuse, with the reason, what this estimator cannot correct."""

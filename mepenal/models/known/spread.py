@@ -17,6 +17,7 @@ from mepenal.design.design import Design
 from mepenal.design.messages import listing
 from mepenal.errors import ErrorModel, Validation
 from mepenal.exceptions import IdentificationError, UnstableEstimateWarning
+from mepenal.models.known.freedom import size_left
 from mepenal.models.known.size import ErrorSize
 from mepenal.models.regression import Regression
 
@@ -53,6 +54,8 @@ def check_spread(
             exact = orthonormalize(sample.root[:, regression.exact(regression.regressors)])[0]
             left = sample.root[:, places[used]]
             left = left - exact @ (exact.T @ left)
+            share = size_left(regression, size, regression.regressors).params[used] / error[used]
+            left /= np.sqrt(share)
             _require_variance(size.subset(used), squared_norms(left), " given the exact columns")
             if len(used) > 1 and not (sparse and len(used) >= _MANY_VARIABLES):
                 _require_joint_variance(size.subset(used), left)

@@ -10,12 +10,12 @@ from mepenal.report.results import Results, load
 
 if TYPE_CHECKING:
     from mepenal import simulate, tweedie
-    from mepenal.models.known.calibration import Calibration
-    from mepenal.models.known.corrected import CorrectedGLM
-    from mepenal.models.known.laplace.local_polynomial import LocalPolynomial
-    from mepenal.models.known.laplace.moments import ModifiedMoments
-    from mepenal.models.known.quantile import OrthogonalQuantile
-    from mepenal.models.known.simex import SIMEX
+    from mepenal.models.calibration import Calibration
+    from mepenal.models.corrected import CorrectedGLM
+    from mepenal.models.local_polynomial import LocalPolynomial
+    from mepenal.models.modified_moments import ModifiedMoments
+    from mepenal.models.quantile import OrthogonalQuantile
+    from mepenal.models.simex import SIMEX
     from mepenal.report.comparison import compare
 
 __version__ = "0.1.0"
@@ -43,12 +43,12 @@ __all__ = [
 
 # These load on first use, which spares a script that needs none of them their time and memory.
 _MODULES = {
-    "SIMEX": "models.known.simex",
-    "Calibration": "models.known.calibration",
-    "CorrectedGLM": "models.known.corrected",
-    "LocalPolynomial": "models.known.laplace.local_polynomial",
-    "ModifiedMoments": "models.known.laplace.moments",
-    "OrthogonalQuantile": "models.known.quantile",
+    "SIMEX": "models.simex",
+    "Calibration": "models.calibration",
+    "CorrectedGLM": "models.corrected",
+    "LocalPolynomial": "models.local_polynomial",
+    "ModifiedMoments": "models.modified_moments",
+    "OrthogonalQuantile": "models.quantile",
     "compare": "report.comparison",
 }
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.linalg.arrays import Floats
 
 __all__ = ["AIC", "BIC", "CV", "EBIC", "GCV", "MBIC", "RIC", "Cp", "Criterion"]
 

@@ -23,8 +23,8 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
-from mepenal.core.laplace import multivariate_laplace
+from mepenal.laplace import multivariate_laplace
+from mepenal.linalg.arrays import Floats
 
 __all__ = [
     "Berkson",

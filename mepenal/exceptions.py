@@ -1,5 +1,7 @@
 """The errors and warnings that mepenal issues."""
 
+from typing import NamedTuple
+
 
 class FormulaError(ValueError):
     """The formula cannot be read, or describes no valid model."""
@@ -39,3 +41,10 @@ class CovarianceWarning(MepenalWarning):
 
 class UnstableEstimateWarning(MepenalWarning):
     """The estimate depends heavily on a choice that should not matter."""
+
+
+class Note(NamedTuple):
+    """A line for the summary. With a `category`, `fit` also issues it as a warning."""
+
+    text: str
+    category: type[Warning] | None = None

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import ClassVar
 
-from mepenal.core import kernel
+from mepenal.solvers import kernel
 
 __all__ = [
     "MCP",

@@ -4,7 +4,7 @@ import pytest
 from scipy import integrate, stats
 
 from mepenal import errors
-from mepenal.errors import multivariate_laplace
+from mepenal.laplace import multivariate_laplace
 
 COV = np.array([[1, 0.4], [0.4, 0.8]])
 

@@ -19,12 +19,11 @@ def test_compiled_code_runs_where_nothing_can_be_cached(tmp_path):
     package = tmp_path / "mepenal"
     shutil.copytree(Path(mepenal.__file__).parent, package, ignore=shutil.ignore_patterns("__py*"))
     # A file in a folder's place stops even a user whom permissions do not.
-    blocked = package / "core" / "__pycache__"
+    blocked = package / "solvers" / "__pycache__"
     blocked.touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
-    code = (
-        "from mepenal.core import kernel; print(kernel.__file__, kernel.entry_score(0, .5, 3., 1.))"
-    )
+    code = "from mepenal.solvers import kernel\n"
+    code += "print(kernel.__file__, kernel.entry_score(0, .5, 3., 1.))"
     file, score = run(code, cwd=tmp_path, env=os.environ | homes)
     assert Path(file).is_relative_to(tmp_path.resolve())
     assert float(score) == 1.5

@@ -1,1 +1,1 @@
-"""From formulas and data to a `Design`: roles, the row mask, dtypes and re-evaluation."""
+"""A model's data as clean numbers, built from a formula, arrays or Dask."""

@@ -10,33 +10,38 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats
-from mepenal.core.families import Family
-from mepenal.core.table import Table, ones
-from mepenal.core.terms import Terms
 from mepenal.design.builder import Builder, outcome_values
-from mepenal.design.coding import INTERCEPT, factor_names
-from mepenal.design.columns import is_partitioned, read_column
 from mepenal.design.dask_rows import refuse
 from mepenal.design.dask_scan import from_partitions
-from mepenal.design.design import NO_TERMS, Design, Mismeasured
-from mepenal.design.encoder import Encoder
-from mepenal.design.factors import learn_factor
-from mepenal.design.frame import Argument, Frame, name_of, numbered, read_argument
-from mepenal.design.messages import listing, unknown_column
-from mepenal.design.mismeasured import check_identified
-from mepenal.design.readings import find_transforms
-from mepenal.design.rows import design_fields, offset_columns, read_outcome
+from mepenal.design.design import NO_TERMS, Design, Measurement
+from mepenal.design.measurement import check_identified
 from mepenal.exceptions import DataError
+from mepenal.formula.coding import INTERCEPT, factor_names
+from mepenal.formula.encoder import Encoder
+from mepenal.formula.factors import learn_factor
+from mepenal.formula.readings import find_transforms
+from mepenal.inputs.columns import is_partitioned, read_column
+from mepenal.inputs.frame import Argument, Frame, name_of, numbered, read_argument
+from mepenal.inputs.messages import listing, unknown_column
+from mepenal.inputs.rows import design_fields, offset_columns, read_outcome
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.table import Table, ones
+from mepenal.selection.blocks import Terms
 
 
-def from_formula(formula: str, data: Any, *, partitioned: bool = False, **arguments: Any) -> Design:
-    """Build a design from a formula, with the `arguments` of `Builder.of` and ``instruments``.
+def from_formula(
+    formula: str,
+    data: Any,
+    *,
+    partitioned: bool = False,
+    instruments: bool = False,
+    **arguments: Any,
+) -> Design:
+    """Build a design from a formula, with the `arguments` of `Builder.of`.
 
-    `partitioned` says whether the model can be fitted to a Dask DataFrame, and ``instruments``
+    `partitioned` says whether the model can be fitted to a Dask DataFrame, and `instruments`
     whether the formula must name some.
     """
-    instruments = arguments.pop("instruments")
     builder = Builder.of(**arguments)
     if is_partitioned(data) and hasattr(data, "columns"):
         if not partitioned:
@@ -59,17 +64,7 @@ def from_arrays(
     mismeasured: Any = None,
     instruments: Any = None,
     *,
-    family: Family,
     intercept: bool = True,
-    weights: Any = None,
-    groups: Any = None,
-    offset: Any = None,
-    exposure: Any = None,
-    missing: str = "drop",
-    stated: Sequence[str] = (),
-    means: Mapping[str, Sequence[str]] | None = None,
-    extra: Sequence[str] = (),
-    required: Sequence[str] = (),
     **arguments: Any,
 ) -> Design:
     """Build a design from arrays. Its columns are the intercept, `mismeasured`, then `exog`.
@@ -86,10 +81,7 @@ def from_arrays(
         endog = endog.iloc[:, 0]
     if is_partitioned(endog) or is_partitioned(exog):
         raise TypeError("For a Dask DataFrame, use from_formula; or call .compute() first.")
-    arguments |= {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
-    builder = Builder.of(
-        family=family, missing=missing, means=means, extra=extra, required=required, **arguments
-    )
+    builder = Builder.of(**arguments)
     for role, value in builder.per_row.items():
         if isinstance(value, str):
             raise TypeError(f"{role}={value!r} names a column, which needs a formula's data.")
@@ -112,7 +104,7 @@ def from_arrays(
         each.frame.load(each.names)
     beside = [outcome, measured.frame, excluded.frame]
     fields = design_fields(builder.read(exact.frame, exact.names, transforms, beside, copy=True))
-    endog, event = read_outcome(outcome[endog_name], endog_name, family, outcome.index)
+    endog, event = read_outcome(outcome[endog_name], endog_name, builder.family, outcome.index)
     _lay_out({"mismeasured": measured, "exog": exact, "instruments": excluded}, endog)
 
     first: tuple[str, ...] = (INTERCEPT,) if intercept else ()
@@ -131,7 +123,11 @@ def from_arrays(
     if mismeasured is not None or instruments is not None:
         roles = _instrumented_roles(measured, exact, excluded, names, nobs)
     else:
-        roles = _stated_roles(list(stated), names, table) if stated else Mismeasured.none(nobs)
+        roles = (
+            _stated_roles(list(builder.stated), names, table)
+            if builder.stated
+            else Measurement.none(nobs)
+        )
     offsets = offset_columns(builder.per_row)
     return Design(
         endog,
@@ -209,22 +205,22 @@ def _take_intercept(exact: Argument, position: int) -> tuple[tuple[str], tuple[s
 
 def _instrumented_roles(
     measured: Argument, exact: Argument, excluded: Argument, names: Sequence[str], nobs: int
-) -> Mismeasured:
+) -> Measurement:
     if not measured.names:
         raise DataError("mismeasured has no columns. For exact data, use PenalizedGLM.")
     variable = np.arange(len(measured.names))
     columns = variable + names.index(measured.names[0])
-    roles = Mismeasured(measured.names, Table(nobs, measured.blocks), columns, variable)
+    roles = Measurement(measured.names, Table(nobs, measured.blocks), columns, variable)
     own = set(excluded.names).difference(exact.names) if excluded.named else excluded.names
     check_identified(roles, names, len(own), "Exact covariates go in exog, and are no instruments.")
     return roles
 
 
-def _stated_roles(stated: list[str], names: Sequence[str], table: Table) -> Mismeasured:
+def _stated_roles(stated: list[str], names: Sequence[str], table: Table) -> Measurement:
     position = {name: j for j, name in enumerate(names)}
     for name in stated:
         if name not in position:
             raise DataError(unknown_column(name, names))
     columns = np.array([position[name] for name in stated])
     order = columns.argsort()
-    return Mismeasured(stated, Table(table.nobs, [table.take(columns)]), columns[order], order)
+    return Measurement(stated, Table(table.nobs, [table.take(columns)]), columns[order], order)

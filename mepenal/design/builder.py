@@ -10,20 +10,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats
-from mepenal.core.families import Family
-from mepenal.design.coding import INTERCEPT, lay_out
-from mepenal.design.columns import check_finite
-from mepenal.design.design import Design, Mismeasured
-from mepenal.design.expression import Categories
-from mepenal.design.factors import Learnt
-from mepenal.design.frame import Frame
-from mepenal.design.levels import find_levels, match_levels
-from mepenal.design.mismeasured import Splitter, instrumented_roles, stated_roles
-from mepenal.design.parse import parse_formula
-from mepenal.design.readings import define_mean, find_transforms, read_reading
-from mepenal.design.roles import Formula
-from mepenal.design.rows import (
+from mepenal.design.design import Design, Measurement
+from mepenal.design.measurement import Splitter, instrumented_roles, stated_roles
+from mepenal.exceptions import FormulaError
+from mepenal.formula.coding import INTERCEPT, lay_out
+from mepenal.formula.expression import Categories
+from mepenal.formula.factors import Learnt
+from mepenal.formula.parse import parse_formula
+from mepenal.formula.readings import define_mean, find_transforms, read_reading
+from mepenal.formula.roles import Formula
+from mepenal.inputs.columns import check_finite
+from mepenal.inputs.frame import Frame
+from mepenal.inputs.levels import find_levels, match_levels
+from mepenal.inputs.rows import (
     PER_ROW,
     check_per_row,
     offset_columns,
@@ -31,7 +30,8 @@ from mepenal.design.rows import (
     subset,
     usable_rows,
 )
-from mepenal.exceptions import FormulaError
+from mepenal.linalg.arrays import Floats
+from mepenal.outcomes.families import Family
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Builder:
         is aligned on the data's index.
     missing : {"drop", "raise"}
         What to do with incomplete rows.
-    mismeasured : sequence of str
+    stated : sequence of str
         The columns, or factors as written, whose error is stated.
     means : mapping
         Defines each key as a column: the mean of those of its readings that are present.
@@ -62,7 +62,7 @@ class Builder:
     family: Family
     per_row: Mapping[str, Any]
     missing: str = "drop"
-    mismeasured: Sequence[str] = ()
+    stated: Sequence[str] = ()
     means: Mapping[str, Sequence[str]] = field(default_factory=dict)
     truth: Mapping[str, str] = field(default_factory=dict)
     extra: Sequence[str] = ()
@@ -150,11 +150,11 @@ class Builder:
             raise FormulaError(f"The model has no columns. {' '.join(notes)}")
         if formula.intercept and regressors.names.count(INTERCEPT) > 1:
             raise FormulaError(f"A column named {INTERCEPT} is a term. Rename it, or leave it out.")
-        roles, splitter = Mismeasured.none(len(endog)), Splitter(formula, frame, regressors, learnt)
+        roles, splitter = Measurement.none(len(endog)), Splitter(formula, frame, regressors, learnt)
         if formula.mismeasured or formula.instruments:
             roles = instrumented_roles(splitter, excluded)
-        elif self.mismeasured:
-            roles = stated_roles(splitter, list(self.mismeasured))
+        elif self.stated:
+            roles = stated_roles(splitter, list(self.stated))
         values = {name: each.values for name, each in learnt.items()}
         offsets = offset_columns(self.per_row)
         return Design(

@@ -10,10 +10,11 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from mepenal.core.arrays import Floats, Ints
-from mepenal.core.products import Scaled
-from mepenal.core.rows import Rows, Tile
 from mepenal.design.design import Design
+from mepenal.least_squares.rows import Rows, Tile
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.products import Scaled
+from mepenal.sampling.design import Sampling
 
 T = TypeVar("T")
 
@@ -108,14 +109,17 @@ class PartitionedRows(Remote):
     ----------
     design : Design
         The data.
+    sampling : Sampling
+        How they were sampled.
     lay_out : callable
-        Gives the `Rows` of a design in memory.
+        Gives the `Rows` of a design in memory, under a sampling design.
     first : Rows
         A few of the rows.
     """
 
     design: Design
-    lay_out: Callable[[Design], Rows]
+    sampling: Sampling
+    lay_out: Callable[[Design, Sampling], Rows]
     first: Rows
     width: int
 
@@ -123,16 +127,6 @@ class PartitionedRows(Remote):
     def nobs(self) -> int:
         """The number of rows."""
         return self.design.nobs
-
-    @property
-    def clustered(self) -> bool:
-        """Whether the rows have clusters."""
-        return self.first.clustered
-
-    @property
-    def n_groups(self) -> int | None:
-        """The number of clusters, if there are any."""
-        return self.design.n_groups if self.clustered else None
 
     @property
     def is_sparse(self) -> bool:
@@ -159,9 +153,13 @@ class PartitionedRows(Remote):
         """Add up `Rows.products`."""
         return self._sum(lambda rows: rows.products(shift, parts, dtype))
 
+    def under(self, sampling: Sampling) -> PartitionedRows:
+        """Return the same rows under another design."""
+        return replace(self, sampling=sampling)
+
     def _sum(self, function: Callable[[Rows], Any]) -> Any:
-        lay_out = self.lay_out  # The workers are sent this, and not the design.
-        return self.design.reduce(lambda part: function(lay_out(part)))
+        lay_out, sampling = self.lay_out, self.sampling  # The workers are not sent the design.
+        return self.design.reduce(lambda part: function(lay_out(part, sampling.within(part))))
 
 
 def tree_reduce(tasks: Sequence[Any], merge: Callable[..., Any]) -> Any:

@@ -14,17 +14,17 @@ import pandas as pd
 from pandas.util import hash_array
 
 from mepenal.design.builder import Builder, outcome_values
-from mepenal.design.coding import factor_names
-from mepenal.design.columns import check_finite, is_numeric, read_column
 from mepenal.design.dask_rows import PartitionedDesign, Remote, refuse, tree_reduce
 from mepenal.design.design import Design
-from mepenal.design.factors import Learnt, first_values, learn_levels
-from mepenal.design.frame import Frame
-from mepenal.design.levels import find_levels
-from mepenal.design.messages import unknown_column
-from mepenal.design.roles import Formula
-from mepenal.design.rows import LABELS, NoRows, check_clusters, read_outcome, zero_weight_notes
 from mepenal.exceptions import DataError, FormulaError
+from mepenal.formula.coding import factor_names
+from mepenal.formula.factors import Learnt, first_values, learn_levels
+from mepenal.formula.roles import Formula
+from mepenal.inputs.columns import check_finite, is_numeric, read_column
+from mepenal.inputs.frame import Frame
+from mepenal.inputs.levels import find_levels
+from mepenal.inputs.messages import unknown_column
+from mepenal.inputs.rows import LABELS, NoRows, check_clusters, read_outcome, zero_weight_notes
 
 _FIRST_ROWS = 16
 
@@ -92,7 +92,7 @@ def from_partitions(builder: Builder, text: str, instruments: bool, data: Any) -
     """Build the design of a Dask DataFrame."""
     import dask
 
-    if builder.family.name != "gaussian":
+    if not builder.family.linear:
         refuse(f"The {builder.family.name} family")
     for role, value in builder.per_row.items():
         if not isinstance(value, str):

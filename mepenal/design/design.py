@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -10,20 +11,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from mepenal.core.arrays import Flags, Floats, Ints
-from mepenal.core.table import Table
-from mepenal.core.terms import Terms
-from mepenal.core.threads import blas_threads
+from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.runtime import blas_threads
+from mepenal.linalg.table import Table
+from mepenal.selection.blocks import Terms
 
 if TYPE_CHECKING:
-    from mepenal.design.products import NonlinearTerms
+    from mepenal.formula.products import NonlinearTerms
 
 _NO_COLUMNS = np.empty(0, dtype=np.int64)
 NO_TERMS = Terms.single(())
 
 
 @dataclass(frozen=True)
-class Mismeasured:
+class Measurement:
     """The mismeasured variables, and how the regressors are built from them.
 
     Each mismeasured column is one variable, alone or times an exact modifier: ``x:z`` has the
@@ -66,7 +67,7 @@ class Mismeasured:
     recipe: NonlinearTerms | None = None
 
     @classmethod
-    def none(cls, nobs: int) -> Mismeasured:
+    def none(cls, nobs: int) -> Measurement:
         """Describe exact data."""
         return cls((), Table(nobs), _NO_COLUMNS, _NO_COLUMNS)
 
@@ -78,7 +79,43 @@ class Mismeasured:
         )
         return dict(zip(names, (c for block in values.blocks for c in block.T), strict=True))
 
-    def take(self, rows: Ints) -> Mismeasured:
+    @cached_property
+    def linear_variables(self) -> Ints:
+        """The place in `stated` of each column's variable, or -1 if it is not linear in one."""
+        if self.nonlinear is None:
+            return self.variable
+        position = {"".join(name.split()): j for j, name in enumerate(self.stated)}
+        found = [position.get("".join(name.split()), -1) for name in self.names]
+        return np.array(found, dtype=int)[self.variable]
+
+    def columns_at(self, values: Mapping[str, Floats]) -> Floats:
+        """Evaluate the mismeasured regressors at other values of the variables.
+
+        Parameters
+        ----------
+        values : mapping
+            New values for some or all of `stated`. They broadcast to the shape
+            ``(..., nobs)``.
+
+        Returns
+        -------
+        ndarray
+            Of the shape ``(..., nobs, len(columns))``. Where a transform is not
+            defined, such as the log of a negative value, it holds NaN.
+        """
+        measured = self.stated
+        if unknown := values.keys() - measured.keys():
+            raise KeyError(f"{min(unknown)} is not among the mismeasured variables.")
+        values = {**measured, **values}
+        shape = np.broadcast_shapes((self.values.nobs,), *map(np.shape, values.values()))
+        if self.recipe is not None:
+            return self.recipe.evaluate(values, shape)
+        regressors = np.empty((len(self.columns), *shape))
+        for out, column, variable in zip(regressors, self.columns, self.variable, strict=True):
+            np.multiply(values[self.names[variable]], self.modifiers.get(column, 1.0), out=out)
+        return np.moveaxis(regressors, 0, -1)
+
+    def take(self, rows: Ints) -> Measurement:
         """Keep the rows at some positions."""
         modifiers = {column: values[rows] for column, values in self.modifiers.items()}
         recipe = None if self.recipe is None else self.recipe.take(rows)
@@ -106,7 +143,7 @@ class Design:
         Their terms. The intercept is a term.
     intercept : bool
         Whether the first column is the intercept.
-    mismeasured : Mismeasured
+    mismeasured : Measurement
         Empty for exact data.
     instruments : Table
         The excluded instruments; no columns if there are none.
@@ -144,7 +181,7 @@ class Design:
     names: Sequence[str]
     terms: Terms
     intercept: bool
-    mismeasured: Mismeasured
+    mismeasured: Measurement
     instruments: Table
     instrument_names: Sequence[str]
     instrument_terms: Terms
@@ -191,43 +228,26 @@ class Design:
         """The measured values of the variables whose error is stated, in the order stated."""
         return (self.mismeasured.recipe or self.mismeasured).values
 
+    @property
+    def curved_terms(self) -> list[str]:
+        """The terms that are more than one mismeasured variable times something exact."""
+        columns = self.mismeasured.columns[self.mismeasured.linear_variables < 0]
+        return [self.terms.names[term] for term in np.unique(self.terms.of_column[columns])]
+
     def as_exact(self) -> Self:
         """Return the same rows and regressors, with no instruments and nothing mismeasured."""
         return replace(
             self,
-            mismeasured=Mismeasured.none(self.nobs),
+            mismeasured=Measurement.none(self.nobs),
             instruments=Table(self.nobs),
             instrument_names=(),
             instrument_terms=NO_TERMS,
         )
 
-    def regressors_at(self, values: Mapping[str, Floats]) -> Floats:
-        """Evaluate the mismeasured regressors at other values of the variables.
-
-        Parameters
-        ----------
-        values : mapping
-            New values for some or all of ``mismeasured.stated``. They broadcast to the shape
-            ``(..., nobs)``.
-
-        Returns
-        -------
-        ndarray
-            Of the shape ``(..., nobs, len(mismeasured.columns))``. Where a transform is not
-            defined, such as the log of a negative value, it holds NaN.
-        """
-        roles = self.mismeasured
-        measured = roles.stated
-        if unknown := values.keys() - measured.keys():
-            raise KeyError(f"{min(unknown)} is not among the mismeasured variables.")
-        values = {**measured, **values}
-        shape = np.broadcast_shapes((self.nobs,), *map(np.shape, values.values()))
-        if roles.recipe is not None:
-            return roles.recipe.evaluate(values, shape)
-        regressors = np.empty((len(roles.columns), *shape))
-        for out, column, variable in zip(regressors, roles.columns, roles.variable, strict=True):
-            np.multiply(values[roles.names[variable]], roles.modifiers.get(column, 1.0), out=out)
-        return np.moveaxis(regressors, 0, -1)
+    def fitted_terms(self, support: Ints) -> set[int]:
+        """Return the terms of some columns and, if there are instruments, every mismeasured one."""
+        instrumented = self.mismeasured.columns if self.instruments.width else ()
+        return self.terms.holding([*support, *instrumented])
 
     def narrowed(self, terms: Iterable[int]) -> tuple[Design, Ints]:
         """Copy some terms, with the intercept and all that is mismeasured; say which columns."""
@@ -278,3 +298,27 @@ class Design:
             index=None,
             positions=None,
         )
+
+
+def find_terms(design: Design, names: str | Iterable[str], argument: str) -> tuple[int, ...]:
+    """Return the terms with these names, or with columns of these names."""
+    names = [names] if isinstance(names, str) else list(names)
+    if not names:
+        return ()
+    terms = design.terms
+    known = dict(zip(design.names, terms.of_column.tolist(), strict=True))
+    known.update(zip(terms.names, range(len(terms)), strict=True))
+    if inexact := [name for name in names if name not in known]:
+        plain = {_plain(name): term for name, term in known.items()}
+        for name in inexact:
+            if _plain(name) not in plain:
+                near = difflib.get_close_matches(str(name), terms.names, cutoff=0.4)
+                hint = f" The nearest are {', '.join(map(repr, near))}." if near else ""
+                raise ValueError(f"{argument} names {name!r}, which is no term of the model.{hint}")
+            known[name] = plain[_plain(name)]
+    return tuple(known[name] for name in names)
+
+
+def _plain(name: Any) -> tuple[str, ...]:
+    """Ignore spaces, and the order of an interaction's factors."""
+    return tuple(sorted(str(name).replace(" ", "").split(":")))

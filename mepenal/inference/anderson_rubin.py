@@ -11,18 +11,19 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, optimize
 
-from mepenal.core.arrays import Floats, Ints
-from mepenal.core.first_stage import FirstStage
-from mepenal.core.linalg import squared_norms
-from mepenal.design.messages import listing
 from mepenal.display.tables import Printable, Report, TextTable, degrees, number, pvalue, statistic
+from mepenal.estimators.iv.strength import instrument_directions, row_products
 from mepenal.exceptions import EstimationError
+from mepenal.fitting.problem import Problem
 from mepenal.inference.coefficients import Coefficients
-from mepenal.inference.debias import DoubleSelection
+from mepenal.inference.debias import double_selection
 from mepenal.inference.diagnostics import added_variable_test, pooled_stage
-from mepenal.inference.refit import capacity
-from mepenal.inference.strength import instrument_directions, row_products
-from mepenal.inference.wald import Statistic, check_alpha, wald_pvalue
+from mepenal.inputs.messages import listing
+from mepenal.least_squares.first_stage import FirstStage
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.dense import squared_norms
+from mepenal.outcomes.outcome import Outcome
+from mepenal.variance.wald import Statistic, check_alpha, wald_pvalue
 
 # Evenly spaced angles, as multiples of a scale: close together near 0, and reaching any size.
 _STEPS = np.tan(np.linspace(-1, 1, 61)[1:-1] * np.pi / 2)
@@ -50,8 +51,8 @@ class AndersonRubin(Printable):
         names = results.params.index[reduced.columns[1:]]
         self.alpha, self.value = alpha, _null_values(value, names)
         self._linear = None
-        if results.is_linear:
-            self._linear = LinearTest(reduced, robust=not results.covariance_type.classical)
+        if results.model.family.linear:
+            self._linear = LinearTest(reduced, robust=not results.sampling.model_based)
             test = self._linear.test(self.value.to_numpy())
         elif self.value.any():
             raise ValueError(
@@ -110,10 +111,13 @@ def _reduced_form(fit: Coefficients) -> FirstStage:
     model, options, estimate = fit.model, fit.options, fit.estimate
     design, roles, stage = model.design, model.design.mismeasured, estimate.first_stage
     exact = np.setdiff1d(np.arange(design.exog.width), roles.columns)
-    if options.penalty is not None and len(exact) > capacity(model):
-        controls = DoubleSelection(model, options, estimate).controls
+    capacity = Outcome(model.family, design.endog).capacity(design.nobs)
+    if options.penalty is not None and len(exact) > capacity:
+        controls = double_selection(model, Problem.of(design, options, model.family), estimate)[
+            1
+        ].common
         exact = exact[np.isin(design.terms.of_column[exact], list(controls))]
-    elif fit.by_double_selection:
+    elif fit.estimate.separate:
         exact = stage.exact
     outcome = design.exog.width + design.instruments.width
     instruments = np.arange(design.exog.width, outcome)
@@ -126,7 +130,7 @@ def _reduced_form(fit: Coefficients) -> FirstStage:
         products = np.hstack([given * values[:, None] for values in uninstrumented])
         instruments = np.append(instruments, stage.sample.width + np.arange(products.shape[1]))
         stage = replace(stage, sample=stage.sample.extended(products))
-    units = stage.sample.rows.n_groups if fit.covariance_type.clustered else design.nobs
+    units = fit.sampling.n_clusters or design.nobs
     if len(exact) + len(instruments) >= design.nobs or len(instruments) >= units:
         raise EstimationError(
             f"{len(instruments)} instruments and {len(exact)} exact columns are too many for the "
@@ -170,7 +174,7 @@ class LinearTest:
                 "robust Anderson-Rubin test. Fit with fewer, or with 'nonrobust' errors."
             )
         # Taking out the exact columns shrinks the residuals.
-        squares = sample.meat([directions, restricted], row_products).total()
+        squares = sample.meat([directions, restricted], row_products)
         squares /= sample.nobs * (sample.nobs - len(reduced.exact))
         self.noise = squares.reshape(width, self.count, width, self.count).transpose(1, 3, 0, 2)
 

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats, Ints
-from mepenal.core.options import Options
-from mepenal.core.repeat import repeat
 from mepenal.criteria import CV
 from mepenal.design.design import Design
-from mepenal.design.messages import listing
 from mepenal.display.axes import GREY, MOST_ROWS, axes, name_rows
 from mepenal.display.tables import Printable, Report, TextTable, limits, number
 from mepenal.exceptions import EstimationError, SeparationWarning
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import FAILURES
-from mepenal.inference.wald import check_alpha
+from mepenal.inputs.messages import listing
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.runtime import repeat
+from mepenal.selection.options import Options
+from mepenal.variance.wald import check_alpha
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -162,11 +162,7 @@ class _Refit:
         self.model = model
         self.options = replace(options, covariance=False, full_path=False)
         self.cross_validated = isinstance(options.criterion, CV)
-        groups = model.design.groups
-        if groups is not None:
-            self.by_cluster = np.argsort(groups, kind="stable")
-            self.sizes = np.bincount(groups)
-            self.starts = self.sizes.cumsum() - self.sizes
+        self.sampling = options.sampling(model.design)
 
     def __call__(self, rng: np.random.Generator) -> tuple[Ints, Floats] | str:
         options = replace(self.options, seed=int(rng.integers(2**63)))
@@ -176,7 +172,7 @@ class _Refit:
             return str(error)
         values = estimate.params[estimate.support]
         if not (estimate.converged and np.isfinite(values).all()):
-            separated = any(note.category is SeparationWarning for note in estimate.notes)
+            separated = any(note.category is SeparationWarning for note in estimate.details.notes)
             return (
                 "Some outcomes were predicted perfectly."
                 if separated
@@ -185,18 +181,9 @@ class _Refit:
         return estimate.support, values
 
     def _resample(self, rng: np.random.Generator) -> Design:
-        design = self.model.design
-        if design.groups is None:
-            rows = rng.integers(design.nobs, size=design.nobs)
-            origin, labels = rows, None
-        else:
-            drawn = rng.integers(len(self.sizes), size=len(self.sizes))
-            sizes = self.sizes[drawn]
-            labels = np.arange(len(drawn)).repeat(sizes)
-            shift = self.starts[drawn] - (sizes.cumsum() - sizes)
-            rows = self.by_cluster[np.arange(len(labels)) + shift[labels]]
-            origin = drawn[labels]
+        design, (rows, labels) = self.model.design, self.sampling.resample(rng)
         if self.cross_validated:
             # Copies share a fold, or a model would be scored on rows that it was fitted to.
+            origin = rows if design.groups is None else design.groups[rows]
             labels = np.unique(origin, return_inverse=True)[1]
         return design.take(rows, labels)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats, Ints
-from mepenal.core.estimate import Estimate
-from mepenal.core.matrices import Matrix, cross_products, laid_out, read
-from mepenal.core.options import Options
 from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError
-from mepenal.inference.wald import CovarianceType, critical_value, wald_pvalue
+from mepenal.fitting.estimate import Estimate
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.matrix import Matrix, cross_products, read
+from mepenal.sampling.design import Sampling
+from mepenal.selection.options import Options
+from mepenal.variance.covariance import Covariance
+from mepenal.variance.wald import critical_value, wald_pvalue
 
 if TYPE_CHECKING:
     from statsmodels.stats.contrast import ContrastResults
-
-_TILE_ROWS = 4096
 
 
 class Coefficients:
@@ -29,7 +30,12 @@ class Coefficients:
         self.model = model
         self.options = options
         self.estimate = estimate
-        self.covariance_type = CovarianceType(options.cov_type)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """How the rows were sampled, and the kind of standard errors."""
+        sampling = self.options.sampling(self.model.design)
+        return replace(sampling, nobs=self.nobs, n_groups=self.n_groups)
 
     @cached_property
     def params(self) -> pd.Series:
@@ -41,9 +47,8 @@ class Coefficients:
         """Their standard errors; NaN where dropped, and throughout if the fit did not converge."""
         estimate = self.estimate
         bse = np.full(len(estimate.params), np.nan)
-        if estimate.cov is not None and estimate.converged:
-            variance = estimate.cov if estimate.cov.ndim == 1 else estimate.cov.diagonal()
-            bse[estimate.support] = np.sqrt(np.where(variance >= 0, variance, np.nan))
+        if estimate.cov is not None:
+            bse[estimate.support] = estimate.cov.bse
         return pd.Series(bse, self._names, copy=False)
 
     @property
@@ -108,8 +113,7 @@ class Coefficients:
         They are one fewer than the clusters for clustered errors, and `df_resid` for classical
         errors with an estimated dispersion.
         """
-        df_resid = self.df_resid if self.model.family.has_dispersion else np.inf
-        return self.covariance_type.df(self.n_groups, df_resid)
+        return self.sampling.df(len(self.estimate.support), self.model.family.has_dispersion)
 
     @property
     def use_t(self) -> bool:
@@ -118,37 +122,8 @@ class Coefficients:
 
     def cov_params(self) -> pd.DataFrame:
         """Return the covariance of the coefficients in the fitted model; dropped ones have none."""
-        support = self.estimate.support
-        names = self._names[support]
-        return pd.DataFrame(self.covariance(np.arange(len(support))), names, names)
-
-    def covariance(self, places: Ints) -> Floats:
-        """Return the covariance at some positions among the fitted columns; NaN if unknown."""
-        cov = self.estimate.cov
-        block = np.full((len(places), len(places)), np.nan)
-        if cov is None or not self.converged:
-            return block
-        if cov.ndim == 2:
-            return cov[np.ix_(places, places)]
-        # Terms that were debiased one at a time have variances alone.
-        np.fill_diagonal(block, cov[places])
-        return block
-
-    def contrast_covariance(self, contrasts: Matrix, diagonal: bool = False) -> Floats:
-        """Return the covariance, or the variances, of ``contrasts`` times the fitted coefficients.
-
-        Every test and prediction takes its errors from here. Where they are unknown they are NaN.
-        """
-        if not diagonal:
-            contrasts = laid_out(contrasts)
-            places = np.flatnonzero(contrasts.any(axis=0))
-            return contrasts[:, places] @ self.covariance(places) @ contrasts[:, places].T
-        cov, variances = self.covariance(np.arange(contrasts.shape[1])), np.empty(len(contrasts))
-        for start in range(0, len(contrasts), _TILE_ROWS):
-            rows = slice(start, start + _TILE_ROWS)
-            tile = contrasts[rows]
-            variances[rows] = np.einsum("ij,ij->i", laid_out(tile @ cov), laid_out(tile))
-        return np.maximum(variances, 0)
+        cov, names = self.estimate.cov, self._names[self.estimate.support]
+        return pd.DataFrame(np.nan if cov is None else cov.matrix.copy(), names, names)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return ``1 - alpha`` intervals, with lower limits in column 0 and upper in column 1.
@@ -179,7 +154,7 @@ class Coefficients:
         )
         frame.columns = ["coef", "std_err", "statistic", "pvalue", "lower", "upper"]
         if exponentiate:
-            if self.model.family.ratio is None and not self.is_linear:
+            if self.model.family.ratio is None and not self.model.family.linear:
                 raise ValueError(
                     f"A {self.model.family.link} coefficient has no ratio. For odds ratios, use "
                     "family='binomial'."
@@ -202,7 +177,7 @@ class Coefficients:
         from statsmodels.stats.contrast import ContrastResults
 
         effect, gap, cov = self._contrast(hypotheses)
-        sd = np.sqrt(np.diag(cov))
+        sd = cov.bse
         if self.use_t:
             return ContrastResults(effect=effect, t=gap / sd, sd=sd, df_denom=self.df_inference)
         return ContrastResults(
@@ -228,17 +203,7 @@ class Coefficients:
         if not scalar:
             raise ValueError("The statistic is always a number; leave out scalar=False.")
         _, gap, cov = self._contrast(hypotheses)
-        sd = np.sqrt(np.diag(cov))
-        values, vectors = np.linalg.eigh(cov / np.outer(sd, sd))
-        independent = values > 1e-12 * values[-1]
-        parts = vectors.T @ (gap / sd)
-        if (np.abs(parts[~independent]) > 1e-6 * max(np.abs(parts).max(), 1)).any():
-            raise ValueError(
-                "The restrictions contradict each other, or outnumber what the clusters can test. "
-                "Test fewer at once."
-            )
-        wald = float(np.sum(parts[independent] ** 2 / values[independent]))
-        count = int(independent.sum())
+        wald, count = cov.wald(gap)
         if use_f or (use_f is None and self.use_t):
             df = self.df_inference if self.use_t else self.df_resid
             return ContrastResults(F=wald / count, df_num=count, df_denom=df)
@@ -250,7 +215,7 @@ class Coefficients:
         """Test linear restrictions, given as for `t_test`, jointly by an F statistic."""
         return self.wald_test(hypotheses, use_f=True)
 
-    def _contrast(self, hypotheses: Any) -> tuple[Floats, Floats, Floats]:
+    def _contrast(self, hypotheses: Any) -> tuple[Floats, Floats, Covariance]:
         """Return the left sides, their excess over the right sides, and their covariance."""
         from patsy import DesignInfo, PatsyError
 
@@ -278,14 +243,9 @@ class Coefficients:
                 f"{params.index[dropped][0]!r} is not in the fitted model, so it has no standard "
                 "error. Test it on debiased(), or fit again with it in keep=."
             )
-        cov = self.contrast_covariance(coefs[:, support])
-        if np.isnan(cov).any():
-            if self.bse[used].isna().all():
-                raise EstimationError("This fit has no standard errors; its summary says why.")
-            raise ValueError(
-                "These coefficients come from separate fits, so their covariance is unknown. "
-                "Estimate them together with debiased(terms=[...])."
-            )
+        if self.estimate.cov is None:
+            raise EstimationError("This fit has no standard errors; its summary says why.")
+        cov = self.estimate.cov.of(coefs[:, support])
         effect = coefs[:, used] @ self.estimate.params[used]
         return effect, effect - constraint.constants.ravel(), cov
 
@@ -299,16 +259,6 @@ class Coefficients:
         # A model with parameters of its own need not have the design's intercept among them.
         design = self.model.design
         return design.intercept and self.model.exog_names[:1] == [design.names[0]]
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether the mean is the linear predictor itself."""
-        return self.model.family.link == "identity"
-
-    @property
-    def by_double_selection(self) -> bool:
-        """Whether the terms were estimated beside controls that are not shown."""
-        return bool(self.estimate.extras.get("double_selection"))
 
 
 def need_rows(results: Coefficients, purpose: str) -> Design:
@@ -335,7 +285,7 @@ def need_estimator(results: Coefficients, purpose: str) -> Any:
 
 def need_one_fit(results: Coefficients, purpose: str) -> None:
     """Refuse coefficients that do not together form a model."""
-    if results.by_double_selection:
+    if results.estimate.separate:
         raise ValueError(
             f"{purpose} needs a whole model, and double selection estimates terms beside "
             "controls of their own. Use the results that debiased() was called on."

@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats, Ints
-from mepenal.core.first_stage import FirstStage
-from mepenal.core.linalg import squared_norms
-from mepenal.core.matrices import combined, cross_products
-from mepenal.core.rows import weights_of
-from mepenal.core.sandwich import Meat
-from mepenal.core.table import Table
 from mepenal.display.tables import Printable, Report, TextTable, degrees, number, pvalue, statistic
-from mepenal.exceptions import EstimationError
-from mepenal.inference.coefficients import Coefficients
-from mepenal.inference.refit import last_columns, regress
-from mepenal.inference.strength import (
+from mepenal.estimators.iv.strength import (
     effective_f,
     f_tests,
     first_stage_errors,
     instrument_directions,
 )
-from mepenal.inference.wald import CovarianceType, Statistic, wald, wald_pvalue
+from mepenal.exceptions import EstimationError
+from mepenal.inference.coefficients import Coefficients
+from mepenal.inference.refit import last_columns, regress
+from mepenal.least_squares.first_stage import FirstStage
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.dense import squared_norms
+from mepenal.linalg.matrix import combined, cross_products
+from mepenal.linalg.table import Table
+from mepenal.sampling.design import weights_of
+from mepenal.selection.options import Options
+from mepenal.variance.wald import Statistic, wald, wald_pvalue
 
 TEST_HEADER = ["Instruments", "statistic", "df", "p-value"]
 
@@ -34,8 +34,8 @@ class FirstStageResults(Printable):
     """The least-squares fit of each mismeasured column on instruments and exact columns."""
 
     def __init__(self, results: Coefficients) -> None:
-        self._fit, self._kind = results, results.covariance_type
-        self._overidentification_name = "Sargan" if self._kind.classical else "Hansen"
+        self._fit = results
+        self._overidentification_name = "Sargan" if results.sampling.model_based else "Hansen"
         self._stage = stage = results.estimate.first_stage
         self._targets = [stage.names[column] for column in stage.columns]
         self._predictors = np.concatenate([stage.exact, stage.instruments])
@@ -49,7 +49,7 @@ class FirstStageResults(Printable):
     @cached_property
     def bse(self) -> pd.DataFrame:
         """Their standard errors, of the same kind as the fit's."""
-        return self._frame(first_stage_errors(self._stage, self._kind))
+        return self._frame(first_stage_errors(self._stage))
 
     @cached_property
     def strength(self) -> pd.DataFrame:
@@ -62,7 +62,7 @@ class FirstStageResults(Printable):
             "partial_r2": explained / (explained + unexplained),
             "partial_f": [test.statistic for test in self._partial],
             "conditional_f": [test.statistic for test in self._conditional],
-            "effective_f": effective_f(stage, self._kind),
+            "effective_f": effective_f(stage),
         }
         return pd.DataFrame(figures, self._targets)
 
@@ -78,7 +78,7 @@ class FirstStageResults(Printable):
             TextTable(rows, ["", *self._targets], rule_after=len(rows) - 1),
             TextTable(self.test_rows(), TEST_HEADER),
         ]
-        note = f"Standard errors ({self._kind.name}) are in parentheses."
+        note = f"Standard errors ({self._fit.sampling.name}) are in parentheses."
         return Report("First stage", tables, [*self.doubts(), note])
 
     def diagnostics(self) -> pd.DataFrame:
@@ -115,11 +115,11 @@ class FirstStageResults(Printable):
 
     @cached_property
     def _partial(self) -> list[Statistic]:
-        return f_tests(self._stage, self._kind, conditional=False)
+        return f_tests(self._stage, conditional=False)
 
     @cached_property
     def _conditional(self) -> list[Statistic]:
-        return f_tests(self._stage, self._kind, conditional=True)
+        return f_tests(self._stage, conditional=True)
 
     @cached_property
     def _overidentification(self) -> Statistic:
@@ -165,7 +165,7 @@ def overidentification(fit: Coefficients) -> Statistic:
     the reduced form from the span of those in the first stage (Lee 1992). It is chi-squared, with a
     degree of freedom for each spare instrument, and NaN if there is none.
     """
-    design, linear, support = fit.model.design, fit.is_linear, fit.estimate.support
+    design, linear, support = fit.model.design, fit.model.family.linear, fit.estimate.support
     if not linear and not design.mismeasured.modifiers.keys().isdisjoint(support.tolist()):
         return Statistic()  # The reduced form is then no generalised linear model.
     if (stage := _equation(fit)) is None:
@@ -174,13 +174,13 @@ def overidentification(fit: Coefficients) -> Statistic:
     df = len(loadings) - len(stage.columns)
     if df <= 0:
         return Statistic(df=0)
-    if df >= (stage.sample.rows.n_groups or np.inf):
+    if df >= (stage.sample.sampling.n_clusters or np.inf):
         return Statistic(df=df)
     spare = np.linalg.qr(loadings, mode="complete")[0][:, len(stage.columns) :]
     try:
         if linear:
             outcome = design.exog.width + design.instruments.width
-            value = _linear_distance(stage, outcome, spare, fit.covariance_type)
+            value = _linear_distance(stage, outcome, spare)
         else:
             value = _generalised_distance(fit.model, stage, spare)
     except EstimationError:
@@ -205,10 +205,9 @@ def wu_hausman(fit: Coefficients) -> Statistic:
 
 def added_variable_test(fit: Coefficients, columns: Table, added: Floats) -> Statistic:
     """Test that some added variables do not enter the outcome's regression on other columns."""
-    kind = fit.covariance_type
-    larger = regress(fit.model, [*columns.blocks, added], kind.name)
+    larger = regress(fit.model, [*columns.blocks, added], fit.options)
     coef, cov = last_columns(larger, added.shape[1])
-    df = kind.df(fit.n_groups, fit.nobs - len(larger.support))
+    df = fit.sampling.df(len(larger.support))
     if not 0 < len(coef) <= df:
         return Statistic()
     se = np.sqrt(np.diag(cov))
@@ -222,10 +221,10 @@ def _equation(fit: Coefficients) -> FirstStage | None:
     """
     stage, roles = fit.estimate.first_stage, fit.model.design.mismeasured
     fitted = fit.estimate.support
-    if fit.by_double_selection:
+    if fit.estimate.separate:
         fitted = np.union1d(stage.exact, stage.columns)
     exact, columns = np.setdiff1d(fitted, roles.columns), np.intersect1d(fitted, stage.columns)
-    if not fit.is_linear:
+    if not fit.model.family.linear:
         # The reduced form holds whatever predicts the mismeasured variables.
         exact = np.union1d(exact, stage.exact)
         columns = stage.columns if roles.modifiers.keys() & set(fitted.tolist()) else columns
@@ -234,7 +233,7 @@ def _equation(fit: Coefficients) -> FirstStage | None:
     return pooled_stage(stage, columns, exact, stage.instruments)
 
 
-def _linear_distance(stage: FirstStage, outcome: int, spare: Floats, kind: CovarianceType) -> float:
+def _linear_distance(stage: FirstStage, outcome: int, spare: Floats) -> float:
     sample, (projection,) = stage.sample, stage.projections
     coordinates = projection.basis.T @ sample.root[:, [outcome]]
     reduced = coordinates[len(stage.exact) :]
@@ -249,17 +248,17 @@ def _linear_distance(stage: FirstStage, outcome: int, spare: Floats, kind: Covar
     variance = np.sum(sample.values(residual) ** 2)
     if variance <= (1e-12 * sample.spread[outcome]) ** 2:
         raise EstimationError("The fit is perfect.")
-    if kind.classical:
+    if sample.sampling.model_based:
         return sample.nobs * np.sum(gap**2) / variance
-    return wald(sample.nobs * gap[:, 0], sample.meat([directions, residual]).total())
+    return wald(sample.nobs * gap[:, 0], sample.meat([directions, residual]))
 
 
 def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float:
     design, sample, (projection,) = model.design, stage.sample, stage.projections
-    count, weights = len(spare), sample.rows.weights
+    count = len(spare)
     instruments = sample.row_values(instrument_directions(stage))
     blocks = [*sample.rows.table.columns(stage.exact).blocks, instruments]
-    params = regress(model, blocks, "HC0").params
+    params = regress(model, blocks, Options()).params
     eta = Table(design.nobs, blocks).dot(params) + (0.0 if design.offset is None else design.offset)
     _, score, row_hessian = model.family.loss(design.endog, eta)
     # These span the same, are orthonormal, and end with the same instruments.
@@ -275,7 +274,7 @@ def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float
     influence = combined(columns, sensitivity) * score[:, None]
     stage_error = sample.row_values(stage.residuals @ slopes[:, None])
     influence -= instruments @ spare * stage_error / sample.nobs
-    return wald(gap, Meat(influence, weights, sample.rows.groups).total())
+    return wald(gap, sample.sampling.meat(influence))
 
 
 def _slopes(loadings: Floats, reduced: Floats) -> Floats:

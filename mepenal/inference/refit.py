@@ -8,38 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
-from mepenal.core.estimate import Estimate
-from mepenal.core.options import Options
-from mepenal.core.table import Table
-from mepenal.core.terms import Terms
 from mepenal.design.design import Design
+from mepenal.estimators.glm import uncorrected_estimator
 from mepenal.exceptions import DataError, EstimationError
+from mepenal.fitting.estimate import Estimate
+from mepenal.fitting.estimator import estimate
+from mepenal.fitting.problem import Problem
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.table import Table
 from mepenal.penalties import SCAD
+from mepenal.selection.blocks import Terms
+from mepenal.selection.options import Options
 
 #: What a fit raises on data that it cannot handle. Anything else is a mistake in the code.
 FAILURES = (EstimationError, DataError, np.linalg.LinAlgError)
 
 
-def terms_of(design: Design, columns: Any) -> set[int]:
-    """Return the terms that hold some columns, and the terms within those."""
-    terms = design.terms
-    found = set(terms.of_column[columns].tolist())
-    return found.union(*(terms.parents.get(term, ()) for term in found))
-
-
-def fitted_terms(design: Design, estimate: Estimate) -> set[int]:
-    """Return the selected terms and, if there are instruments, every mismeasured one."""
-    instrumented = design.mismeasured.columns if design.instruments.width else ()
-    return terms_of(design, [*estimate.support, *instrumented])
-
-
 def only(design: Design, options: Options, terms: Set[int]) -> Options:
     """Return the options that fit some terms, and no others, without a penalty."""
     exclude = tuple(term for term in range(len(design.terms)) if term not in terms)
-    plain = Options(
-        exclude=exclude, cov_type=options.cov_type, seed=options.seed, settings=options.settings
-    )
+    plain = options.unpenalised(exclude=exclude)
     if options.penalty is not None and design.instruments.width > design.nobs / 10:
         # So many instruments must still be selected, which takes a penalty with nothing to act on.
         return replace(plain, penalty=SCAD(), keep=tuple(sorted(terms)))
@@ -57,8 +45,7 @@ class Submodel:
 
     def __init__(self, model: Any, options: Options, terms: Set[int]) -> None:
         design = model.design
-        # A user's own start or mean knows the columns by position, so there all must stay.
-        held = range(len(design.terms)) if hasattr(model, "start") else terms
+        held = range(len(design.terms)) if model.positional else terms
         self.design, self._columns = design.narrowed(held)
         self._width = len(design.names)
         originals = design.terms.of_column[self._columns[self.design.terms.bounds[:-1]]].tolist()
@@ -73,16 +60,15 @@ class Submodel:
         return Estimate(params, self._columns[fit.support], fit.cov, fit.converged)
 
 
-def regress(model: Any, blocks: list[Floats], cov_type: str) -> Estimate:
+def regress(model: Any, blocks: list[Floats], options: Options) -> Estimate:
     """Fit the outcome on blocks of columns taken as exact, in the model's family.
 
     The intercept, if the model has one, must be the first column.
     """
-    plain = model.uncorrected()
     exog = Table(model.design.nobs, blocks)
     names = [f"column {j}" for j in range(exog.width)]
-    design = replace(plain.design, exog=exog, names=names, terms=Terms.single(names))
-    fit = plain.estimate(design, Options(cov_type=cov_type))
+    design = replace(model.design.as_exact(), exog=exog, names=names, terms=Terms.single(names))
+    fit = estimate(uncorrected_estimator(Problem.of(design, options.unpenalised(), model.family)))
     if not fit.converged or fit.cov is None:
         raise EstimationError(
             "The regression behind this statistic has no solution, perhaps because some columns "
@@ -95,12 +81,4 @@ def last_columns(fit: Estimate, count: int) -> tuple[Floats, Floats]:
     """Return the estimates and covariance of the last columns, but for those that others imply."""
     assert fit.cov is not None
     last = fit.support >= len(fit.params) - count
-    return fit.params[fit.support[last]], fit.cov[np.ix_(last, last)]
-
-
-def capacity(model: Any) -> float:
-    """Return how many columns an unpenalised fit can have and still give honest intervals."""
-    design = model.design
-    if model.family.name == "binomial":
-        return min(design.endog.sum(), design.nobs - design.endog.sum()) / 5
-    return design.nobs / (2 if model.family.name == "gaussian" else 10)
+    return fit.params[fit.support[last]], fit.cov.matrix[np.ix_(last, last)]

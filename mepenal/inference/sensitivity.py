@@ -8,22 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats
-from mepenal.core.estimate import Estimate
-from mepenal.design.messages import listing
 from mepenal.display.axes import GREY, axes, band, plain
 from mepenal.display.tables import Printable, Report, TextTable, limits, number
 from mepenal.exceptions import EstimationError
+from mepenal.fitting.estimate import Estimate
 from mepenal.inference.coefficients import Coefficients
-from mepenal.inference.refit import (
-    FAILURES,
-    Submodel,
-    fitted_terms,
-    last_columns,
-    regress,
-    terms_of,
-)
-from mepenal.inference.wald import critical_value
+from mepenal.inference.refit import FAILURES, Submodel, last_columns, regress
+from mepenal.inputs.messages import listing
+from mepenal.linalg.arrays import Floats
+from mepenal.variance.wald import critical_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -146,13 +139,13 @@ def _direct_effect(results: Coefficients, over: str | None, values: Floats | Non
     model, design = results.model, results.model.design
     place = _find(over, design.instrument_names, "instruments")
     instrument = design.instruments.take(np.array([place]))
-    terms = fitted_terms(design, results.estimate)
+    terms = design.fitted_terms(results.estimate.support)
     if values is None:
         fitted = np.flatnonzero(np.isin(design.terms.of_column, list(terms)))
         exact = np.setdiff1d(fitted, design.mismeasured.columns)
         # At its whole association with the outcome, an instrument leaves nothing to explain.
         blocks = [*design.exog.columns(exact).blocks, instrument]
-        effect, variance = last_columns(regress(model, blocks, results.covariance_type.name), 1)
+        effect, variance = last_columns(regress(model, blocks, results.options), 1)
         largest = max(np.abs(effect).sum(), 2 * np.sqrt(variance.sum()))
         values = np.unique(largest * np.arange(-10, 11) / 10)
     part = Submodel(model, results.options, terms)
@@ -168,7 +161,7 @@ def _direct_effect(results: Coefficients, over: str | None, values: Floats | Non
 def _reliability(results: Coefficients, over: str | None, values: Floats | None) -> Sensitivity:
     model, options, estimate = results.model, results.options, results.estimate
     design, mismeasured = model.design, model.design.mismeasured
-    known = estimate.extras.get("reliability", {})
+    known = estimate.details.reliability
     names = list(known or mismeasured.names)
     name = names[_find(over, names, "mismeasured variables")]
     assumed = known.get(name)
@@ -184,7 +177,9 @@ def _reliability(results: Coefficients, over: str | None, values: Floats | None)
         focus = columns[0] if len(columns) else None
     part = None
     if options.penalty is not None:
-        terms = fitted_terms(design, estimate) | terms_of(design, [] if focus is None else [focus])
+        terms = design.fitted_terms(estimate.support) | design.terms.holding(
+            [] if focus is None else [focus]
+        )
         part = Submodel(model, options, terms)
 
     def fit(reliability: float) -> Estimate:

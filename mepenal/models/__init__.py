@@ -1,1 +1,1 @@
-"""The estimators. Each supplies its own mathematics to the one `fit`."""
+"""The public model classes, which check their arguments and choose an estimator."""

@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 
 from mepenal import criteria, penalties
-from mepenal.core import kernel
-from mepenal.core.arrays import Floats, Ints
-from mepenal.core.options import Options
-from mepenal.core.sandwich import COV_TYPES
-from mepenal.design.design import Design
-from mepenal.design.lookup import find_terms
+from mepenal.design.design import Design, find_terms
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.sampling.design import Sampling
+from mepenal.selection.options import Options
+from mepenal.solvers import kernel
 
 _DEFAULT_SEED = 0
 
@@ -38,7 +37,7 @@ def check_options(
         raise TypeError(f"refit must be True or False, not {refit!r}.")
     common: dict[str, Any] = {
         "keep": find_terms(design, keep, "keep"),
-        "cov_type": _cov_type(design, cov_type),
+        "cov_type": Sampling.check_type(cov_type, design.groups is not None),
         "seed": _DEFAULT_SEED if rng is None else int(np.random.default_rng(rng).integers(2**63)),
         "settings": settings,
     }
@@ -79,16 +78,6 @@ def _named(argument: str, value: Any, by_name: Mapping[str, Any], kind: type) ->
             f"not {value!r}."
         )
     return value
-
-
-def _cov_type(design: Design, cov_type: str | None) -> str:
-    if cov_type is None:
-        return "HC0" if design.groups is None else "cluster"
-    if cov_type not in COV_TYPES:
-        raise ValueError(f"cov_type must be one of {', '.join(COV_TYPES)}; not {cov_type!r}.")
-    if cov_type == "cluster" and design.groups is None:
-        raise ValueError("cov_type='cluster' needs cluster labels: give groups= to the model.")
-    return cov_type
 
 
 def _levels(alpha: Any) -> Floats:

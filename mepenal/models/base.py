@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
-from mepenal.core.estimate import Estimate
-from mepenal.core.families import Family
-from mepenal.core.options import Options
 from mepenal.design.design import Design
+from mepenal.fitting.estimate import Estimate
+from mepenal.fitting.estimator import Estimator, estimate
+from mepenal.fitting.problem import Problem
+from mepenal.linalg.arrays import Floats
 from mepenal.models.arguments import check_options
+from mepenal.outcomes.families import Family
 from mepenal.report.results import Results
+from mepenal.selection.options import Options
+
+
+class RowArguments(TypedDict, total=False):
+    """The keywords that every model takes about its rows; `PenalizedGLM` describes them."""
+
+    weights: Any
+    groups: Any
+    offset: Any
+    exposure: Any
+    missing: str
 
 
 class Model:
     """A design, a family and a way to estimate.
 
     A subclass builds the design in its constructor and in ``from_formula``, and supplies
-    `estimate`.
+    `estimator`.
 
     Attributes
     ----------
@@ -39,6 +51,11 @@ class Model:
     can_fit = True
 
     @property
+    def positional(self) -> bool:
+        """Whether the model knows its columns by position, so a submodel must hold them all."""
+        return False
+
+    @property
     def exog_names(self) -> list[str]:
         """The names of the coefficients."""
         return list(self.design.names)
@@ -52,6 +69,13 @@ class Model:
     def mean_at(self) -> Callable[..., Floats] | None:
         """The user's own mean, for prediction; None where the family gives it."""
         return None
+
+    def _checked(self, rows: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keywords for the design's builder."""
+        if unknown := rows.keys() - RowArguments.__optional_keys__:
+            name = type(self).__name__
+            raise TypeError(f"{name} got an unexpected keyword argument {min(unknown)!r}")
+        return {"family": self.family, **rows}
 
     def fit(
         self,
@@ -107,7 +131,7 @@ class Model:
         """Fit with checked options, and warn of anything doubtful."""
         with self.design.threads():
             estimate = self.estimate(self.design, options)
-        for note in estimate.notes:
+        for note in estimate.details.notes:
             if note.category is not None:
                 warnings.warn(note.text, note.category, stacklevel=3)
         return Results(self, options, estimate)
@@ -117,12 +141,12 @@ class Model:
 
         This changes nothing and warns of nothing; doubts go in the estimate's notes.
         """
+        return estimate(self.estimator(Problem.of(design, options, self.family)))
+
+    def estimator(self, problem: Problem) -> Estimator:
+        """Check that this model can fit a problem, and return the estimator that does."""
         raise NotImplementedError
 
     def uncorrected(self) -> Model:
         """Return the model that takes the same rows at face value."""
-        from mepenal.models.penalized_glm import PenalizedGLM
-
-        model = PenalizedGLM.__new__(PenalizedGLM)
-        model.design, model.family = self.design.as_exact(), self.family
-        return model
+        raise NotImplementedError

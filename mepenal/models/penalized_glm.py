@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from mepenal.core.estimate import Estimate
-from mepenal.core.families import get_family
-from mepenal.core.glm import GLMLoss
-from mepenal.core.least_squares import LeastSquares
-from mepenal.core.options import Options
-from mepenal.core.selection import select
 from mepenal.design import build
 from mepenal.design.design import Design
-from mepenal.models.base import Model
-from mepenal.models.generalized import glm_estimate, glm_folds
-from mepenal.models.linear import linear_estimate, linear_folds
-from mepenal.models.regression import Regression
+from mepenal.estimators.glm import uncorrected_estimator
+from mepenal.fitting.estimator import Estimator
+from mepenal.fitting.problem import Problem
+from mepenal.models.base import Model, RowArguments
+from mepenal.outcomes.families import Family, get_family
 
 
 class PenalizedGLM(Model):
@@ -56,17 +51,10 @@ class PenalizedGLM(Model):
         family: Any = "gaussian",
         *,
         intercept: bool = True,
-        weights: Any = None,
-        groups: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-        missing: str = "drop",
+        **rows: Unpack[RowArguments],
     ) -> None:
         self.family = get_family(family)
-        rows = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
-        self.design = build.from_arrays(
-            endog, exog, family=self.family, intercept=intercept, missing=missing, **rows
-        )
+        self.design = build.from_arrays(endog, exog, intercept=intercept, **self._checked(rows))
 
     @classmethod
     def from_formula(
@@ -74,12 +62,7 @@ class PenalizedGLM(Model):
         formula: str,
         data: Any,
         family: Any = "gaussian",
-        *,
-        weights: Any = None,
-        groups: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-        missing: str = "drop",
+        **rows: Unpack[RowArguments],
     ) -> Self:
         """Build the model from a formula.
 
@@ -98,35 +81,18 @@ class PenalizedGLM(Model):
         """
         model = cls.__new__(cls)
         model.family = get_family(family)
-        rows = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
-        model.design = build.from_formula(
-            formula,
-            data,
-            family=model.family,
-            partitioned=True,
-            instruments=False,
-            missing=missing,
-            **rows,
-        )
+        model.design = build.from_formula(formula, data, partitioned=True, **model._checked(rows))
         return model
 
-    def estimate(self, design: Design, options: Options) -> Estimate:
-        regression, family, selection = Regression.of(design, options), self.family, None
-        if family.name == "gaussian":
+    @classmethod
+    def on(cls, design: Design, family: Family) -> Self:
+        """Wrap a design that is already built."""
+        model = cls.__new__(cls)
+        model.design, model.family = design, family
+        return model
 
-            def squares(part: Regression) -> tuple[LeastSquares, None]:
-                return LeastSquares(part.basis(), part.outcome), None
+    def uncorrected(self) -> Model:
+        return self
 
-            if options.penalty is not None:
-                loss = squares(regression)[0]
-                selection = select(loss, options, lambda: linear_folds(regression, squares))
-            return linear_estimate(regression, selection, regression.support(selection), None)
-
-        def deviance(part: Regression) -> GLMLoss:
-            return GLMLoss(part.basis(), family, design.endog, design.offset)
-
-        if options.penalty is not None:
-            selection = select(
-                deviance(regression), options, lambda: glm_folds(regression, family, deviance)
-            )
-        return glm_estimate(regression, family, selection, regression.support(selection))
+    def estimator(self, problem: Problem) -> Estimator:
+        return uncorrected_estimator(problem)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
-from mepenal.core.estimate import Estimate
-from mepenal.core.families import get_family
-from mepenal.core.options import Options
 from mepenal.design import build
-from mepenal.design.design import Design
-from mepenal.models.base import Model
-from mepenal.models.first_stage import MODES
-from mepenal.models.regression import Regression
-from mepenal.models.two_stage import two_stage_estimate
+from mepenal.estimators.iv.first_stage import MODES
+from mepenal.estimators.iv.linear import TwoStageLeastSquares
+from mepenal.fitting.estimator import Estimator
+from mepenal.fitting.problem import Problem
+from mepenal.models.base import Model, RowArguments
+from mepenal.models.penalized_glm import PenalizedGLM
+from mepenal.outcomes.families import get_family
 
 
 class RIV(Model):
@@ -40,16 +39,8 @@ class RIV(Model):
     latent : SciPy distribution, optional
         The form of what the first stage leaves unexplained of the true values, if not normal.
         Its scale is estimated. The Gaussian family assumes no form.
-    intercept : bool, default True
-        Whether to fit one.
-    weights : array-like, optional
-        Sampling weights.
-    groups : array-like, optional
-        Cluster labels.
-    offset, exposure : array-like, optional
-        The offset, and the log of the exposure, are added to the linear predictor.
-    missing : {"drop", "raise"}
-        What to do with incomplete rows.
+    intercept, weights, groups, offset, exposure, missing
+        As in `PenalizedGLM`.
 
     Notes
     -----
@@ -81,20 +72,13 @@ class RIV(Model):
         first_stage: str = "auto",
         latent: Any = None,
         intercept: bool = True,
-        weights: Any = None,
-        groups: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-        missing: str = "drop",
+        **rows: Unpack[RowArguments],
     ) -> None:
         self._configure(family, first_stage, latent)
         if mismeasured is None or instruments is None:
             raise ValueError("RIV needs mismeasured columns and instruments; see PenalizedGLM.")
-        rows = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
         blocks = (endog, exog, mismeasured, instruments)
-        self.design = build.from_arrays(
-            *blocks, family=self.family, intercept=intercept, missing=missing, **rows
-        )
+        self.design = build.from_arrays(*blocks, intercept=intercept, **self._checked(rows))
 
     @classmethod
     def from_formula(
@@ -105,11 +89,7 @@ class RIV(Model):
         *,
         first_stage: str = "auto",
         latent: Any = None,
-        weights: Any = None,
-        groups: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-        missing: str = "drop",
+        **rows: Unpack[RowArguments],
     ) -> Self:
         """Build the model from a formula.
 
@@ -130,15 +110,8 @@ class RIV(Model):
         """
         model = cls.__new__(cls)
         model._configure(family, first_stage, latent)
-        rows = {"weights": weights, "groups": groups, "offset": offset, "exposure": exposure}
         model.design = build.from_formula(
-            formula,
-            data,
-            family=model.family,
-            partitioned=True,
-            instruments=True,
-            missing=missing,
-            **rows,
+            formula, data, partitioned=True, instruments=True, **model._checked(rows)
         )
         return model
 
@@ -146,18 +119,24 @@ class RIV(Model):
         self.family, self.first_stage, self.latent = get_family(family), first_stage, latent
         if first_stage not in MODES:
             raise ValueError(f"first_stage must be one of {', '.join(MODES)}; not {first_stage!r}.")
-        if latent is not None and self.family.name == "gaussian":
+        if latent is not None and self.family.linear:
             raise ValueError("latent= has no effect on a linear mean, which needs no such form.")
 
-    def estimate(self, design: Design, options: Options) -> Estimate:
-        if self.family.name != "gaussian":
-            from mepenal.models import nonlinear
+    def uncorrected(self) -> Model:
+        return PenalizedGLM.on(self.design.as_exact(), self.family)
 
-            return nonlinear.estimate(design, options, self.family, self.first_stage, self.latent)
+    def estimator(self, problem: Problem) -> Estimator:
+        design, options = problem.design, problem.options
+        if not self.family.linear:
+            from mepenal.estimators.iv.choices import Choices
+            from mepenal.estimators.iv.glm import InstrumentedGLM
+
+            choices = Choices.of(design, options, self.family, self.first_stage, self.latent)
+            return InstrumentedGLM(problem, choices)
         for name, value in options.settings.items():
             if value != self.settings[name]:
                 raise ValueError(
                     f"{name}={value!r} is for other families: a Gaussian model is fitted by "
                     "two-stage least squares."
                 )
-        return two_stage_estimate(Regression.of(design, options), self.first_stage)
+        return TwoStageLeastSquares(problem, self.first_stage)

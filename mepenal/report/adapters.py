@@ -24,7 +24,7 @@ class TableAdapters(Coefficients):
 
     @property
     def __maketables_vcov_info__(self) -> dict[str, Any]:
-        return {"vcov_type": self.covariance_type.name}
+        return {"vcov_type": self.sampling.name}
 
     @property
     def __maketables_default_stat_keys__(self) -> list[str]:
@@ -33,7 +33,7 @@ class TableAdapters(Coefficients):
     def __maketables_stat__(self, key: str) -> Any:
         return {
             "N": self.nobs,
-            "se_type": self.covariance_type.name,
+            "se_type": self.sampling.name,
             "n_clusters": self.n_groups,
         }.get(key)
 

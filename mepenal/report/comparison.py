@@ -112,5 +112,5 @@ def _footer(fit: Results) -> dict[str, str]:
         "Outcome": fit.model.endog_names,
         "Rows": f"{fit.nobs:,}",
         "Penalty": fit.description.penalty,
-        "Standard errors": fit.covariance_type.name,
+        "Standard errors": fit.sampling.name,
     }

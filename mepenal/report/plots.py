@@ -12,8 +12,8 @@ import pandas as pd
 
 from mepenal.display.axes import GREY, MOST_ROWS, axes, band, name_rows, plain
 from mepenal.inference.coefficients import Coefficients, need_estimator, need_rows
-from mepenal.inference.wald import critical_value
 from mepenal.report.prediction import spline_basis
+from mepenal.variance.wald import critical_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -115,7 +115,7 @@ class Plotting(Coefficients):
         """Draw the corrected and naive coefficients: `terms`, or the first 30 that either kept."""
         fits: dict[str, Coefficients] = {"corrected": self}
         corrects = self.model.can_fit and self.model.design.mismeasured.names
-        if corrects and not self.by_double_selection:
+        if corrects and not self.estimate.separate:
             naive = self.naive()
             if naive.params.index.equals(self.params.index):
                 fits["naive" if naive.converged else "naive (not converged)"] = naive
@@ -146,13 +146,13 @@ class Plotting(Coefficients):
 
     def plot_simex(self, term: str | None = None, ax: Axes | None = None) -> Axes:
         """Draw a SIMEX fit's extrapolation; by default, of the first mismeasured coefficient."""
-        extras, names = self.estimate.extras, self.params.index
-        if "simex_zeta" not in extras:
+        simex, names = self.estimate.details.simex, self.params.index
+        if simex is None:
             raise ValueError("Only a SIMEX fit has an extrapolation to plot.")
         term = term or names[self.model.design.mismeasured.columns[0]]
         column = names.get_loc(_known(term, names)[0])
-        zeta, params = extras["simex_zeta"], extras["simex_params"][:, column]
-        grid, curve = extras["simex_grid"], extras["simex_curve"][:, column]
+        zeta, params = simex.zeta, simex.params[:, column]
+        grid, curve = simex.grid, simex.curve[:, column]
         ax = axes(ax)
         ax.plot(grid[grid >= 0], curve[grid >= 0], color="C0")
         ax.plot(
@@ -170,13 +170,13 @@ class Plotting(Coefficients):
 
     def plot_curve(self, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """Draw a local polynomial's curve with its pointwise ``1 - alpha`` band."""
-        if "curve" not in self.estimate.extras:
+        if self.estimate.details.knots is None:
             raise ValueError("Only a LocalPolynomial fit has a curve to plot.")
-        knots, column = (self.estimate.extras["curve"][key] for key in ("knots", "column"))
+        knots, column = self.estimate.details.knots
         grid = np.linspace(knots[0], knots[-1], 200)
         basis = spline_basis(knots, grid)
         mean = basis @ self.estimate.params
-        se = np.sqrt(self.contrast_covariance(basis, diagonal=True))
+        se = np.nan if self.estimate.cov is None else self.estimate.cov.errors(basis)
         margin = critical_value(alpha, self.df_inference) * se
         ax = axes(ax)
         band(ax, grid, mean, mean - margin, mean + margin, alpha)

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats
-from mepenal.core.differences import differences
-from mepenal.core.families import Family, Gaussian
-from mepenal.core.matrices import read
 from mepenal.exceptions import ConvergenceWarning
 from mepenal.inference.coefficients import Coefficients, need_one_fit, need_rows
-from mepenal.inference.wald import critical_value
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import read
+from mepenal.outcomes.families import Family, Gaussian
+from mepenal.solvers.roots import differences
+from mepenal.variance.wald import critical_value
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ def predict(
     """Predict at new data, or at the rows of the fit if `data` is None."""
     model, estimate = results.model, results.estimate
     need_one_fit(results, "Prediction")
+    if exposure is not None and model.family.link != "log":
+        raise ValueError("exposure= needs the log link. For this family, pass offset=.")
     if data is not None:
         regressors, offset, index, complete = model.design.encoder.encode(data, offset, exposure)
         if offset is None and model.design.offset is not None:
@@ -82,9 +84,9 @@ def predict(
 
     family: Family
     gradient = None
-    if "curve" in estimate.extras:
-        family, curve = Gaussian(), estimate.extras["curve"]
-        gradient = spline_basis(curve["knots"], regressors.take(np.array([curve["column"]]))[:, 0])
+    if (knots := estimate.details.knots) is not None:
+        family = Gaussian()
+        gradient = spline_basis(knots.values, regressors.take(np.array([knots.column]))[:, 0])
         predictor = gradient @ estimate.params
     elif model.mean_at is not None:
         family = Gaussian()
@@ -97,11 +99,7 @@ def predict(
         predictor = regressors.dot(estimate.params) + (0.0 if offset is None else offset)
         if intervals:
             gradient = read(regressors, estimate.support, np.zeros(len(estimate.support)))
-    se = (
-        np.nan
-        if gradient is None
-        else np.sqrt(results.contrast_covariance(gradient, diagonal=True))
-    )
+    se = np.nan if gradient is None or estimate.cov is None else estimate.cov.errors(gradient)
     figures = np.full((2, regressors.nobs if complete is None else len(complete)), np.nan)
     rows = slice(None) if complete is None else complete
     figures[0, rows], figures[1, rows] = predictor, se

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mepenal.design.lookup import find_terms
+from mepenal.design.design import find_terms
 from mepenal.exceptions import UnstableEstimateWarning
 from mepenal.inference.coefficients import need_estimator, need_one_fit, need_rows, need_solution
 from mepenal.report.adapters import TableAdapters
@@ -108,7 +108,7 @@ class Results(TableAdapters, Plotting):
     def first_stage(self) -> FirstStageResults | None:
         """The regressions of the mismeasured variables on the instruments; None without any."""
         need_estimator(self, "The first stage")
-        if self.estimate.first_stage is None:
+        if self.estimate.details.first_stage is None:
             return None
         from mepenal.inference.diagnostics import FirstStageResults
 
@@ -207,7 +207,7 @@ class Results(TableAdapters, Plotting):
         found = find_terms(self.model.design, () if terms is None else terms, "terms")
         with self.model.design.threads():
             options, estimate = debias(self.model, self.options, self.estimate, found, progress)
-        for text, category in estimate.notes:
+        for text, category in estimate.details.notes:
             if category is not None:
                 warnings.warn(text, category, stacklevel=2)
         return Results(self.model, options, estimate)

@@ -13,26 +13,24 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats
-from mepenal.core.estimate import Estimate
-from mepenal.core.families import Family, get_family
-from mepenal.core.options import Options
-from mepenal.core.table import Table
-from mepenal.core.terms import Terms
-from mepenal.design.design import NO_TERMS, Design, Mismeasured
-from mepenal.design.encoder import Encoder
+from mepenal.design.design import NO_TERMS, Design, Measurement
 from mepenal.exceptions import DataError
+from mepenal.fitting.estimate import Details, Estimate, Knots, SimexCurve
+from mepenal.formula.encoder import Encoder
 from mepenal.inference.coefficients import Coefficients, need_rows
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.table import Table
+from mepenal.outcomes.families import Family, get_family
 from mepenal.report import archive
 from mepenal.report.index import read_index, write_index
 from mepenal.report.summary import Description
+from mepenal.selection.blocks import Terms
+from mepenal.selection.options import Options
+from mepenal.variance.covariance import Covariance
 
 Fit = TypeVar("Fit", bound=Coefficients)
 
 FORMAT, VERSION = "mepenal results", 2
-
-# Other extras may hold a value for each of the user's rows.
-_EXTRAS = ("simex_zeta", "simex_params", "simex_grid", "simex_curve")
 
 
 class SavedModel:
@@ -79,7 +77,13 @@ def read(file: archive.File, kind: type[Fit]) -> tuple[Fit, Description]:
 
 def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a version 1 file as they are written now."""
-    fields = {"cov": None, **header, **arrays}
+    fields = {**header, **arrays, "simex": None, "knots": None, "cov": None}
+    if "cov" in arrays:
+        fields["cov"] = {"inner": arrays["cov"], "axes": None}
+    if "simex_zeta" in arrays:
+        fields["simex"] = {name: arrays[f"simex_{name}"] for name in SimexCurve._fields}
+    if "curve_knots" in arrays:
+        fields["knots"] = {"values": arrays["curve_knots"], "column": int(arrays["curve_column"])}
     fields |= {"names": header["params"], "has_offset": header["offset"]}
     fields["offset"] = arrays.get("offset")
     intercept = header["intercept"] and header["params"][:1] == header["columns"][:1]
@@ -124,28 +128,27 @@ def _results(fields: dict[str, Any], kind: type[Fit]) -> Fit:
 
 
 def _estimate_fields(estimate: Estimate) -> dict[str, Any]:
-    extras = estimate.extras
+    cov, details = estimate.cov, estimate.details
     return {
         "params": estimate.params,
         "support": estimate.support,
-        "cov": estimate.cov,
+        "cov": cov and {"inner": cov.inner, "axes": cov.axes},
         "converged": estimate.converged,
         "alpha": estimate.alpha,
-        "double_selection": bool(extras.get("double_selection")),
-        **{key: np.asarray(extras[key]) for key in _EXTRAS if key in extras},
-        **{f"curve_{key}": value for key, value in extras.get("curve", {}).items()},
+        "double_selection": estimate.separate,
+        "simex": details.simex and details.simex._asdict(),
+        "knots": details.knots and details.knots._asdict(),
     }
 
 
 def _estimate(fields: dict[str, Any], width: int) -> Estimate:
-    params, support, cov = fields["params"], fields["support"], fields["cov"]
-    size = len(params[support])
-    if len(params) != width or (cov is not None and set(cov.shape) != {size}):
+    params, support, simex, knots = (fields[key] for key in ("params", "support", "simex", "knots"))
+    cov = Covariance(**fields["cov"]) if fields["cov"] and fields["converged"] else None
+    if len(params) != width or (cov is not None and cov.bse.shape != params[support].shape):
         raise ValueError("its arrays disagree in size")
-    extras = {key: fields[key] for key in (*_EXTRAS, "double_selection") if key in fields}
-    if "curve_knots" in fields:
-        extras["curve"] = {"knots": fields["curve_knots"], "column": int(fields["curve_column"])}
-    return Estimate(params, support, cov, fields["converged"], fields["alpha"], extras=extras)
+    details = Details(simex=simex and SimexCurve(**simex), knots=knots and Knots(**knots))
+    estimate = Estimate(params, support, cov, fields["converged"], fields["alpha"], details=details)
+    return replace(estimate, separate=fields["double_selection"])
 
 
 def _row_fields(design: Design) -> dict[str, Any]:
@@ -165,7 +168,7 @@ def _design(fields: dict[str, Any]) -> Design:
         names=names,
         terms=Terms.single(names),
         intercept=fields["intercept"],
-        mismeasured=replace(Mismeasured.none(nobs), columns=np.array(fields["mismeasured"], int)),
+        mismeasured=replace(Measurement.none(nobs), columns=np.array(fields["mismeasured"], int)),
         instruments=Table(nobs),
         instrument_names=(),
         instrument_terms=NO_TERMS,

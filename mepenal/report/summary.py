@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from mepenal.design import messages
 from mepenal.display.tables import Report, TextTable, limits, number, pvalue, statistic
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.diagnostics import TEST_HEADER, FirstStageResults
+from mepenal.inputs import messages
 
 # A longer formula is cut short, so that the head of a summary stays readable.
 _LONGEST_FORMULA = 600
@@ -45,9 +45,9 @@ class Description(NamedTuple):
 def describe(results: Coefficients, first_stage: FirstStageResults | None) -> Description:
     """Put a fit into words."""
     estimate, options = results.estimate, results.options
-    facts = {**_data_facts(results), **_fit_facts(results), **estimate.facts}
-    doubts = [note.text for note in estimate.notes if note.category is not None]
-    remarks = [note.text for note in estimate.notes if note.category is None]
+    facts = {**_data_facts(results), **_fit_facts(results), **estimate.details.facts}
+    doubts = [note.text for note in estimate.details.notes if note.category is not None]
+    remarks = [note.text for note in estimate.details.notes if note.category is None]
     remarks += results.model.design.notes
     if not results.converged:
         doubts.insert(
@@ -151,6 +151,6 @@ def _fit_facts(results: Coefficients) -> dict[str, str | None]:
             "Dropped terms": listing([terms.names[t] for t in np.flatnonzero(dropped)]) or "none",
         }
     has_errors = results.bse.notna().any()
-    facts["Standard errors"] = str(results.covariance_type) if has_errors else "none"
+    facts["Standard errors"] = results.sampling.label if has_errors else "none"
     facts["Converged"] = "yes" if results.converged else "NO"
     return facts

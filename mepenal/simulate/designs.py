@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.linalg.arrays import Floats
 from mepenal.simulate.draw import Draw
 from mepenal.simulate.measurement import MeasurementError, autoregression
 

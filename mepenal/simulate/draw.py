@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats, Ints
-from mepenal.design.coding import INTERCEPT
-from mepenal.design.frame import numbered
+from mepenal.formula.coding import INTERCEPT
+from mepenal.inputs.frame import numbered
+from mepenal.linalg.arrays import Floats, Ints
 
 
 @dataclass(frozen=True)

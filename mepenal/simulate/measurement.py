@@ -12,8 +12,8 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 from scipy.special import gammaincinv, ndtr
 
-from mepenal.core.arrays import Floats, Ints
-from mepenal.core.families import get_family
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.outcomes.families import get_family
 from mepenal.simulate.draw import Draw
 
 Sampler = Callable[[Generator, tuple[int, ...]], Floats]

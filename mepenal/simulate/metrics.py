@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Flags, Floats
-from mepenal.design.coding import INTERCEPT
+from mepenal.formula.coding import INTERCEPT
+from mepenal.linalg.arrays import Flags, Floats
 
 #: The `term` of a figure that describes the whole model.
 WHOLE = "all"

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mepenal.core.arrays import Floats
-from mepenal.core.repeat import repeat
 from mepenal.exceptions import MepenalWarning
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.runtime import repeat
 from mepenal.simulate.designs import design as named_design
 from mepenal.simulate.draw import Draw
 from mepenal.simulate.metrics import Fits

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
 from mepenal.errors import Known
-from mepenal.models.known.calibration import Calibration
+from mepenal.linalg.arrays import Floats
+from mepenal.models.calibration import Calibration
 from mepenal.simulate.draw import Draw
 from mepenal.tweedie import KernelEstimate, NormalMixture
 from mepenal.tweedie.bins import Bins

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mepenal.core.arrays import Floats, Ints
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.tweedie.noise import Noise
 
 # Rows whose error variances differ by less than this ratio, in logs, may share a grid.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.linalg.arrays import Floats
 from mepenal.tweedie.noise import Noise, finite
 from mepenal.tweedie.quadrature import posterior_rule
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import solve_banded
 
-from mepenal.core.arrays import Floats
 from mepenal.exceptions import DataError
+from mepenal.linalg.arrays import Floats
 from mepenal.tweedie.bins import Bins
 from mepenal.tweedie.density import Expectations, checked_power
 from mepenal.tweedie.mixture import NormalMixture, standard_likelihood

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
 from mepenal.exceptions import EstimationError
+from mepenal.linalg.arrays import Floats
 from mepenal.tweedie.bins import Bins
 from mepenal.tweedie.noise import Noise
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.linalg.arrays import Floats
 from mepenal.tweedie.bins import Bins
 from mepenal.tweedie.density import Density
 from mepenal.tweedie.likelihood import MOST_COMPONENTS, MixtureLikelihood

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
 from mepenal.exceptions import DataError
+from mepenal.linalg.arrays import Floats
 
 # The mean of more Laplace readings than this is given the shape of the mean of this many.
 _MOST_READINGS = 25

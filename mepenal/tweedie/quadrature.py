@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from mepenal.core.arrays import Floats
+from mepenal.linalg.arrays import Floats
 from mepenal.tweedie.noise import Noise
 
 #: Standard deviations at which to cut a bell-shaped integrand into panels.

@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mepenal.core.families import get_family
 from mepenal.design import build
-from mepenal.design.lookup import find_terms
+from mepenal.design.design import find_terms
 from mepenal.exceptions import DataError, IdentificationError
+from mepenal.outcomes.families import get_family
 
 GAUSSIAN = get_family("gaussian")
 

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mepenal.core.families import get_family
 from mepenal.design import build
-from mepenal.design.encoder import Encoder
 from mepenal.exceptions import DataError, FormulaError
+from mepenal.formula.encoder import Encoder
+from mepenal.outcomes.families import get_family
 
 # Saved files hold this form, so every later release must read it as it stands.
 VERSION_1 = """{
@@ -101,17 +101,17 @@ def test_a_named_exposure_comes_from_the_new_data(data):
 )
 def test_regressors_at_other_values_are_those_of_new_data(data, formula, name, linear):
     rows = np.array([4, 4, 9, 0, 30])
-    found = design(formula, data, mismeasured=[name]).take(rows)
+    found = design(formula, data, stated=[name]).take(rows)
     assert (found.mismeasured.nonlinear is None) == linear
     draws = np.random.default_rng(1).uniform(0, 11, (3, 5))
-    values = found.regressors_at({name: draws if name == "x" else np.log(draws + 1)})
+    values = found.mismeasured.columns_at({name: draws if name == "x" else np.log(draws + 1)})
     for draw, block in zip(draws, values, strict=True):
         expected = found.encoder.encode(data.iloc[rows].assign(x=draw)).regressors.take()
         np.testing.assert_allclose(block, expected[:, found.mismeasured.columns])
 
 
 def test_stated_variables_keep_their_order(data):
-    found = design("y ~ x + z + t:x", data, mismeasured=["z", "x"])
+    found = design("y ~ x + z + t:x", data, stated=["z", "x"])
     np.testing.assert_array_equal(found.measured.take(), data[["z", "x"]])
     assert found.mismeasured.variable.tolist() == [1, 0, 1]
 
@@ -127,7 +127,7 @@ def test_stated_variables_keep_their_order(data):
 )
 def test_a_stated_error_must_fit_the_formula(data, formula, name, message):
     with pytest.raises(ValueError, match=message):
-        design(formula, data, mismeasured=[name])
+        design(formula, data, stated=[name])
 
 
 @pytest.mark.parametrize("exposure", ["t", np.ones(50)])

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mepenal.core.families import get_family
 from mepenal.design import build
-from mepenal.design.encoder import Encoder
 from mepenal.exceptions import DataError, FormulaError, IdentificationError
+from mepenal.formula.encoder import Encoder
+from mepenal.outcomes.families import get_family
 
 RNG = np.random.default_rng(0)
 DATA = pd.DataFrame(RNG.normal(size=(120, 7)), columns=["y", "x", "x2", "z", "z2", "w", "w2"])

@@ -8,7 +8,7 @@ import pytest
 SCRIPT = """
 import resource, sys
 import numpy as np, pandas as pd, patsy, scipy.interpolate
-from mepenal.core.families import get_family
+from mepenal.outcomes.families import get_family
 from mepenal.design.build import from_formula
 
 rng = np.random.default_rng(0)

@@ -3,7 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mepenal import RIV, PenalizedGLM, simulate
-from mepenal.inference.predictors import Predictors
+from mepenal.fitting.controls import Controls
+from mepenal.fitting.problem import Problem
 
 
 def fit(seed, n_exact, n=150, **options):
@@ -68,7 +69,9 @@ def test_a_confounder_that_shows_only_beside_another_is_found():
     z[:, 0] = hidden + 0.3 * z[:, 0]
     model = PenalizedGLM(rng.normal(size=200), z)
     assert abs(np.corrcoef(z[:, 0], z[:, 2])[0, 1]) < 0.1
-    assert Predictors(model, None, "HC0").of(z[:, 0], without=[1]) == {2, 3}
+    results = model.fit()
+    controls = Controls(Problem.of(model.design, results.options, model.family), results.estimate)
+    assert controls.predictors(1, without={1}) == {2, 3}
 
 
 @pytest.mark.filterwarnings("ignore::mepenal.exceptions.CovarianceWarning")

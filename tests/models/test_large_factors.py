@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 
 import mepenal
 from mepenal import RIV, PenalizedGLM, criteria, errors
-from mepenal.design import coding
 from mepenal.exceptions import DataError
+from mepenal.formula import products
 
 
 def panel(nobs, levels):
@@ -92,7 +92,7 @@ def test_results_are_those_of_dense_columns(data, monkeypatch, name, family, ter
         return model.design.exog.sparse is not None, figures(model.fit(**fit), data)
 
     was_sparse, found = fitted()
-    monkeypatch.setattr(coding, "_SPARED_COLUMNS", np.inf)
+    monkeypatch.setattr(products, "_LEAST_ZEROS_PER_ROW", np.inf)
     still_sparse, expected = fitted()
     assert (was_sparse, still_sparse) == (True, False)
     assert_allclose(found, expected, rtol=1e-5, atol=1e-7)

@@ -7,8 +7,7 @@ from numpy.testing import assert_allclose
 
 from mepenal import RIV, PenalizedGLM
 from mepenal.criteria import BIC
-from mepenal.inference.strength import f_statistics
-from mepenal.inference.wald import CovarianceType
+from mepenal.estimators.iv.strength import f_statistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
 
@@ -57,9 +56,7 @@ def test_two_stage_least_squares_matches_ivreg(name, reference, read_data):
     assert_matches(results.naive().params, case["naive_ols_coef"], rtol)
     stage = model.estimate(model.design, results.options).first_stage
     expected = list(case["first_stage_partial_F"].values())
-    assert_allclose(
-        f_statistics(stage, CovarianceType("nonrobust"), conditional=False), expected, rtol=rtol
-    )
+    assert_allclose(f_statistics(stage, conditional=False, classical=True), expected, rtol=rtol)
 
 
 @pytest.mark.parametrize("penalty", ["scad", "mcp", "lasso"])

@@ -1,6 +1,7 @@
 """Gaussian RIV: its first stages, its covariance, its guards and its invariances."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,10 @@ from numpy.testing import assert_allclose
 
 from mepenal import RIV
 from mepenal import simulate as sim
-from mepenal.core.basis import Basis
-from mepenal.core.options import Options
-from mepenal.core.sandwich import Meat
-from mepenal.exceptions import CovarianceWarning, IdentificationError, WeakInstrumentWarning
-from mepenal.models.covariance import covariance
-from mepenal.models.regression import Regression
+from mepenal.exceptions import IdentificationError, WeakInstrumentWarning
+from mepenal.sampling.design import Sampling
+from mepenal.variance.covariance import NoCovariance, covariance
+from mepenal.variance.equations import Equations
 
 
 def blocks(draw):
@@ -85,11 +84,9 @@ def test_penalised_covariance_with_separate_brackets_is_the_stacked_sandwich(cov
 
 
 def test_a_penalised_fit_on_a_ridge_of_the_objective_has_no_standard_errors():
-    sample = Regression.of(RIV(*blocks(sim.design("G1")(0))).design, Options()).sample
-    basis = Basis.orthonormal(sample, np.arange(2))
-    cov, notes = covariance(basis, np.eye(2), Meat(np.eye(2)), "HC0", np.diag([0, -1e3]))
-    assert cov is None
-    assert notes[0].category is CovarianceWarning
+    equations = replace(Equations.of_rows([np.eye(2)], np.eye(2)), axes=np.eye(2))
+    with pytest.raises(NoCovariance, match="not convex"):
+        covariance(equations, Sampling(2), penalty=np.diag([0, -1e3]))
 
 
 @pytest.mark.parametrize("name", ["G1", "leak-active", "leak-null"])

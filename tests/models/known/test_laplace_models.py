@@ -5,8 +5,9 @@ from numpy.testing import assert_allclose
 
 import mepenal
 from mepenal import CorrectedGLM, LocalPolynomial, ModifiedMoments
-from mepenal.errors import Known, Reliability, Replicates, multivariate_laplace
+from mepenal.errors import Known, Reliability, Replicates
 from mepenal.exceptions import EstimationError, IdentificationError
+from mepenal.laplace import multivariate_laplace
 
 LAPLACE = Known({"x": 0.5}, dist="laplace")
 READINGS = Replicates({"x": ["first", "again"]}, "laplace")

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 
 from mepenal import SIMEX, CorrectedGLM, simulate
 from mepenal.errors import Known, Reliability, Replicates
+from mepenal.estimators.simex.extrapolation import Rational, Refitted
 from mepenal.exceptions import EstimationError, UnstableEstimateWarning
-from mepenal.models.known.simex.extrapolation import Curve, Rational
 
 KNOWN = Known({"x": 0.5})
 
@@ -124,7 +124,7 @@ def test_the_curve_is_the_mean_of_separate_refits(family, n, product, noisy):
     ours = SIMEX.from_formula(formula, data, KNOWN, **keywords).fit(None, extrapolant="linear")
     noise = np.random.default_rng(ours.options.seed).spawn(2)[0].standard_normal((12, n))
     peer = getattr(sm.families, family.title())()
-    for zeta, mean in zip([1, 2], ours.estimate.extras["simex_params"][1:], strict=True):
+    for zeta, mean in zip([1, 2], ours.estimate.details.simex.params[1:], strict=True):
         copies = (data.assign(x=data.x + e * (zeta / 2) ** 0.5) for e in [*noise, *-noise])
         fits = [
             sm.GLM.from_formula(formula, copy, family=peer, var_weights=data.w).fit().params
@@ -148,10 +148,10 @@ def test_the_seed_sets_the_draws(noisy):
 
 def test_the_plotted_curve_runs_from_the_estimate_through_the_refits(noisy):
     ours = fit("y ~ x + z", noisy("binomial"), family="binomial")
-    extras = ours.model.estimate(ours.model.design, ours.options).extras
-    assert_allclose(extras["simex_curve"][0], ours.params)
-    assert_allclose(extras["simex_params"][0], ours.naive().params, rtol=1e-6)
-    assert_allclose(extras["simex_curve"][20::10], extras["simex_params"], atol=2e-3)
+    simex = ours.estimate.details.simex
+    assert_allclose(simex.curve[0], ours.params)
+    assert_allclose(simex.params[0], ours.naive().params, rtol=1e-6)
+    assert_allclose(simex.curve[20::10], simex.params, atol=2e-3)
     pytest.importorskip("matplotlib")
     assert ours.plot_simex() is not None
 
@@ -161,7 +161,7 @@ def test_a_near_pole_is_held():
     grams = (1 + 0.5 * zeta)[:, None, None]
     for bend, held in (0.7, False), (0.99, True):
         products = 1 - 0.2 * (zeta / (1 + bend * zeta))[:, None]
-        rational = Rational(Curve(zeta, products / grams[:, 0], grams, products, np.zeros(1)))
+        rational = Rational(Refitted(zeta, products / grams[:, 0], grams, products, np.zeros(1)))
         assert rational.held == held
         assert held or rational.coef[0] == pytest.approx(2 * (1 + 0.2 / 0.3), rel=1e-4)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from mepenal.models.known.stacks import factorize, solver
+from mepenal.linalg.stacks import factorize, solver
 
 
 @pytest.mark.parametrize("count", [1, 37])

@@ -6,8 +6,8 @@ from scipy import optimize, stats
 
 from mepenal import RIV, PenalizedGLM, simulate
 from mepenal.criteria import CV
+from mepenal.estimators.iv import alternation
 from mepenal.exceptions import FormulaError, SeparationWarning, WeakInstrumentWarning
-from mepenal.models.nonlinear import alternation
 
 ONE = "0.3 + 0.8 * x1 - 0.5 * z"
 CASES = {
@@ -303,7 +303,7 @@ def test_refuses_what_is_not_linear_in_the_error(term, draw):
         (None, {"method": "ml"}, "method must be"),
         (None, {"method": "likelihood", "weighting": "identity"}, "no moments"),
         (None, {"weighting": "identity", "criterion": "cv"}, "Cross-validation"),
-        (None, {"cov_type": "nonrobust", "method": "likelihood"}, "HC0"),
+        (None, {"cov_type": "nonrobust", "method": "likelihood"}, "model-based"),
         (stats.laplace, {"method": "likelihood"}, "as normal"),
         (stats.t(30), {}, "no mean"),
         (stats.lognorm(0.3), {}, "no mean"),

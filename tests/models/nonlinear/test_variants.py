@@ -5,9 +5,9 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 from mepenal import RIV, simulate
-from mepenal.core.families import Logit, Poisson
+from mepenal.estimators.iv.latent import Shape
 from mepenal.exceptions import UnstableEstimateWarning
-from mepenal.models.nonlinear.latent import Shape
+from mepenal.outcomes.families import Logit, Poisson
 
 ONE = "0.3 + 0.8 * x1 - 0.5 * z"
 FORMULA = "y ~ x1 + z + z2 | w1 + z + z2"

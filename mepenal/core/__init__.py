@@ -1,1 +1,0 @@
-"""The numerical core, on arrays alone: kernel, families, path, selection and sandwich."""

@@ -1,0 +1,161 @@
+"""Checks of a described error against the data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mepenal.design.design import Design
+from mepenal.error_size.freedom import size_left
+from mepenal.error_size.size import ErrorSize
+from mepenal.errors import ErrorModel, Validation
+from mepenal.exceptions import IdentificationError, Note, UnstableEstimateWarning
+from mepenal.fitting.estimate import Details
+from mepenal.fitting.problem import Problem
+from mepenal.inputs.messages import listing
+from mepenal.least_squares.moments import SampleMoments
+from mepenal.least_squares.rows import Tile
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.dense import cholesky, orthonormalize, squared_norms
+from mepenal.selection.select import MANY_COLUMNS
+
+# Among this many mismeasured variables, chance alone can use up the variance in some direction.
+_MANY_VARIABLES = 10
+_MOST_LISTED = 5
+# A squared z statistic that chance exceeds once in 2,000 samples.
+_CRITICAL_VALUE = 12.0
+_LAWS = {"normal": "normal", "laplace": "Laplace", "multivariate_laplace": "multivariate Laplace"}
+
+
+def check_spread(regression: Problem, size: ErrorSize, sparse: bool = False) -> Details:
+    """Refuse an error that leaves no variance; otherwise describe it.
+
+    With `sparse`, the model needs no fit with all the columns.
+    """
+    design, sample, places = regression.design, regression.sample, regression.variables
+    if design.mismeasured.nonlinear:
+        places = sample.width + np.arange(len(size.names))
+        sample = sample.extended(design.measured.take())
+    error, spread = size.params[: len(places)], _variances(sample, places)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = spread / (spread + error) if size.berkson else 1 - error / spread
+    ratios[error == 0] = 1.0
+    roles = design.mismeasured
+    fitted = np.isin(roles.columns, regression.regressors)
+    used = np.arange(len(places)) if roles.nonlinear else np.unique(roles.variable[fitted])
+    used = used[error[used] > 0]
+    if not size.berkson and len(used):
+        _require_variance(size.subset(used), spread[used], "")
+        if len(regression.regressors) - design.intercept <= MANY_COLUMNS * design.nobs:
+            exact = orthonormalize(sample.root[:, regression.exact(regression.regressors)])[0]
+            left = sample.root[:, places[used]]
+            left = left - exact @ (exact.T @ left)
+            share = size_left(regression, size, regression.regressors).params[used] / error[used]
+            left /= np.sqrt(share)
+            _require_variance(size.subset(used), squared_norms(left), " given the exact columns")
+            if len(used) > 1 and not (sparse and len(used) >= _MANY_VARIABLES):
+                _require_joint_variance(size.subset(used), left)
+    reliability = dict(zip(size.names, ratios.tolist(), strict=True))
+    return Details(_facts(size, ratios), reliability=reliability)
+
+
+def describe_validation(errors: ErrorModel, design: Design) -> Details:
+    """Describe an error that need not be classical.
+
+    The reliability is the squared correlation of the reading and the true value. Under classical
+    error, that equals Var(true) / Var(measured).
+    """
+    ratios = np.zeros(len(errors.variables))
+    for j, measured in enumerate(design.measured.take().T):
+        truth = design.extra[errors.columns[j]]
+        known = ~np.isnan(truth)
+        weights = None if design.weights is None else design.weights[known]
+        cov = np.cov(measured[known], truth[known], aweights=weights)
+        ratios[j] = min(cov[0, 1] ** 2 / (cov[0, 0] * cov[1, 1]), 1) if cov[0, 1] else 0
+    facts = {
+        "Error": "as found in the validation rows",
+        "Reliability": _describe(errors.variables, ratios),
+    }
+    return Details(facts, reliability=dict(zip(errors.variables, ratios.tolist(), strict=True)))
+
+
+def validation_warnings(errors: ErrorModel, design: Design) -> list[Note]:
+    """Warn of each error that the validation rows show to be off centre, or tied to the truth."""
+    if not isinstance(errors, Validation):
+        return []
+
+    def moments(part: Design, centre: Any) -> Floats:
+        truth = np.column_stack([part.extra[column] for column in errors.columns])
+        error, present = np.nan_to_num(part.measured.take() - truth), ~np.isnan(truth)
+        weights = present if part.weights is None else present * part.weights[:, None]
+        terms = np.array(
+            [error, error * np.nan_to_num(truth - centre), np.nan_to_num(truth), present]
+        )
+        terms *= weights
+        return np.array([terms.sum(axis=1), (terms**2).sum(axis=1)])
+
+    totals = design.reduce(lambda part: moments(part, 0.0))[0]
+    totals, squares = design.reduce(lambda part: moments(part, totals[2] / totals[3]))
+    text = (
+        "In the validation rows the error in {} is {}, so it is not classical and this correction "
+        "is biased. The default method of Calibration allows for that."
+    )
+    departures = ("off centre", "correlated with the true value")
+    found = np.nonzero(totals[:2] ** 2 > _CRITICAL_VALUE * squares[:2])
+    return [
+        Note(text.format(errors.variables[j], departures[kind]), UnstableEstimateWarning)
+        for kind, j in zip(*found, strict=True)
+    ]
+
+
+def _variances(sample: SampleMoments, places: Floats) -> Floats:
+    squares = sample.spread[places] ** 2
+    if sample.intercept:
+        return squares
+
+    def sums(tile: Tile) -> Floats:
+        return tile.values.sum(axis=0) if tile.weights is None else tile.weights @ tile.values
+
+    return squares - (sample.rows.reduce(sums, places, np.zeros(len(places))) / sample.nobs) ** 2
+
+
+def _require_variance(size: ErrorSize, spread: Floats, given: str) -> None:
+    error = size.params[: len(spread)]
+    j = int((spread / error).argmin())
+    if not spread[j] > error[j] * (1 + 1e-10):
+        implied = 1 - error[j] / spread[j] if spread[j] > 0 else -np.inf
+        raise IdentificationError(
+            f"The error variance of {size.names[j]} ({error[j]:.4g}) is no less than its own "
+            f"variance{given} ({spread[j]:.4g}), which implies a reliability of {implied:.3g}. "
+            "Check the size of the error and its units; a standard deviation goes in sd=."
+        )
+
+
+def _require_joint_variance(size: ErrorSize, residuals: Floats) -> None:
+    spread = residuals.T @ residuals
+    if cholesky(spread - size.mean) is None:
+        whiten = orthonormalize(residuals)[1]
+        implied = 1 - np.linalg.eigvalsh(whiten.T @ size.mean @ whiten)[-1]
+        raise IdentificationError(
+            f"The errors leave no variance in a combination of {listing(size.names)}: given the "
+            f"exact columns, its implied reliability is {implied:.3g}. Check their size, give "
+            "their covariance if they are correlated, or leave out one of the variables."
+        )
+
+
+def _facts(size: ErrorSize, ratios: Floats) -> dict[str, str]:
+    kind = "Berkson" if size.berkson else "classical"
+    source = "given" if size.influence is None else "estimated"
+    return {
+        "Error": f"{kind}, {_LAWS[size.dist]}, of {source} size",
+        "Error variance": _describe(size.names, size.params[: len(ratios)]),
+        "Reliability": _describe(size.names, ratios),
+    }
+
+
+def _describe(names: Sequence[str], values: Floats) -> str:
+    if len(names) > _MOST_LISTED:
+        return f"{values.min():.3g} to {values.max():.3g}"
+    return ", ".join(f"{name} {value:.3g}" for name, value in zip(names, values, strict=True))

@@ -1,0 +1,1 @@
+"""Each estimator's own mathematics."""

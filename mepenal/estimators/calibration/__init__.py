@@ -1,0 +1,1 @@
+"""Regression calibration: first the true values given the readings, then the outcome."""

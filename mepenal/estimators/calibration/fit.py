@@ -1,0 +1,185 @@
+"""The quasi-likelihood fit of a calibrated mean, and its equations stacked with the first stage."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from mepenal.error_size.size import ErrorSize
+from mepenal.estimators.calibration.mean import CalibratedMean, Fitted, TrueValues
+from mepenal.estimators.known.problem import Correction
+from mepenal.exceptions import EstimationError, Note, UnstableEstimateWarning
+from mepenal.fitting.estimate import Details
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.dense import cholesky, cholesky_solve
+from mepenal.linalg.matrix import RowVectors
+from mepenal.outcomes.averaged import LARGEST_S2, average
+from mepenal.outcomes.families import Family
+from mepenal.variance.equations import Equations, Nuisance, stacked
+
+_MOST_STEPS = 100
+# The fit stops once its next step is shorter than this many standard errors.
+_TOLERANCE = 1e-5
+# The first stage's parameters are in standard units.
+_STEP = 1e-4
+
+
+class ScoringState(NamedTuple):
+    """The state of the fit at some coefficients.
+
+    The equations are ``gain * (y - mean) * gradient``, where `gain` is one over the variance.
+    """
+
+    coef: Floats
+    eta: Floats
+    fitted: Fitted
+    gain: Floats
+    gradient: RowVectors
+    information: Floats
+
+
+class QuasiLikelihood:
+    """The second stage.
+
+    Parameters
+    ----------
+    stage : TrueValues
+        The first.
+    integrate : bool
+        As in `CalibratedMean`.
+    """
+
+    def __init__(self, stage: TrueValues, integrate: bool) -> None:
+        self.stage, self.integrate = stage, integrate
+        self.problem = problem = stage.readings.problem
+        self.family, self.weights = problem.family, problem.weights
+        # Differences of a Gaussian mean would lose their digits to a large offset.
+        self.y, self.offset = problem.endog, problem.offset if not problem.family.linear else 0.0
+        self.no_change = np.zeros(len(problem.variables))
+        self.mean = self._mean_at(stage.params, stage.readings.size, self.no_change)
+
+    def solve(self) -> Correction:
+        """Find the coefficients by Fisher scoring."""
+        point = self._maximise()
+        dispersion = self._dispersion(point) if self.family.linear else 1.0
+        details = Details(notes=self._doubts(point))
+        return Correction(point.coef, partial(self._equations, point), dispersion, details)
+
+    def _doubts(self, point: ScoringState) -> list[Note]:
+        # The average of a lognormal is near normal only among more than exp(2 variance) rows.
+        eta_variance = point.fitted.eta_variance.mean()
+        if self.family.link != "log" or 2 * eta_variance < np.log(len(self.y)):
+            return []
+        text = (
+            f"Given the readings, the log of the mean still has a variance of {eta_variance:.3g}. "
+            f"Its average then rests on values too rare for {len(self.y):,} rows, so the slopes "
+            "may be too small and the intervals too narrow."
+        )
+        return [Note(text, UnstableEstimateWarning)]
+
+    def _mean_at(self, params: Floats, size: ErrorSize, fit_change: Floats) -> CalibratedMean:
+        parts = self.stage.parts(params, size, fit_change)
+        return CalibratedMean(self.stage.readings, parts, self.integrate)
+
+    def _maximise(self) -> ScoringState:
+        problem = self.problem
+        point = self._point(problem.naive if problem.start is None else problem.start)
+        for _ in range(_MOST_STEPS):
+            factor = cholesky(point.information)
+            if factor is None or point.fitted.eta_variance.mean() > LARGEST_S2:
+                break
+            score = point.gradient.total(self.weights * point.gain * (self.y - point.fitted.mean))
+            step = cholesky_solve(factor, score)
+            if self.family.linear:
+                # The mean is linear, so one step is exact.
+                eta, fitted = self._evaluate(point.coef + step)
+                return point._replace(coef=point.coef + step, eta=eta, fitted=fitted)
+            decrement, dispersion = float(step @ score), self._dispersion(point)
+            if decrement <= _TOLERANCE**2 * max(dispersion, 1e-8) and np.abs(step).max() < 0.01:
+                return point
+            point = self._descend(point, step, decrement < 0.1 * dispersion)
+        cause = (
+            "the readings predict the outcome better than an error of this size allows"
+            if self.family.binary
+            else "a few rows dominate a mean this steep, with an error this large"
+        )
+        raise EstimationError(
+            f"The calibrated likelihood has no finite optimum within reach: {cause}. Check the "
+            "error's size, or fit fewer terms; integrate=False gives the approximate fit."
+        )
+
+    def _descend(self, point: ScoringState, step: Floats, near: bool) -> ScoringState:
+        """Halve a step until it lowers the loss, with the working variance held fixed."""
+        before = np.inf if near else self._loss(point.fitted.mean, point.fitted.eta_variance)
+        step = step / max(np.abs(step).max() / 4, 1)
+        for _ in range(30):
+            with np.errstate(over="ignore", invalid="ignore"):
+                evaluated = self._evaluate(point.coef + step)
+                if near or self._loss(evaluated[1].mean, point.fitted.eta_variance) <= before:
+                    break
+            step = step / 2
+        return self._point(point.coef + step, evaluated)
+
+    def _evaluate(self, coef: Floats) -> tuple[Floats, Fitted]:
+        eta = self.problem.exog @ coef + self.offset
+        return eta, self.mean(self.family, eta, coef)
+
+    def _point(self, coef: Floats, evaluated: tuple[Floats, Fitted] | None = None) -> ScoringState:
+        eta, fitted = evaluated or self._evaluate(coef)
+        gain = 1 / self._working(fitted.eta_variance).variance(self._inside(fitted.mean))
+        gradient = self.problem.vectors(fitted.slope, fitted.pull)
+        return ScoringState(
+            coef, eta, fitted, gain, gradient, gradient.products(self.weights * gain)
+        )
+
+    def _working(self, eta_variance: Floats) -> Family:
+        """Return the family that weights the rows; the error makes counts overdispersed."""
+        return average(self.family, eta_variance) if self._counts() else self.family
+
+    def _counts(self) -> bool:
+        return self.integrate and self.family.counts
+
+    def _inside(self, mean: Floats) -> Floats:
+        if self.family.binary:
+            return mean.clip(1e-15, 1 - 1e-15)
+        return mean if self.family.linear else mean.clip(1e-100, 1e100)
+
+    def _loss(self, mean: Floats, eta_variance: Floats) -> float:
+        eta = self.family.predictor(self._inside(mean)) - (
+            eta_variance / 2 if self._counts() else 0
+        )
+        return float(self.weights @ self._working(eta_variance).loss(self.y, eta).value)
+
+    def _dispersion(self, point: ScoringState) -> float:
+        if not self.family.has_dispersion:
+            return 1.0
+        return self.weights @ (point.gain * (self.y - point.fitted.mean) ** 2) / len(self.y)
+
+    def _equations(self, point: ScoringState) -> Equations:
+        """Return the equations, with the first stage's folded into each row's."""
+        stage, size, still = self.stage, self.stage.readings.size, self.no_change
+        gradient, weights, nobs = point.gradient, self.weights * point.gain, len(self.y)
+
+        def fall(params: Floats, size: ErrorSize, fit_change: Floats) -> Floats:
+            """Return the change in each row's weighted residual under another first stage."""
+            moved = self._mean_at(params, size, fit_change)(
+                self.family, point.eta, point.coef, False
+            )
+            return weights * (point.fitted.mean - moved.mean)
+
+        scores = gradient.times(point.gain * (self.y - point.fitted.mean))
+        steps = _STEP * np.eye(len(stage.params))
+        falls = np.reshape([fall(stage.params + step, size, still) for step in steps], (-1, nobs))
+        nuisances = [Nuisance(stage.influence.T, gradient.total(falls) / _STEP)]
+        scores = size.stack(scores, lambda at: gradient.total(fall(stage.params, at, still)))
+        if stage.basis.width:
+            for fit_change, residual in zip(
+                _STEP * np.eye(len(still)), stage.residual, strict=True
+            ):
+                effect = stage.basis.products(
+                    fall(stage.params, size, fit_change) / _STEP, gradient
+                )
+                nuisances.append(Nuisance(stage.basis.times(residual / nobs), effect))
+        return Equations.of_rows(stacked(scores, nuisances), point.information)

@@ -1,0 +1,1 @@
+"""Corrected least squares, and the corrected, conditional and semiparametric scores."""

@@ -1,0 +1,161 @@
+"""Solve for the coefficients and for the latent error's size in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mepenal.estimators.iv.problem import LatentProblem, Linearized
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import cross_products
+from mepenal.outcomes.averaged import LARGEST_S2, Averaged, average
+from mepenal.outcomes.families import Family
+from mepenal.solvers.roots import Evaluation, find_root
+
+_MOST_ROUNDS = 100
+# In units of the variance of the link's own noise. A predictor with twice that noise's standard
+# deviation already puts most risks below 5% or above 95%.
+_PRIOR_VARIANCE = 4.0
+
+#: From a family and a start, to the coefficients that solve its equations and whether they do.
+RootFinder = Callable[[Averaged, Floats], tuple[Floats, bool]]
+
+
+class Iterate(NamedTuple):
+    """Working coefficients, and the state of the method that found them."""
+
+    coef: Floats
+    state: Floats
+    converged: bool
+
+
+class Held(NamedTuple):
+    """A loss in the linear predictor alone, and the predictor's slopes in the fitted variables."""
+
+    family: Family
+    offset: Any
+    slopes: Floats
+
+
+class Method:
+    """An estimator that is a GLM once the latent error's share of each row's predictor is known.
+
+    That knowledge is the *state*, an array with one row, or with one for each row of the data.
+    """
+
+    def __init__(self, problem: LatentProblem) -> None:
+        self.problem, self.width = problem, problem.loadings.shape[2]
+        #: Zero unless the outcome is binary.
+        self.flattening: float = getattr(average(problem.family, 0.0), "flattening", 0.0)
+
+    def start(self, coef: Floats, s2: float) -> Iterate:
+        """Make a first guess from the coefficients of a fit at some s2."""
+        return Iterate(coef, np.full((len(self.problem.modifiers), 1), s2), False)
+
+    def s2(self, state: Floats) -> Any:
+        """Return the variance that the mean is averaged over."""
+        s2 = state[:, 0].clip(0, LARGEST_S2)
+        return s2[0] if len(s2) == 1 else s2
+
+    def family(self, state: Floats) -> Averaged:
+        """Return the family whose score gives the equations for the coefficients."""
+        return average(self.problem.family, self.s2(state))
+
+    def update(self, coef: Floats, state: Floats) -> Floats:
+        """Return the state that the equations for the latent error ask for."""
+        raise NotImplementedError
+
+    def linearize(self, solution: Iterate) -> Linearized:
+        """Return all the equations and their derivatives."""
+        raise NotImplementedError
+
+    def hold(self, solution: Iterate) -> Held:
+        """Return the loss that remains when the latent error is held as in a solution."""
+        problem = self.problem
+        return Held(self.family(solution.state), problem.offset, problem.slopes(solution.coef))
+
+    def mean_s2(self, solution: Iterate) -> float:
+        """Return the mean variance that the latent error adds to the linear predictor."""
+        return float(np.mean(self.s2(solution.state)))
+
+    def solve(self, start: Iterate, prior: bool = False, tolerance: float = 1e-7) -> Iterate:
+        """Solve all the equations, with a weak prior on binary slopes if asked.
+
+        The prior's log density is minus the variance of the linear predictor over twice
+        `_PRIOR_VARIANCE`, so it does not depend on how the columns are coded.
+        """
+        problem = self.problem
+        precision, centre = np.zeros((2, len(start.coef)))
+        if prior:
+            precision[problem.intercept : self.width] = self.flattening / _PRIOR_VARIANCE
+            centre = -problem.offset * problem.weights @ problem.exog / problem.weights.sum()
+
+        def root(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
+            equations = partial(_equations, problem, family, precision, centre)
+            # The error after a Newton step is about the square of its length.
+            found = find_root(equations, coef, np.sqrt(tolerance / 100))
+            return found.coef, found.inverse is not None
+
+        return self.alternate(start, root, tolerance)
+
+    def alternate(self, start: Iterate, root: RootFinder, tolerance: float) -> Iterate:
+        """Find the coefficients by `root` and update the state, until it stays put."""
+        coef, state, _ = start
+        relaxation, last = 1.0, None
+        for _ in range(_MOST_ROUNDS):
+            coef, solved = root(self.family(state), coef)
+            if not solved:
+                break
+            change = np.arcsinh(self.update(coef, state)) - np.arcsinh(state)
+            if np.abs(change).max() < tolerance:
+                return Iterate(coef, state, True)
+            if last is not None:  # Aitken's rule damps a swing and hastens a crawl.
+                turn = last - change
+                relaxation *= np.vdot(last, turn) / max(np.vdot(turn, turn), 1e-300)
+                relaxation = min(max(relaxation, 0.02), 2.0) if relaxation > 0 else 1.0
+            relaxation = min(relaxation, 1 / np.abs(change).max())
+            moved = np.sinh(np.arcsinh(state) + relaxation * change)
+            coef = self._carry(coef, np.mean(self.s2(state)), np.mean(self.s2(moved)))
+            state, last = moved, change
+        return Iterate(coef, state, False)
+
+    def _carry(self, coef: Floats, old: float, new: float) -> Floats:
+        """Move the coefficients so that a new s2 leaves the means nearly as they were."""
+        if self.flattening:
+            return coef * np.sqrt((1 + self.flattening * new) / (1 + self.flattening * old))
+        coef = coef.copy()
+        if self.problem.intercept:
+            coef[0] += (old - new) / 2 / self.problem.exog[:1, :1].item()
+        return coef
+
+    def steadied(self, estimate: float, state: Floats, information: Floats, noise: Floats) -> float:
+        """Return the mean s2 to use next, given its estimate.
+
+        Binary slopes scale as ``1 / sqrt(r)``, with ``r = 1 / (1 + flattening * s2)``, and the
+        estimate of r is nearly normal and can reach zero. It is replaced by its posterior mode
+        under a prior proportional to r. `noise` is what multiplies the score in the estimate.
+        """
+        if not self.flattening:
+            return estimate
+        weights = self.problem.weights * information
+        total = weights.sum()
+        rate = self.flattening / (1 + self.flattening * np.sum(weights * self.s2(state)) / total)
+        r = max(1 - rate * estimate, 0.0)
+        se = rate * np.sqrt(weights @ (self.problem.weights * noise**2)) / total
+        return (2 / max(r + np.hypot(r, 2 * se), 1e-6) - 1) / self.flattening
+
+
+def _equations(
+    problem: LatentProblem, family: Averaged, precision: Floats, centre: Floats, coef: Floats
+) -> Evaluation:
+    """Return the equations for the coefficients, with a normal prior's share."""
+    _, score, curvature = family.loss(problem.y, problem.predictor(coef))
+
+    def derivative() -> Floats:
+        jacobian = cross_products(problem.multipliers, problem.weights * curvature, problem.exog)
+        return jacobian + np.diag(precision)
+
+    return problem.weights * score @ problem.multipliers - precision * (coef - centre), derivative

@@ -1,0 +1,135 @@
+"""How much the instruments say about each mismeasured column."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mepenal.least_squares.first_stage import FirstStage, Projection
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.dense import invert, squared_norms
+from mepenal.variance.wald import Statistic, wald
+
+#: The rule of thumb of Staiger and Stock (1997).
+WEAK_F = 10.0
+# No spread of the errors turns a classical F this large into a weak robust one; clusters may.
+_PLAINLY_STRONG = 1e4
+
+
+def f_statistics(stage: FirstStage, conditional: bool, classical: bool = False) -> Floats:
+    """Return the F statistic of the instruments for each mismeasured column.
+
+    It tests that their coefficients are zero, given the exact columns of the first stage. The
+    conditional form (Sanderson and Windmeijer 2016) first takes out what the other mismeasured
+    columns explain, and has as many fewer degrees of freedom.
+    """
+    statistics = np.empty(len(stage.columns))
+    for projection in stage.projections:
+        statistics[projection.targets] = _f_statistics(stage, projection, conditional, classical)
+    return statistics
+
+
+def strength_floor(stage: FirstStage) -> Floats:
+    """Return the conditional F, without a pass over the rows where it is plainly large."""
+    sample = stage.sample
+    if not sample.sampling.n_clusters and sample.nobs > _PLAINLY_STRONG:
+        classical = f_statistics(stage, conditional=True, classical=True)
+        if classical.min() > _PLAINLY_STRONG:
+            return classical
+    return f_statistics(stage, conditional=True)
+
+
+def _f_statistics(
+    stage: FirstStage, projection: Projection, conditional: bool, classical: bool
+) -> Floats:
+    sample, n_exact, n_predictors = stage.sample, len(stage.exact), len(projection.predictors)
+    loadings, errors = projection.loadings, stage.residuals[:, projection.targets]
+    count, n_targets = loadings.shape
+    df = count
+    if conditional and n_targets > 1:
+        # Each column of this inverse is one variable less its two-stage fit on the others.
+        contrasts = invert(loadings.T @ loadings)
+        assert contrasts is not None  # The first stage was checked to identify them.
+        loadings, errors, df = loadings @ contrasts, errors @ contrasts, count - n_targets + 1
+    if classical or sample.sampling.model_based:
+        variances = squared_norms(sample.values(errors)) / (sample.nobs - n_predictors)
+        return squared_norms(loadings) / variances / df
+    directions = projection.combinations(np.eye(n_predictors)[:, n_exact:], sample.width)
+    walds = np.empty(n_targets)
+    # Few variables share one pass; many would make the joint meat needlessly large.
+    for first in range(0, n_targets, together := max(32 // count, 1)):
+        some = errors[:, first : first + together]
+        meat = sample.meat([directions, some], row_products if some.shape[1] > 1 else None)
+        squares = meat * (sample.sampling.factor(n_predictors) / sample.nobs**2)
+        for i in range(len(squares) // count):
+            run = slice(i * count, (i + 1) * count)
+            cov = squares[run, run]
+            if count >= (sample.sampling.n_clusters or np.inf):
+                # So few clusters determine only the average variance, as in the effective F.
+                cov = np.eye(count) * np.trace(cov) / count
+            walds[first + i] = wald(loadings[:, first + i], cov)
+    return walds / df
+
+
+def row_products(directions: Floats, errors: Floats) -> Floats:
+    """Multiply every direction by the first error, then by the second, and so on."""
+    return (errors.T[:, None] * directions.T).reshape(-1, len(errors)).T
+
+
+def instrument_directions(stage: FirstStage, index: int = 0) -> Floats:
+    """Return combinations that span the instruments, orthonormal and free of the exact columns."""
+    projection = stage.projections[index]
+    coordinates = np.eye(len(projection.predictors))[:, len(stage.exact) :]
+    return projection.combinations(coordinates, stage.sample.width)
+
+
+def first_stage_errors(stage: FirstStage) -> Floats:
+    """Return the standard errors of `stage.params`; NaN where a column is no predictor."""
+    sample = stage.sample
+    variances = np.full((sample.width, len(stage.columns)), np.nan)
+    for projection in stage.projections:
+        width = len(projection.predictors)
+        directions = projection.combinations(np.eye(width), sample.width)
+        # Each coefficient is the mean product of its target and one of these combinations.
+        weights = directions @ sample.unshift(directions.T)[:, projection.predictors]
+        for target in projection.targets:
+            variances[projection.predictors, target] = _variances(stage, weights, target, width)
+    return np.sqrt(variances)
+
+
+def f_tests(stage: FirstStage, conditional: bool) -> list[Statistic]:
+    """Test, for each mismeasured column, that the instruments add nothing to its first stage."""
+    values = f_statistics(stage, conditional)
+    tests = [Statistic()] * len(values)
+    for projection in stage.projections:
+        count, n_targets = projection.loadings.shape
+        count -= (n_targets - 1) * conditional
+        df = stage.sample.sampling.df(len(projection.predictors))
+        # The clusters' sums must span the instruments.
+        if not stage.sample.sampling.n_clusters or len(projection.loadings) <= df:
+            for j in projection.targets:
+                tests[j] = Statistic.f(values[j] * count, count, df)
+    return tests
+
+
+def effective_f(stage: FirstStage) -> Floats:
+    """Return the effective F of Montiel Olea and Pflueger (2013), which has no p-value.
+
+    It is defined for a column that is alone in its first stage; others get NaN.
+    """
+    values = np.full(len(stage.columns), np.nan)
+    for index, projection in enumerate(stage.projections):
+        if len(projection.targets) == 1:
+            (target,), width = projection.targets, len(projection.predictors)
+            noise = _variances(stage, instrument_directions(stage, index), target, width)
+            values[target] = np.sum(projection.loadings**2) / noise.sum()
+    return values
+
+
+def _variances(stage: FirstStage, combinations: Floats, target: int, n_params: int) -> Floats:
+    """Return the variance of the mean product of each combination and one column's residual."""
+    sample, error = stage.sample, stage.residuals[:, [target]]
+    if sample.sampling.model_based:
+        noise = np.sum(sample.values(error) ** 2) / (sample.nobs - n_params)
+        return noise * squared_norms(sample.values(combinations))
+    meat = sample.meat([combinations, error], diagonal=True)
+    return meat * sample.sampling.factor(n_params) / sample.nobs**2

@@ -1,0 +1,1 @@
+"""What the estimators for an error of known or estimated size share."""

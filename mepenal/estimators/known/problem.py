@@ -1,0 +1,369 @@
+"""One unpenalised fit of some columns, in a basis where units and shifts do not matter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mepenal.error_size.freedom import leverage, scaled, share_left, size_left
+from mepenal.error_size.loadings import Loadings
+from mepenal.error_size.size import ErrorSize
+from mepenal.exceptions import EstimationError, IdentificationError
+from mepenal.fitting.estimate import Details
+from mepenal.fitting.problem import Problem
+from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.dense import cholesky, cholesky_solve
+from mepenal.linalg.matrix import Matrix, RowVectors
+from mepenal.sampling.design import weights_of
+from mepenal.selection.basis import Basis
+from mepenal.selection.glm import GLMLoss
+from mepenal.selection.smooth import Minimum
+from mepenal.variance.covariance import covariance
+from mepenal.variance.equations import Equations
+
+NO_VARIANCE = (
+    "Once the error is taken out, the columns have no variance left in some direction. Check the "
+    "size of the error, or fit fewer terms."
+)
+NO_SCATTER = (
+    "The measurement error accounts for all the scatter about the line, and leaves none for the "
+    "equation's error."
+)
+# Rows that a runaway step moves by less than this share of the most have settled.
+_NOTICEABLE = 1e-3
+# Beyond this share, the rows that remain no longer stand for the sample.
+_MOST_SEPARATED = 0.2
+
+
+@dataclass
+class Correction:
+    """What an estimator finds for a `ErrorProblem`.
+
+    Attributes
+    ----------
+    coef : ndarray
+        The coefficients of the working columns.
+    equations : callable
+        Returns the equations that they solve.
+    dispersion : float
+        The variance of the equation's error in the Gaussian family, which gives a penalty level
+        its usual meaning.
+    details : Details
+        What else there is to report.
+    """
+
+    coef: Floats
+    equations: Callable[[], Equations]
+    dispersion: float = 1.0
+    details: Details = field(default_factory=Details)
+
+    def scaled(self, unit: float) -> Correction:
+        """Return the correction for coefficients that were found in units of this size."""
+
+        def equations() -> Equations:
+            found = self.equations()
+            return replace(found, jacobian=found.jacobian / unit)
+
+        return replace(self, coef=unit * self.coef, equations=equations)
+
+
+@dataclass
+class ErrorProblem:
+    """The columns to fit, as working columns that are orthogonal with mean square 1.
+
+    The intercept, if any, is the first working column, up to its sign. The others are then centred.
+
+    Attributes
+    ----------
+    whole, size
+        Those of the whole fit. Its design still holds the columns that are left out.
+    columns : ndarray
+        The positions of the columns to fit, in order.
+    start : ndarray or None
+        Working coefficients near the solution, when a larger model has been fitted.
+    """
+
+    whole: Problem
+    size: ErrorSize
+    columns: Ints
+    start: Floats | None = None
+
+    def __post_init__(self) -> None:
+        self.design, self.sample = self.whole.design, self.whole.sample
+        self.options, self.family = self.whole.options, self.whole.outcome.family
+
+    @cached_property
+    def basis(self) -> Basis:
+        """The map between the working coefficients and those of the sample's shifted columns."""
+        return Basis.orthonormal(self.sample, self.columns)
+
+    @cached_property
+    def whiten(self) -> Floats:
+        """That map, as the matrix that turns the shifted columns into the working ones."""
+        return self.basis.params(np.eye(len(self.columns)))[:, self.columns].T
+
+    @cached_property
+    def exog(self) -> Matrix:
+        """The working columns as measured, of shape (n, p)."""
+        return self.basis.matrix()
+
+    @cached_property
+    def weights(self) -> Floats:
+        """The sampling weights; ones if there are none."""
+        return weights_of(self.design)
+
+    @cached_property
+    def offset(self) -> Any:
+        """The offset, or zero. It holds the mean of a Gaussian outcome too, given an intercept."""
+        level = self.sample.shift[self.whole.response] if self.family.linear else 0.0
+        return level if self.design.offset is None else self.design.offset + level
+
+    @cached_property
+    def endog(self) -> Floats:
+        """The outcome, less the offset if it is Gaussian."""
+        return self.design.endog - self.offset if self.family.linear else self.design.endog
+
+    @cached_property
+    def involved(self) -> tuple[Ints, Ints]:
+        """The places of the mismeasured columns in `columns`, and in the design's list of them."""
+        return np.intersect1d(self.columns, self.design.mismeasured.columns, True, True)[1:]
+
+    @cached_property
+    def mixing(self) -> Floats:
+        """The part of the working columns that each mismeasured column makes up."""
+        return self.whiten[self.involved[0]]
+
+    @cached_property
+    def span(self) -> tuple[Floats, Floats]:
+        """The factors of `mixing`: a lower triangle, times orthonormal rows."""
+        columns, upper = np.linalg.qr(self.mixing.T)
+        return upper.T, columns.T
+
+    @cached_property
+    def curved(self) -> bool:
+        """Whether some column is more than one variable times something exact."""
+        return bool((self._linear_variables < 0).any())
+
+    @cached_property
+    def variables(self) -> Ints:
+        """The positions in `size` of the variables that the columns may involve."""
+        return np.arange(len(self.size.names)) if self.curved else np.unique(self._linear_variables)
+
+    @cached_property
+    def error(self) -> ErrorSize:
+        """The size of the error in those variables."""
+        return self.size.subset(self.variables)
+
+    @cached_property
+    def measured(self) -> Floats:
+        """Their measured values, of shape (k, n)."""
+        return self.design.measured.take(self.variables).T
+
+    @cached_property
+    def _linear_variables(self) -> Ints:
+        return self.design.mismeasured.linear_variables[self.involved[1]]
+
+    @cached_property
+    def loadings(self) -> Loadings:
+        """The working columns' derivative in the variables, if no term is curved."""
+        return Loadings.of(self.design, self.size, self.columns, self.whiten)
+
+    @cached_property
+    def naive(self) -> Floats:
+        """The coefficients that ignore the error."""
+        if self.family.linear:
+            root = self.sample.root
+            return root[:, self.whole.response] @ root[:, self.columns] @ self.whiten
+        if not self._naive_fit.converged:
+            raise EstimationError(
+                "Part of the rows has no finite fit, even without the correction."
+            )
+        return self._naive_fit.coef
+
+    @property
+    def has_naive_fit(self) -> bool:
+        """Whether they are finite."""
+        return self.family.linear or self._naive_fit.converged
+
+    @cached_property
+    def _naive_fit(self) -> Minimum:
+        return self.glm(self.exog)
+
+    def separated(self) -> tuple[Flags, Ints] | None:
+        """Return a few rows that exact columns alone predict perfectly, and those columns."""
+        if self.family.linear or (runaway := self._naive_fit.runaway) is None:
+            return None
+        loss = GLMLoss(self.basis, self.whole.outcome, self.exog)
+        columns, moves = loss.columns_along(runaway), np.abs(self.exog @ runaway)
+        rows = moves > _NOTICEABLE * moves.max()
+        exact = len(columns) and self.whole.is_exact[columns].all()
+        if self.design.intercept and abs(self.params(runaway)[0]) > _NOTICEABLE * moves.max():
+            columns = np.append(0, columns)
+        return (rows, columns) if exact and rows.mean() <= _MOST_SEPARATED else None
+
+    def naive_equations(self) -> Equations:
+        """Return the equations that they solve."""
+        outcome = self.whole.outcome
+        rows = outcome.loss(self.exog @ self.naive + self.offset)
+        hessian = outcome.hessian(rows, self.exog, self.weights)
+        return Equations.of_rows([outcome.scores(rows, self.exog)], hessian)
+
+    @cached_property
+    def left(self) -> ErrorSize:
+        """The part of `size` that a linear mean leaves to correct, if no term is curved."""
+        if not self.family.linear:
+            return self.size
+        size = size_left(self.whole, self.size, self.columns)
+        return scaled(size, share_left(self._part(size), len(self.mixing), self.design.nobs))
+
+    @cached_property
+    def attenuation(self) -> Floats:
+        """Its part of the working columns' mean products."""
+        return self._part(self.left)
+
+    def _part(self, size: ErrorSize) -> Floats:
+        return self.loadings.at(size.subset(self.variables)).total(self.weights) / self.design.nobs
+
+    @cached_property
+    def calibrated(self) -> Floats:
+        """The naive fit with the attenuation undone: corrected least squares, if Gaussian."""
+        factor = cholesky(np.eye(len(self.columns)) - self.attenuation)
+        if factor is None:
+            raise IdentificationError(NO_VARIANCE)
+        return cholesky_solve(factor, self.naive)
+
+    def mean_square(self, coef: Floats) -> float:
+        """Return the mean squared residual of a Gaussian outcome."""
+        root = self.sample.root
+        residual = root[:, self.whole.response] - root[:, self.columns] @ (self.whiten @ coef)
+        return float(residual @ residual)
+
+    def glm(self, exog: Matrix, start: Floats | None = None) -> Minimum:
+        """Fit a non-Gaussian outcome to columns like the working ones."""
+        loss = GLMLoss(self.basis, self.whole.outcome, exog)
+        return loss.minimize(np.arange(exog.shape[1]), loss.origin() if start is None else start)
+
+    def vectors(self, level: Floats | float, changes: Floats) -> RowVectors:
+        """Return a multiple of each row's working columns, plus changes in the mismeasured ones."""
+        return RowVectors.of(self.exog).times(level).plus(changes, self.mixing)
+
+    def moved_products(self, level: Floats, tilt: Floats, own: Floats) -> Floats:
+        """Return a weighted sum of products over changed copies of the working columns.
+
+        It takes the sums over the copies of each row's weight, and of that times its change; and
+        the sum, over the rows too, of the weight times the change's products.
+        """
+        half = self.vectors(level / 2, tilt).products(np.ones(1), RowVectors.of(self.exog))
+        return half + half.T + self.mixing.T @ own @ self.mixing
+
+    def change_by(self, move: Floats) -> Floats:
+        """Return the change (..., c, n) in the mismeasured columns if the variables move.
+
+        `move` has the shape (..., k, 1 or n).
+        """
+        design, (here, listed) = self.design, self.involved
+        if not self.curved:
+            change = np.empty((*move.shape[:-2], len(here), design.nobs))
+            for j, variable in enumerate(self.variables.searchsorted(self._linear_variables)):
+                modifier = design.mismeasured.modifiers.get(self.columns[here[j]], 1.0)
+                np.multiply(move[..., variable, :], modifier, out=change[..., j, :])
+            return change
+        values = np.moveaxis(self.measured + move, -2, 0)
+        moved = design.mismeasured.columns_at(dict(zip(self.error.names, values, strict=True)))
+        change = np.ascontiguousarray(moved.swapaxes(-1, -2)[..., listed, :])
+        change -= design.exog.take(self.columns[here]).T
+        if not np.isfinite(change).all():
+            place = np.nonzero(~np.isfinite(change))[-2][0]
+            raise EstimationError(
+                f"{design.names[self.columns[here[place]]]} is not defined at all the values "
+                "that the error can reach. State the error of the transformed variable instead."
+            )
+        return change
+
+    def coordinates(self, params: Floats) -> Floats:
+        """Convert coefficients on the shifted columns, along the last axis, to working ones."""
+        root = self.sample.root[:, self.columns]
+        return params[..., self.columns] @ root.T @ (root @ self.whiten)
+
+    def params(self, coef: Floats) -> Floats:
+        """Convert working coefficients to those of all the user's columns."""
+        return self.whole.unshift(self.basis.params(coef))
+
+    def sandwich(self, equations: Equations) -> Floats:
+        """Return the robust covariance of the solution of some equations."""
+        return covariance(equations, self.whole.sampling.robust()).matrix
+
+
+class Readings:
+    """The variables, standardised, and their regression on the exact columns.
+
+    Attributes
+    ----------
+    values, centre, scale : ndarray
+        The readings are ``centre + scale * values``; `values` has the shape (k, n).
+    exact : RowVectors
+        A basis of the exact columns, centred and orthogonal with mean square 1.
+    fitted, residual : ndarray
+        The two parts of `values`.
+    inflation : float
+        What makes the residuals' mean square unbiased.
+    """
+
+    def __init__(self, problem: ErrorProblem) -> None:
+        self.problem, self.size = problem, problem.error
+        self.weights, self.nobs = problem.weights, problem.design.nobs
+        self.centre = problem.measured @ self.weights / self.nobs
+        self.values = problem.measured - self.centre[:, None]
+        self.scale = np.sqrt(self.values**2 @ self.weights / self.nobs)
+        self.values /= self.scale[:, None]
+        self.exact = _exact_basis(problem)
+        self.fitted = projection(self.exact, self.values, self.weights)
+        self.residual = self.values - self.fitted
+        lost = self.exact.width + 1.0
+        if problem.design.weights is not None:  # Heavy rows have more leverage, and count for more.
+            lost += (self.weights - 1) @ self.leverage()
+        self.inflation = self.nobs / max(self.nobs - lost, 1)
+        left = self.residual**2 @ self.weights / self.nobs * self.scale**2 * self.inflation
+        if not self.size.berkson and (left < self.size.params[: len(left)]).any():
+            raise IdentificationError(NO_VARIANCE)
+
+    def leverage(self) -> Floats:
+        """Return each row's leverage on the exact columns."""
+        regression, design = self.problem.whole, self.problem.design
+        own = leverage(regression, regression.exact(self.problem.columns))(design)
+        return own + design.intercept * self.weights / self.nobs
+
+    def standard(self, size: ErrorSize) -> ErrorSize:
+        """Return the size of an error in standard deviations of the readings."""
+        return size.at(size.params / self.scale[size.first] / self.scale[size.second])
+
+
+def projection(basis: RowVectors, values: Floats, weights: Floats) -> Floats:
+    """Return the fit to each row of `values`, on columns that `orthonormal` would leave alone."""
+    return (basis @ (basis.total(values * weights).T / len(weights))).take().T
+
+
+def orthonormal(columns: RowVectors, weights: Floats) -> RowVectors:
+    """Return a basis of mean square 1 for well-scaled columns; dependent ones add nothing."""
+    values, vectors = np.linalg.eigh(columns.products(weights) / len(weights))
+    kept = values > 1e-11 * values.max(initial=0)
+    return columns @ (vectors[:, kept] / np.sqrt(values[kept]))
+
+
+def _exact_basis(problem: ErrorProblem) -> RowVectors:
+    design, here, weights = problem.design, problem.involved[0], problem.weights
+    exact = np.delete(np.arange(len(problem.columns)), here)[int(design.intercept) :]
+    basis = RowVectors.of(problem.exog) @ np.linalg.qr(np.linalg.inv(problem.whiten)[:, exact])[0]
+    # The modifier of an interaction is known too, even if it has no term of its own.
+    modifiers = design.mismeasured.modifiers
+    more = [modifiers[column] for column in problem.columns[here] if column in modifiers]
+    if design.intercept and not more:
+        return basis
+    if more:
+        basis = basis.beside(np.array([(v - v.mean()) / (v.std() or 1) for v in more]))
+    centre = basis.total(weights) / design.nobs
+    return orthonormal(basis.plus(-np.ones((1, 1)), centre[None]), weights)

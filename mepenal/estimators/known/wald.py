@@ -1,0 +1,137 @@
+"""The quadratic loss round a corrected estimate, along which terms are selected."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.exceptions import EstimationError
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.dense import cholesky, invert_upper
+from mepenal.selection.basis import Basis
+from mepenal.selection.loss import VarianceRatios
+from mepenal.selection.quadratic import Gram, Quadratic
+from mepenal.variance.covariance import NoCovariance, covariance
+from mepenal.variance.equations import Equations
+
+# A statistic of this many times BIC's cost of a column settles that the column belongs.
+_DECISIVE = 3.0
+# A share of the typical variance that no direction of the orthonormal columns really has.
+_BLIND = 1e-5
+
+
+class Wald(Quadratic):
+    """Half the squared distance from a fit with all the columns, in its own standard errors.
+
+    It is scaled by the dispersion over the number of rows, so that a penalty level means what it
+    does in least squares (Wang and Leng 2007; Yi, Tan and Li 2015). The deviance is like a
+    residual sum of squares: the dispersion times the number of rows plus the Wald statistic.
+    """
+
+    profiled = True
+
+    def __init__(self, problem: ErrorProblem, solution: Correction) -> None:
+        basis, n_groups, cov = problem.whole.basis(), problem.whole.sampling.n_clusters, None
+        with suppress(NoCovariance):
+            self._cov = cov = covariance(solution.equations(), problem.whole.sampling).matrix
+        factor, tested = None, len(problem.columns)
+        if cov is not None and tested >= (n_groups or np.inf):
+            penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])
+            cov, tested = _padded(cov, problem.whiten[penalised]), penalised.sum() + 1
+        if (
+            cov is not None
+            and tested < (n_groups or np.inf)
+            and cholesky(cov := _filled(cov)) is not None
+        ):
+            factor = cholesky(
+                _for_testing(problem, solution.coef, cov) if problem.options.refit else cov
+            )
+        if factor is None:
+            raise EstimationError(
+                "Selection needs the covariance of the fit with all the terms, which is singular"
+                + (f" with only {n_groups} clusters" if n_groups else "")
+                + ". Fit fewer terms, name fixed effects in keep=, or use penalty=None."
+            )
+        self.problem, self.dispersion = problem, solution.dispersion
+        self.whiten = invert_upper(factor)
+        self.whiten *= np.sqrt(self.dispersion / basis.sample.nobs)
+        self.target = solution.coef @ self.whiten
+        root = self.root(basis.params(np.eye(basis.width)))
+        gram = Gram.whole(root @ root.T, basis)
+        super().__init__(
+            basis, gram, root @ self.target, self.target @ self.target + self.dispersion
+        )
+
+    @cached_property
+    def design_effect(self) -> float | None:
+        # Error widens a few standard errors, which keeps those terms off the path until late. With
+        # no common effect, the terms are ordered by their own statistics instead.
+        return None if self.problem.options.refit else 1.0
+
+    def root(self, params: Floats) -> Floats:
+        """Map rows of coefficients on the shifted columns to where the distance is Euclidean."""
+        return self.problem.coordinates(params) @ self.whiten
+
+    def equations(self, basis: Basis) -> Equations:
+        """Return the loss's gradient in a basis, which varies only with the full fit."""
+        root = self.root(basis.params(np.eye(basis.width)))
+        effect = root @ self.whiten.T * self.nobs
+        return Equations(self.nobs * root @ root.T, None, lambda: effect @ self._cov @ effect.T)
+
+    def deviances(self, squares: Floats) -> Floats:
+        return self.nobs * np.maximum(squares, self.dispersion)
+
+    def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
+        return VarianceRatios(*np.full((3, len(directions)), self.dispersion))
+
+
+def _padded(cov: Floats, penalised: Floats) -> Floats:
+    """Add variance to the kept coefficients alone, which changes no test of the others.
+
+    Clusters say nothing of the variance of their own fixed effects.
+    """
+    kept = np.linalg.qr(penalised.T, "complete")[0][:, len(penalised) :]
+    return cov + np.linalg.norm(cov, 2) * kept @ kept.T
+
+
+def _filled(cov: Floats) -> Floats:
+    """Give the typical variance to directions in which the sandwich sees none.
+
+    A level with one row is fitted exactly, so its residual says nothing of its error.
+    """
+    variances, axes = np.linalg.eigh(cov)
+    typical = np.median(variances)
+    blind = axes[:, np.abs(variances) < _BLIND * typical]
+    return cov + typical * blind @ blind.T
+
+
+def _for_testing(problem: ErrorProblem, coef: Floats, cov: Floats) -> Floats:
+    """Narrow a covariance where doubt of the correction's size would pass for doubt of an effect.
+
+    A large correction has a large standard error, so a Wald test can accept a zero that the data
+    rule out (Hauck and Donner 1977). Two hypotheses have a sound test in the naive fit, as the
+    error does not matter under them: that all slopes are zero, and that all mismeasured ones are.
+    The first matters for binary outcomes, whose correction scales every slope.
+    """
+    hypotheses = []
+    if problem.family.binary and len(coef) < (problem.whole.sampling.n_clusters or np.inf):
+        hypotheses.append((np.eye(len(coef))[int(problem.design.intercept) :], np.inf))
+    mismeasured = problem.span[1]
+    hypotheses.append((mismeasured, _DECISIVE * len(mismeasured) * np.log(problem.design.nobs)))
+    for rows, enough in hypotheses:
+        statistic, displacement = _test(rows, coef, cov)
+        if 0 < statistic < enough:
+            naive_cov = problem.sandwich(problem.naive_equations())
+            naive = min(_test(rows, problem.naive, naive_cov)[0], enough)
+            if naive > statistic:
+                cov = cov - (1 / statistic - 1 / naive) * np.outer(displacement, displacement)
+    return cov
+
+
+def _test(rows: Floats, coef: Floats, cov: Floats) -> tuple[float, Floats]:
+    """Return the Wald statistic for ``rows @ coef = 0``, and the move that it takes."""
+    pull = np.linalg.solve(rows @ cov @ rows.T, rows @ coef)
+    return float(pull @ rows @ coef), cov @ rows.T @ pull

@@ -1,0 +1,1 @@
+"""Simulation and extrapolation: refit with more error, and follow the trend back to none."""

@@ -1,0 +1,1 @@
+"""The one route from a design and an estimator to an estimate."""

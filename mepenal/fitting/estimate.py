@@ -1,0 +1,117 @@
+"""What an estimator hands to the results class."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mepenal.exceptions import Note
+from mepenal.least_squares.first_stage import FirstStage
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.selection.select import Path
+from mepenal.variance.covariance import Covariance
+
+
+class SimexCurve(NamedTuple):
+    """SIMEX's mean fits at each level of added error, and the extrapolant on a finer grid."""
+
+    zeta: Floats
+    params: Floats
+    grid: Floats
+    curve: Floats
+
+
+class Knots(NamedTuple):
+    """The values of a design's column at which the coefficients are a curve's heights."""
+
+    values: Floats
+    column: int
+
+
+@dataclass
+class Details:
+    """What an estimator reports besides its coefficients.
+
+    Attributes
+    ----------
+    facts : dict
+        Labelled lines for the head of the summary, such as the method or the error's size.
+    notes : list of Note
+        What the reader should know of this fit.
+    first_stage : FirstStage or None
+        The final first stage, for a model with instruments.
+    reliability : dict
+        That of each mismeasured variable, for an error of known size.
+    simex : SimexCurve or None
+    knots : Knots or None
+    extras : dict
+        Further figures for the user. Nothing in the package reads them.
+    """
+
+    facts: dict[str, str] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    first_stage: FirstStage | None = None
+    reliability: dict[str, float] = field(default_factory=dict)
+    simex: SimexCurve | None = None
+    knots: Knots | None = None
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    def __or__(self, other: Details) -> Details:
+        """Join two sets of details; where both have an entry, the second wins."""
+        return Details(
+            self.facts | other.facts,
+            other.notes + self.notes,
+            other.first_stage or self.first_stage,
+            self.reliability | other.reliability,
+            other.simex or self.simex,
+            other.knots or self.knots,
+            self.extras | other.extras,
+        )
+
+
+@dataclass
+class Estimate:
+    """One fit, as arrays in the user's units.
+
+    Attributes
+    ----------
+    params : ndarray
+        A coefficient for each column of the design; zero where dropped.
+    support : ndarray
+        The positions of the columns in the model, the intercept included, in order.
+    cov : Covariance or None
+        The covariance of ``params[support]``; None where there is none.
+    converged : bool
+        False unless the estimate solves its equations.
+    alpha : float or None
+        The penalty level.
+    criterion : str or None
+        The name of the criterion that chose it.
+    path : Path or None
+        Present when the options ask for the full path.
+    details : Details
+        What else the estimator reports.
+    separate : bool
+        Whether each term was fitted beside controls of its own, so that they form no one model.
+    """
+
+    params: Floats
+    support: Ints
+    cov: Covariance | None = None
+    converged: bool = True
+    alpha: float | None = None
+    criterion: str | None = None
+    path: Path | None = None
+    details: Details = field(default_factory=Details)
+    separate: bool = False
+
+    @property
+    def first_stage(self) -> FirstStage:
+        """That of a fit with instruments."""
+        assert self.details.first_stage is not None
+        return self.details.first_stage
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """Figures that are particular to the estimator, as its page lists them."""
+        return self.details.extras

@@ -1,0 +1,1 @@
+"""Users' columns and rows, from any library, as plain values."""

@@ -1,0 +1,1 @@
+"""Least squares from cross-products, with the rows read one tile at a time."""

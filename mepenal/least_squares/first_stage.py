@@ -1,0 +1,154 @@
+"""Least-squares fits of mismeasured columns on instruments and exact columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from mepenal.least_squares.moments import SampleMoments
+from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.dense import orthonormalize, squared_norms
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The span of one set of predictors, and the mismeasured columns that are fitted on it.
+
+    Attributes
+    ----------
+    targets : ndarray
+        Positions among the first stage's columns.
+    predictors : ndarray
+        Columns of the sample: the exact ones, then the instruments.
+    basis : ndarray
+        Orthonormal Cholesky rows for them, in that order.
+    upper : ndarray
+        The combinations of the predictors that give `basis`.
+    loadings : ndarray
+        The targets' coordinates in the part of `basis` that the instruments add.
+    """
+
+    targets: Ints
+    predictors: Ints
+    basis: Floats
+    upper: Floats
+    loadings: Floats
+
+    def combinations(self, coordinates: Floats, width: int) -> Floats:
+        """Return, over a sample's columns, the combinations with these coordinates in `basis`."""
+        combinations = np.zeros((width, coordinates.shape[1]))
+        combinations[self.predictors] = self.upper @ coordinates
+        return combinations
+
+    def project(self, values: Floats, width: int) -> Floats:
+        """Return the combinations that best fit some Cholesky rows."""
+        return self.combinations(self.basis.T @ values, width)
+
+
+@dataclass(frozen=True)
+class FirstStage:
+    """Each mismeasured column's fit on its predictors.
+
+    Attributes
+    ----------
+    sample : SampleMoments
+        Its first columns are the design's regressors.
+    names : sequence of str
+        The names of the sample's columns.
+    columns : ndarray
+        The mismeasured columns.
+    exact : ndarray
+        The exact regressors among the predictors, the intercept included.
+    instruments : ndarray
+        The excluded instruments among them.
+    projections : tuple of Projection
+        One, unless each bracket keeps its own instruments.
+    fitted : ndarray
+        For each mismeasured column, the combination of the sample's columns that fits it.
+    """
+
+    sample: SampleMoments
+    names: Sequence[str]
+    columns: Ints
+    exact: Ints
+    instruments: Ints
+    projections: tuple[Projection, ...]
+    fitted: Floats
+
+    @classmethod
+    def fit(
+        cls,
+        sample: SampleMoments,
+        names: Sequence[str],
+        columns: Ints,
+        exact: Ints,
+        instruments: Ints,
+        own: Flags | None = None,
+    ) -> FirstStage:
+        """Regress `columns` on the others; `own` marks each one's instruments if they differ."""
+        parts = [(np.arange(len(columns)), instruments)]
+        if own is not None:
+            parts = [
+                ((own == row).all(axis=1).nonzero()[0], instruments[row])
+                for row in np.unique(own, axis=0)
+            ]
+        fitted = np.empty((sample.width, len(columns)))
+        projections = []
+        for targets, excluded in parts:
+            predictors = np.concatenate([exact, excluded])
+            basis, upper = orthonormalize(sample.root[:, predictors])
+            coordinates = basis.T @ sample.root[:, columns[targets]]
+            projection = Projection(targets, predictors, basis, upper, coordinates[len(exact) :])
+            fitted[:, targets] = projection.combinations(coordinates, sample.width)
+            projections.append(projection)
+        return cls(sample, names, columns, exact, instruments, tuple(projections), fitted)
+
+    @cached_property
+    def residuals(self) -> Floats:
+        """The combinations that give each measured column less its fit."""
+        return self.sample.unit(self.columns) - self.fitted
+
+    @cached_property
+    def values(self) -> Floats:
+        """The Cholesky rows of the fitted columns."""
+        return self.sample.values(self.fitted)
+
+    @cached_property
+    def spread(self) -> Floats:
+        """The spread of each fitted column."""
+        return np.sqrt(squared_norms(self.values))
+
+    @property
+    def params(self) -> Floats:
+        """The coefficients in the user's units: a row for each column of the sample."""
+        params = self.sample.unshift(self.fitted.T).T.copy()
+        params[0] += self.sample.shift[self.columns]
+        return params
+
+    def narrowed(self, sample: SampleMoments, columns: Ints) -> FirstStage:
+        """Return the same fits over a sample that holds only some of the columns, in order."""
+        place, names = columns.searchsorted, [self.names[column] for column in columns]
+        projections = tuple(replace(p, predictors=place(p.predictors)) for p in self.projections)
+        roles = (place(self.columns), place(self.exact), place(self.instruments))
+        return FirstStage(sample, names, *roles, projections, self.fitted[columns])
+
+    def fitted_rows(self, position: int) -> Floats:
+        """Return one column's fit on each row, in the user's units."""
+        shifted = self.sample.row_values(self.fitted[:, [position]])[:, 0]
+        return shifted + self.sample.shift[self.columns[position]]
+
+    def spans(self, columns: Ints) -> bool:
+        """Whether some regressors, once fitted, are combinations of one set of predictors."""
+        inside = {*self.columns.tolist(), *self.projections[0].predictors.tolist()}
+        return len(self.projections) == 1 and inside.issuperset(columns.tolist())
+
+    def passed_on(self, projection: Projection, params: Floats) -> Floats:
+        """Return the error that one projection's residuals give each column of coefficients."""
+        return self.residuals[:, projection.targets] @ params[self.columns[projection.targets]]
+
+    def substitute(self, combinations: Floats) -> Floats:
+        """Put the fits in place of the measured columns, in combinations of the regressors."""
+        return combinations - self.residuals.dot(combinations.take(self.columns, axis=0))

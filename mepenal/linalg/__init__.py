@@ -1,0 +1,1 @@
+"""Linear algebra on arrays alone, dense or sparse."""

@@ -1,0 +1,253 @@
+"""A matrix with a row for each observation: an array, or a form that is never laid out whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mepenal.linalg import sparse
+from mepenal.linalg.arrays import Floats, Ints, Sparse
+from mepenal.linalg.products import thin_product, weighted_products
+from mepenal.linalg.table import Table, require_room
+
+#: Up to this many columns, a matrix is quicker to use laid out.
+FEW_COLUMNS = 32
+# Rows with more than this share of their entries are quicker to square laid out.
+_SPARSE_SHARE = 0.1
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class RowVectors:
+    """A vector for each row: ``level[i] * exog[i] @ frame + amounts[:, i] @ directions``.
+
+    That serves two ends. An error touches only a few columns, so a correction adds only a few
+    directions to a multiple of the row itself. And with the indicators of a large factor as a
+    sparse `exog`, and the other columns as `amounts`, a row costs no more for its many levels.
+
+    No `frame` stands for the identity. The operators act as on the matrix itself.
+    """
+
+    exog: Floats | Sparse
+    level: Floats
+    amounts: Floats
+    directions: Floats
+    frame: Floats | Sparse | None = None
+
+    # So that NumPy leaves its operators to this class.
+    __array_ufunc__ = None
+
+    @classmethod
+    def of(cls, matrix: Floats | RowVectors) -> RowVectors:
+        """Wrap the rows of a matrix."""
+        if isinstance(matrix, RowVectors):
+            return matrix
+        nobs, width = matrix.shape
+        return cls(matrix, np.broadcast_to(1.0, nobs), np.empty((0, nobs)), np.empty((0, width)))
+
+    @property
+    def width(self) -> int:
+        """The length of each vector."""
+        return self.directions.shape[1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the matrix."""
+        return len(self), self.width
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether `exog` is."""
+        return not isinstance(self.exog, np.ndarray)
+
+    def __len__(self) -> int:
+        return self.exog.shape[0]
+
+    def times(self, values: Floats | float) -> RowVectors:
+        """Multiply each row's vector by a number."""
+        return replace(self, level=self.level * values, amounts=self.amounts * values)
+
+    def plus(self, amounts: Floats, directions: Floats) -> RowVectors:
+        """Add multiples, of shape (m, 1 or n), of further directions."""
+        amounts = np.broadcast_to(amounts, (len(amounts), len(self)))
+        directions = np.concatenate([self.directions, directions])
+        return replace(self, amounts=np.concatenate([self.amounts, amounts]), directions=directions)
+
+    def beside(self, values: Floats) -> RowVectors:
+        """Lengthen the vectors by some values, of shape (m, 1 or n)."""
+        padding = np.zeros((self.exog.shape[1], len(values)))
+        frame = np.hstack([self._whole_frame, padding])
+        directions = np.hstack([self.directions, np.zeros((len(self.directions), len(values)))])
+        longer = replace(self, frame=frame, directions=directions)
+        return longer.plus(values, np.eye(len(values), longer.width, self.width))
+
+    def __mul__(self, column: Floats) -> RowVectors:
+        return self.times(column.squeeze(axis=1))
+
+    def __add__(self, other: Floats | RowVectors) -> RowVectors:
+        from scipy.sparse import hstack
+
+        other = RowVectors.of(other)
+        if other.is_sparse > self.is_sparse:
+            return other + self
+        total = self.plus(other.amounts, other.directions)
+        if not other.is_sparse:
+            return total.plus(other.exog.T * other.level, other._whole_frame)
+        exog = hstack([sparse.scaled(each.exog, each.level) for each in (self, other)], "csr")
+        frame = np.concatenate([self._whole_frame, other._whole_frame])
+        return replace(total, exog=exog, level=np.broadcast_to(1.0, len(self)), frame=frame)
+
+    __radd__ = __add__
+
+    def __matmul__(self, matrix: Floats) -> Any:
+        frame = matrix if self.frame is None else self.frame @ matrix
+        if matrix.ndim == 1:
+            return self.level * (self.exog @ frame) + self.directions @ matrix @ self.amounts
+        return replace(self, directions=self.directions @ matrix, frame=frame)
+
+    def __rmatmul__(self, weights: Floats) -> Floats:
+        return self.total(weights)
+
+    def __getitem__(self, key: Any) -> Any:
+        rows, columns = key if isinstance(key, tuple) else (key, _ALL)
+        frame, directions = self._whole_frame[:, columns], self.directions[:, columns]
+        part = replace(self, directions=directions, frame=frame)
+        if part.width <= FEW_COLUMNS:
+            return part.take(rows)
+        level, amounts = self.level[rows], self.amounts[:, rows]
+        return replace(part, exog=_some_rows(self.exog, rows), level=level, amounts=amounts)
+
+    def take(self, rows: Ints | slice = _ALL) -> Floats:
+        """Lay out the vectors of some rows, one a row."""
+        return self.add_up([self], rows)
+
+    @staticmethod
+    def add_up(parts: Sequence[RowVectors], rows: Ints | slice) -> Floats:
+        """Lay out the sum of several parts in some rows."""
+        directions = np.concatenate([part.directions for part in parts])
+        amounts = [part.amounts[:, rows] for part in parts]
+        if any(part.is_sparse for part in parts):
+            require_room(amounts[0].shape[1], parts[0].width)
+        values = np.dot(directions.T, np.concatenate(amounts) if parts[1:] else amounts[0])
+        for part in parts:
+            own, level = _some_rows(part.exog, rows), part.level[rows]
+            if part.is_sparse:
+                sparse.add_combinations(own, level, part._whole_frame, values)
+            else:
+                values += (own.T if part.frame is None else part.frame.T @ own.T) * level
+        return values.T
+
+    def total(self, weights: Floats) -> Floats:
+        """Return the weighted sum over the rows; for several rows of weights, one for each."""
+        own = self._framed(self._summed(self.level, weights))
+        return own + (weights @ self.amounts.T) @ self.directions
+
+    def products(self, weights: Floats, other: RowVectors | None = None) -> Floats:
+        """Return the weighted sum of each row's vector times its own, or `other`'s, transposed."""
+        other, weights = self if other is None else other, np.broadcast_to(weights, len(self))
+        level = weights * self.level
+        mixed = back = self._summed(level, other.amounts)
+        if other is self and len(self.amounts):
+            corner = weighted_products(self.amounts.T, weights)
+        else:
+            back = other._summed(weights * other.level, self.amounts)
+            corner = (self.amounts * weights) @ other.amounts.T
+        upper = other._framed(self._crossed(level * other.level, other))
+        upper += mixed.T @ other.directions
+        lower = other._framed(back) + corner @ other.directions
+        return self._framed(upper.T).T + self.directions.T @ lower
+
+    def summed_by(self, members: Sparse) -> Floats | RowVectors:
+        """Return a vector for each column of `members`: the sum over the rows that it marks."""
+        exog = (sparse.scaled(members, self.level).T @ self.exog).tocsr()
+        amounts = sparse.sums(members, np.ones(len(self)), self.amounts)
+        sums = replace(self, exog=exog, level=np.ones(members.shape[1]), amounts=amounts)
+        return sums if exog.nnz < _SPARSE_SHARE * np.prod(exog.shape) else sums.take()
+
+    @property
+    def _whole_frame(self) -> Floats:
+        return np.eye(self.width) if self.frame is None else _dense(self.frame)
+
+    def _summed(self, weights: Floats, values: Floats) -> Floats:
+        """Return ``values @ diag(weights) @ exog``."""
+        if self.is_sparse:
+            found = sparse.sums(self.exog, weights, np.atleast_2d(values))
+            return found if values.ndim > 1 else found[0]
+        values = values * weights
+        return thin_product(values, self.exog) if values.ndim > 1 else values @ self.exog
+
+    def _crossed(self, weights: Floats, other: RowVectors) -> Floats:
+        """Return the weighted products of the two `exog`."""
+        if self.is_sparse and other.is_sparse:
+            return sparse.products(self.exog, weights, other.exog)
+        if self.is_sparse:
+            return other._crossed(weights, self).T
+        if self.exog is other.exog:
+            return weighted_products(self.exog, weights)
+        return other._summed(weights, self.exog.T)
+
+    def _framed(self, values: Floats) -> Floats:
+        return values if self.frame is None else values @ self.frame
+
+
+def _some_rows(matrix: Floats | Sparse, rows: Ints | slice) -> Any:
+    return matrix if isinstance(rows, slice) and rows == _ALL else matrix[rows]
+
+
+def _dense(matrix: Floats | Sparse) -> Floats:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+#: An array, or `RowVectors` where the data hold a large factor.
+Matrix: TypeAlias = Any
+
+
+def read(table: Table, columns: Ints | None, shift: Floats, rows: slice = slice(None)) -> Matrix:
+    """Return what `Table.take` would, but leave any sparse columns so."""
+    if table.sparse is None:
+        return table.take(columns, shift, rows)
+    from scipy.sparse import csr_array
+
+    columns = np.arange(table.width) if columns is None else columns
+    exog, places = table.sparse.matrix, table.sparse.places[columns]
+    held, others = (places >= 0).nonzero()[0], (places < 0).nonzero()[0]
+    plain = table.take(columns[others], shift[others], rows)
+    if not len(held):
+        return plain
+    frame = csr_array((np.ones(len(held)), (places[held], held)), (exog.shape[1], len(columns)))
+    # One more amount, of 1, shifts the sparse columns.
+    directions, ones = np.zeros((len(others) + 1, len(columns))), np.ones(len(plain))
+    directions[np.arange(len(others)), others], directions[-1, held] = 1.0, -shift[held]
+    exog = exog if len(plain) == table.nobs else exog[rows]
+    return RowVectors(exog, ones, np.vstack([plain.T, ones]), directions, frame)
+
+
+def laid_out(matrix: Matrix) -> Floats:
+    """Return a matrix as an array."""
+    return matrix.take() if isinstance(matrix, RowVectors) else matrix
+
+
+def combined(matrix: Matrix, combinations: Floats) -> Floats:
+    """Return ``matrix @ combinations`` as a column-major array."""
+    if isinstance(matrix, RowVectors):
+        return (matrix @ combinations).take()
+    return (combinations.T @ matrix.T).T
+
+
+def with_multiples(matrix: Matrix, amounts: Floats, directions: Floats) -> Matrix:
+    """Add ``amounts.T @ directions`` to a matrix; to an array, in place."""
+    if isinstance(matrix, RowVectors):
+        return matrix.plus(amounts, directions)
+    matrix += (directions.T @ amounts).T
+    return matrix
+
+
+def cross_products(left: Matrix, weights: Floats, right: Matrix | None = None) -> Floats:
+    """Return ``left.T @ diag(weights) @ right``, where `right` defaults to `left`."""
+    if isinstance(left, RowVectors) or isinstance(right, RowVectors):
+        other = None if right is None else RowVectors.of(right)
+        return RowVectors.of(left).products(weights, other)
+    return weighted_products(left, weights) if right is None else (left.T * weights) @ right

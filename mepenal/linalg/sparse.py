@@ -1,0 +1,85 @@
+"""Products with a tall sparse matrix whose rows carry weights.
+
+SciPy would copy the weighted rows, and transpose the other factor, which costs more than the sums.
+"""
+
+import numpy as np
+
+from mepenal.linalg.arrays import Floats, Ints, Sparse
+from mepenal.linalg.runtime import compiled
+
+# Rows are transposed in strips that stay in the first-level cache.
+_STRIP = 64
+_Compressed = tuple[Ints, Ints, Floats]
+
+
+def scaled(matrix: Sparse, factors: Floats) -> Sparse:
+    """Multiply each row by a number."""
+    entries = matrix.data * factors.repeat(np.diff(matrix.indptr))
+    return type(matrix)((entries, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def products(left: Sparse, weights: Floats, right: Sparse) -> Floats:
+    """Return ``left.T @ diag(weights) @ right`` as an array."""
+    out = np.zeros((left.shape[1], right.shape[1]))
+    _add_products(_compressed(left), _vector(weights), _compressed(right), out)
+    return out
+
+
+def sums(matrix: Sparse, weights: Floats, values: Floats) -> Floats:
+    """Return ``values @ diag(weights) @ matrix``."""
+    out = np.zeros((matrix.shape[1], len(values)))
+    _add_sums(_compressed(matrix), _vector(weights), np.ascontiguousarray(values), out)
+    return out.T
+
+
+def add_combinations(matrix: Sparse, weights: Floats, frame: Floats, out: Floats) -> None:
+    """Add ``(diag(weights) @ matrix @ frame).T`` to `out`."""
+    _add_combinations(_compressed(matrix), _vector(weights), np.ascontiguousarray(frame), out)
+
+
+def _compressed(matrix: Sparse) -> _Compressed:
+    # One type of index means one compilation.
+    starts, columns = (
+        part.astype(np.int64, copy=False) for part in (matrix.indptr, matrix.indices)
+    )
+    return starts, columns, matrix.data
+
+
+def _vector(weights: Floats) -> Floats:
+    return np.require(weights, float, ["C", "W"])
+
+
+@compiled
+def _add_products(left: _Compressed, weights: Floats, right: _Compressed, out: Floats) -> None:
+    (starts, columns, entries), (other_starts, other_columns, other_entries) = left, right
+    for i in range(len(weights)):
+        for a in range(starts[i], starts[i + 1]):
+            j, factor = columns[a], weights[i] * entries[a]
+            for b in range(other_starts[i], other_starts[i + 1]):
+                out[j, other_columns[b]] += factor * other_entries[b]
+
+
+@compiled
+def _add_sums(matrix: _Compressed, weights: Floats, values: Floats, out: Floats) -> None:
+    starts, columns, entries = matrix
+    for i in range(len(weights)):
+        for a in range(starts[i], starts[i + 1]):
+            j, factor = columns[a], weights[i] * entries[a]
+            for k in range(len(values)):
+                out[j, k] += factor * values[k, i]
+
+
+@compiled
+def _add_combinations(matrix: _Compressed, weights: Floats, frame: Floats, out: Floats) -> None:
+    starts, columns, entries = matrix
+    for first in range(0, len(weights), _STRIP):
+        strip = np.zeros((min(_STRIP, len(weights) - first), len(out)))
+        for i in range(len(strip)):
+            for a in range(starts[first + i], starts[first + i + 1]):
+                j, factor = columns[a], weights[first + i] * entries[a]
+                for k in range(len(out)):
+                    strip[i, k] += factor * frame[j, k]
+        for k in range(len(out)):
+            for i in range(len(strip)):
+                out[k, first + i] += strip[i, k]

@@ -1,0 +1,166 @@
+"""The calibration model, and its choice of first stage."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mepenal.design.design import Design
+from mepenal.error_size.freedom import require_few_columns
+from mepenal.error_size.size import ErrorSize
+from mepenal.errors import Validation
+from mepenal.estimators.calibration.density import KnownStage, MixtureStage
+from mepenal.estimators.calibration.fit import QuasiLikelihood
+from mepenal.estimators.calibration.mean import CURVED_NODES, TrueValues
+from mepenal.estimators.calibration.normal import (
+    MOST_LAPLACE_ERRORS,
+    BerksonStage,
+    NormalStage,
+    ValidationStage,
+)
+from mepenal.estimators.known.problem import Correction, ErrorProblem, Readings
+from mepenal.exceptions import DataError
+from mepenal.models.known_error import KnownErrorModel, check_choice
+from mepenal.selection.options import Options
+
+_METHODS = ("auto", "linear", "mixture", "kernel")
+# The standard errors take a pass over the rows for each pair of variables.
+_MOST_VARIABLES = 60
+# These integrate an exponential of up to three conditional standard deviations to 1e-3.
+_NODES = 12
+
+
+class Calibration(KnownErrorModel):
+    """Regression calibration: fit the outcome's mean given the readings.
+
+    A first stage estimates the law of the true values given the readings and the exact
+    covariates. The outcome's mean is averaged over that law and fitted by quasi-likelihood.
+    Standard errors include the first stage, and the error's size where that is estimated.
+
+    Parameters
+    ----------
+    endog : array_like
+        The outcome.
+    exog : array_like
+        The regressors as measured, and any further columns that `errors` names.
+    errors : ErrorModel
+        An object from `mepenal.errors`.
+    family : str or statsmodels family, default "gaussian"
+        ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"`` or a probit family.
+    intercept, weights, groups, offset, exposure, missing
+        As in `RIV`.
+    method : {"auto", "linear", "mixture", "kernel"}, default "auto"
+        The first stage. ``"linear"`` is the best linear predictor, with normal scatter round it.
+        ``"mixture"`` and ``"kernel"`` estimate the density of one variable, as a normal mixture
+        chosen by BIC or as weighted kernels. ``"auto"`` takes the first that applies of: the
+        regression in the validation rows; the best linear predictor, if the mean is linear in
+        the true values; the mixture, for one variable; normal true values.
+    density : frozen continuous distribution of scipy.stats, optional
+        The distribution of the one mismeasured variable's true values, if it is known.
+    integrate : bool, default True
+        False puts each column's conditional mean in the linear predictor. That is the textbook
+        estimator, which is only approximate outside the Gaussian family.
+
+    See Also
+    --------
+    mepenal.tweedie : The conditional expectations themselves.
+    CorrectedGLM : Assumes nothing of the true values' distribution, and takes wide data.
+
+    Notes
+    -----
+    The true values must be a linear function of the exact columns plus an independent term.
+    `fit` also accepts `method`, `density` and `integrate`.
+
+    Examples
+    --------
+    >>> from mepenal import Calibration, datasets, errors
+    >>> known = errors.Reliability({"bmi": 0.8})
+    >>> model = Calibration.from_formula("sbp ~ bmi + age", datasets.load_diabetes(), known)
+    >>> print(f"{model.fit(penalty=None).params['bmi']:.2f}")
+    0.51
+    """
+
+    settings: ClassVar[Mapping[str, Any]] = {"method": "auto", "density": None, "integrate": True}
+
+    def check(self, design: Design, size: ErrorSize, options: Options) -> None:
+        method, density, integrate = (options.settings[key] for key in Calibration.settings)
+        check_choice(options.settings, "method", _METHODS)
+        if not isinstance(integrate, bool | np.bool_):
+            raise TypeError(f"integrate must be True or False, not {integrate!r}.")
+        if density is not None and method != "auto":
+            raise ValueError("A known density needs no method. Give density= or method=, not both.")
+        k, curved = len(size.names), design.curved_terms
+        if density is not None or method in ("mixture", "kernel"):
+            if size.berkson:
+                raise ValueError("Berkson error needs no density. Leave out method= and density=.")
+            if k > 1:
+                raise ValueError(
+                    f"A density is for one mismeasured variable, and there are {k}. "
+                    "Leave out method= and density=."
+                )
+        if k > _MOST_VARIABLES:
+            raise DataError(
+                f"Calibration takes at most {_MOST_VARIABLES} mismeasured variables, and there "
+                f"are {k}. Use CorrectedGLM."
+            )
+        if curved and k not in CURVED_NODES:
+            raise ValueError(
+                f"With a nonlinear term such as {curved[0]}, Calibration takes at most "
+                f"{max(CURVED_NODES)} mismeasured variables. Use SIMEX."
+            )
+        nonlinear = curved or not self.family.linear
+        if nonlinear and size.dist == "laplace" and method == "auto" and k > MOST_LAPLACE_ERRORS:
+            raise ValueError(
+                f"Calibration integrates over at most {MOST_LAPLACE_ERRORS} independent Laplace "
+                "errors. method='linear' takes them as normal, which is approximate."
+            )
+
+    def regresses_on_truth(self, options: Options) -> bool:
+        default = options.settings["method"] == "auto" and options.settings["density"] is None
+        return default and isinstance(self.errors, Validation)
+
+    def allows_for_columns(self, problem: ErrorProblem) -> bool:
+        size, settings = problem.size, problem.options.settings
+        if not problem.family.linear or problem.curved or size.berkson:
+            return problem.family.linear and not problem.curved
+        # Only the best linear predictor does, for exact columns, if it shrinks all rows alike.
+        require_few_columns(problem.design, len(problem.mixing))
+        methods = ("linear",) if isinstance(self.errors, Validation) else ("linear", "auto")
+        alike = size.multipliers is None and not problem.design.mismeasured.modifiers
+        return alike and settings["method"] in methods and settings["density"] is None
+
+    def solve(self, problem: ErrorProblem) -> Correction:
+        gaussian = problem.family.linear
+        integrate = bool(problem.options.settings["integrate"] and not gaussian)
+        integrate &= len(problem.variables) > 0
+        stage = self._first_stage(Readings(problem), integrate)
+        how = "" if gaussian else ", integrated" if integrate else ", plugged in"
+        solution = QuasiLikelihood(stage, integrate).solve()
+        solution.details.facts["Calibration"] = stage.label + how
+        return solution
+
+    def _first_stage(self, readings: Readings, integrate: bool) -> TrueValues:
+        problem, size, curved = readings.problem, readings.size, readings.problem.curved
+        method, density = (problem.options.settings[key] for key in ("method", "density"))
+        # Where the mean is linear in the true values, their law matters no further.
+        shape_matters = method == "auto" and (curved or integrate)
+        laplace = shape_matters and size.dist != "normal"
+        nodes = CURVED_NODES[1] if curved else _NODES if integrate else 1
+        if size.berkson:
+            return BerksonStage(readings, laplace)
+        if method == "linear" or not len(size.names):
+            return NormalStage(readings)
+        if isinstance(self.errors, Validation) and self.regresses_on_truth(problem.options):
+            truth = [problem.design.extra[self.errors.truth[name]] for name in size.names]
+            return ValidationStage(readings, np.array(truth))
+        if not size.params.any():
+            return NormalStage(readings)
+        if density is not None:
+            return KnownStage(readings, nodes, density)
+        if method != "auto" or (shape_matters and len(size.names) == 1):
+            stage = MixtureStage(readings, nodes, kernel=method == "kernel")
+            if stage.components > 1 or size.dist != "normal":
+                return stage
+        return NormalStage(readings, laplace)

@@ -1,0 +1,160 @@
+"""The corrected model, and its choice of method."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from mepenal.design.design import Design
+from mepenal.error_size.size import ErrorSize
+from mepenal.estimators.corrected import scores
+from mepenal.estimators.corrected.least_squares import CorrectedLeastSquares
+from mepenal.estimators.corrected.semiparametric import POSITED, solve_semiparametric
+from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.known.roots import solve_score
+from mepenal.fitting.estimator import Estimator
+from mepenal.fitting.problem import Problem
+from mepenal.models.known_error import KnownErrorModel, check_choice, refuse_curved
+from mepenal.selection.options import Options
+
+# What the summary calls each method, and the families (or, for binary outcomes, links) it serves.
+_METHODS = {
+    "least_squares": ("corrected least squares", ("gaussian",)),
+    "corrected_score": ("corrected score", ("gaussian", "poisson", "gamma")),
+    "conditional_score": ("conditional score", ("gaussian", "logit")),
+    "semiparametric": ("semiparametric score", ("logit", "probit")),
+}
+
+
+class CorrectedGLM(KnownErrorModel):
+    """A generalised linear model whose equations are corrected for classical error.
+
+    Every method is consistent whatever the distribution of the true values.
+
+    Parameters
+    ----------
+    endog : array-like
+        The outcome.
+    exog : array-like
+        The regressors as measured, with any further columns that `errors` names. The columns of
+        a plain array are named x1, x2 and so on.
+    errors : ErrorModel
+        An object from `mepenal.errors`.
+    family : str or statsmodels family, default "gaussian"
+        ``"gaussian"``, ``"binomial"``, ``"poisson"`` or ``"gamma"``.
+    intercept : bool, default True
+        Whether to fit one.
+    weights, groups, offset, exposure : array-like, optional
+        Sampling weights, cluster labels, an offset, and an exposure whose log is one.
+    missing : {"drop", "raise"}
+        What to do with incomplete rows.
+    method : str, optional
+        The default is the first of these that applies.
+
+        ``"least_squares"``
+            Gaussian outcomes (Fuller 1987). It takes more columns than rows.
+        ``"corrected_score"``
+            Poisson and gamma outcomes (Nakamura 1990).
+        ``"conditional_score"``
+            Logistic or Gaussian outcomes with normal errors (Stefanski and Carroll 1987).
+        ``"semiparametric"``
+            Binary outcomes with one mismeasured variable, in any terms and with any of the laws
+            of error (Tsiatis and Ma 2004).
+    posited : {"normal", "uniform"}
+        The semiparametric score's guess at the distribution of the true values. A wrong guess
+        costs only precision.
+
+    See Also
+    --------
+    SIMEX, Calibration : For any family and any terms.
+
+    Notes
+    -----
+    `fit` also accepts `method` and `posited`.
+
+    Examples
+    --------
+    >>> from mepenal import CorrectedGLM, datasets, errors
+    >>> twice = errors.Replicates({"pressure": ["dbp", "dbp2"]})
+    >>> model = CorrectedGLM.from_formula("chol ~ pressure + age", datasets.load_diabetes(), twice)
+    >>> print(f"{model.fit(penalty=None).params['pressure']:.2f}")
+    0.61
+    """
+
+    settings: ClassVar[Mapping[str, Any]] = {"method": None, "posited": "normal"}
+    model_based = classical = True
+    partitioned = True
+
+    def check(self, design: Design, size: ErrorSize, options: Options) -> None:
+        check_choice(options.settings, "method", (None, *_METHODS))
+        check_choice(options.settings, "posited", tuple(POSITED))
+        method = self._method(design, size, options)
+        label, kinds = _METHODS[method]
+        if self._kind not in kinds:
+            raise ValueError(
+                f"{method!r} is for {' or '.join(kinds)} models, and this one is {self._kind}. "
+                "Leave out method=."
+            )
+        if method != "semiparametric":
+            refuse_curved(design, size, f"This method ({label})")
+        elif len(size.names) > 1:
+            raise ValueError(
+                "With a probit link, Laplace errors or nonlinear terms, a binary outcome needs the "
+                f"semiparametric score. It takes one mismeasured variable, not {len(size.names)}. "
+                "Use SIMEX or Calibration."
+            )
+        if method == "conditional_score" and size.dist != "normal":
+            raise ValueError("The conditional score needs normal errors. Leave out method=.")
+        modelled = method == "least_squares" and _alike(design, size)
+        modelled |= method == "conditional_score" and self._kind == "logit"
+        if not modelled:
+            reason = f"Here the variance of this method ({label}) depends on the true values"
+            options.sampling(design).require_robust(reason)
+
+    def correct(self, problem: Problem, size: ErrorSize) -> Estimator:
+        method = self._method(problem.design, size, problem.options)
+        if method == "least_squares":
+            estimator: Estimator = CorrectedLeastSquares(problem, size, self.measure)
+        else:
+            problem.design.require_rows(f"The {_METHODS[method][0]}")
+            estimator = super().correct(problem, size)
+        estimator.details.facts["Method"] = _METHODS[method][0]
+        return estimator
+
+    def needs_full_fit(self, problem: Problem, size: ErrorSize) -> bool:
+        method = self._method(problem.design, size, problem.options)
+        return method != "least_squares" or problem.options.penalty is None
+
+    def solve(self, problem: ErrorProblem) -> Correction:
+        method = self._method(problem.design, problem.size, problem.options)
+        if problem.family.linear:
+            return scores.solve_gaussian_conditional(problem)
+        if method == "semiparametric":
+            return solve_semiparametric(problem)
+        score = scores.corrected_score if method == "corrected_score" else scores.conditional_score
+        start = problem.calibrated if problem.start is None else problem.start
+        path = problem.naive, problem.attenuation, start
+        return solve_score(partial(score, problem), _METHODS[method][0], problem, *path)
+
+    @property
+    def _kind(self) -> str:
+        return self.family.link if self.family.binary else self.family.name
+
+    def _method(self, design: Design, size: ErrorSize, options: Options) -> str:
+        method = options.settings["method"]
+        if self._kind == "gaussian" and method in (None, "corrected_score"):
+            return "least_squares"
+        if self._kind == "gaussian" and method == "conditional_score" and _alike(design, size):
+            return "least_squares" if size.dist == "normal" else method  # The two then coincide.
+        if method is not None:
+            return method
+        if not self.family.binary:
+            return "corrected_score"
+        plain = self._kind == "logit" and size.dist == "normal" and not design.curved_terms
+        return "conditional_score" if plain else "semiparametric"
+
+
+def _alike(design: Design, size: ErrorSize) -> bool:
+    """Whether the error adds the same variance to every row's linear predictor."""
+    return size.multipliers is None and not design.mismeasured.modifiers

@@ -1,1 +1,0 @@
-"""Corrections for an error of known or estimated size."""

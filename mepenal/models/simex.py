@@ -1,0 +1,126 @@
+"""The SIMEX model, and its choice of extrapolant."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mepenal.design.design import Design
+from mepenal.error_size.size import ErrorSize
+from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.simex.extrapolation import Polynomial, Rational, Refitted
+from mepenal.estimators.simex.simulation import Simulation
+from mepenal.exceptions import Note, UnstableEstimateWarning
+from mepenal.fitting.estimate import Details, SimexCurve
+from mepenal.linalg.arrays import Floats
+from mepenal.models.known_error import KnownErrorModel, check_choice
+from mepenal.selection.options import Options
+
+_DEGREES = {"linear": 1, "quadratic": 2}
+_MOST_DRAWS, _MOST_LEVELS = 100_000, 100
+_PLOTTED = 61
+
+
+class SIMEX(KnownErrorModel):
+    """Correction by simulation and extrapolation (Cook and Stefanski 1994).
+
+    The model is refitted with more and more error added, and the trend is followed back to no
+    error. It serves every family and any terms, and is exact for a linear model.
+
+    Parameters
+    ----------
+    endog, exog, errors, family, intercept, weights, groups, offset, exposure, missing
+        As in `CorrectedGLM`.
+    extrapolant : {"rational", "quadratic", "linear"}, default "rational"
+        The quadratic one is the default of R's simex, and leaves half the bias at a reliability
+        of 0.5.
+    zeta : sequence of float, default (0.5, 1, 1.5, 2)
+        The multiples of the error's covariance to add.
+    draws : int, default 100
+        The number of refits at each, in antithetic pairs.
+    cov_method : {"asymptotic", "jackknife"}, optional
+        The default is the asymptotic covariance (Carroll et al. 1996), unless the errors are
+        ``"nonrobust"``. The jackknife (Stefanski and Cook 1995) extrapolates the refits' own
+        covariances, and needs many more draws.
+
+    See Also
+    --------
+    CorrectedGLM : Consistent, and quicker, where it applies.
+
+    Notes
+    -----
+    `fit` also accepts `extrapolant`, `zeta`, `draws` and `cov_method`; its `rng` seeds the
+    draws. ``results.plot_simex()`` shows the curve.
+
+    Examples
+    --------
+    >>> from mepenal import SIMEX, datasets, errors
+    >>> known = errors.Reliability({"bmi": 0.8})
+    >>> model = SIMEX.from_formula("sbp ~ bmi + age", datasets.load_diabetes(), known)
+    >>> print(f"{model.fit(penalty=None).params['bmi']:.2f}")
+    0.51
+    """
+
+    settings: ClassVar[Mapping[str, Any]] = {
+        "extrapolant": "rational",
+        "zeta": (0.5, 1.0, 1.5, 2.0),
+        "draws": 100,
+        "cov_method": None,
+    }
+    model_based = classical = True
+
+    def check(self, design: Design, size: ErrorSize, options: Options) -> None:
+        settings = options.settings
+        check_choice(settings, "extrapolant", ("rational", *_DEGREES))
+        check_choice(settings, "cov_method", (None, "asymptotic", "jackknife"))
+        if settings["cov_method"] == "asymptotic":
+            options.sampling(design).require_robust("The asymptotic covariance is a sandwich")
+        draws, levels = settings["draws"], _levels(options)
+        if not isinstance(draws, int | np.integer) or draws % 2 or not 4 <= draws <= _MOST_DRAWS:
+            raise ValueError(f"draws must be an even number from 4 to {_MOST_DRAWS:,}: {draws!r}")
+        fewest = 1 if settings["extrapolant"] == "linear" else 2
+        if not (fewest < len(levels) <= _MOST_LEVELS and levels[0] == 0 and levels[-1] < np.inf):
+            raise ValueError(f"zeta must hold from {fewest} to {_MOST_LEVELS} positive numbers.")
+
+    def allows_for_columns(self, problem: ErrorProblem) -> bool:
+        return problem.family.linear
+
+    def solve(self, problem: ErrorProblem) -> Correction:
+        options, levels = problem.options, _levels(problem.options)
+        name, draws = options.settings["extrapolant"], options.settings["draws"]
+        jackknife = (
+            options.settings["cov_method"] == "jackknife" or problem.whole.sampling.model_based
+        )
+        simulation = Simulation(problem, levels, draws // 2, jackknife)
+        fit, name, doubt = _extrapolate(simulation.curve, name, problem.family.binary)
+        grid, coefs = np.linspace(-1, levels[-1], _PLOTTED), simulation.curve.coefs
+        details = Details(
+            {"SIMEX": f"{name}, {draws} draws" + (", jackknife" if jackknife else "")},
+            [Note(doubt, UnstableEstimateWarning)] if doubt else [],
+            simex=SimexCurve(levels, problem.params(coefs), grid, problem.params(fit.at(grid))),
+        )
+        dispersion = problem.mean_square(problem.naive) if problem.family.linear else 1.0
+        return Correction(fit.coef, partial(simulation.equations, fit), dispersion, details)
+
+
+def _extrapolate(
+    curve: Refitted, name: str, binary: bool
+) -> tuple[Polynomial | Rational, str, str | None]:
+    """Return the fitted extrapolant, its name, and any reason to doubt it."""
+    if name != "rational":
+        return Polynomial(curve, _DEGREES[name]), name, None
+    doubt = "The rational extrapolant has a pole too near zero error, so "
+    try:
+        fit = Rational(curve, binary)
+    except np.linalg.LinAlgError:
+        doubt += "the quadratic one is used, which corrects too little."
+        return Polynomial(curve, 2), "quadratic", doubt
+    doubt += "it is held at a distance. More draws may help; the estimate may correct too little."
+    return fit, name, doubt if fit.held else None
+
+
+def _levels(options: Options) -> Floats:
+    return np.union1d(0.0, np.asarray(options.settings["zeta"], dtype=float))

@@ -1,0 +1,1 @@
+"""Outcome distributions and their losses."""

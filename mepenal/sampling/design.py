@@ -1,0 +1,171 @@
+"""How the rows were sampled, and so how their scores add up to a variance."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.matrix import Matrix
+from mepenal.sampling.meat import Meat
+
+#: Each kind of standard error, with the summary's name for it.
+COV_TYPES = {
+    "HC0": "robust (HC0)",
+    "HC1": "robust (HC1)",
+    "nonrobust": "classical (nonrobust)",
+    "cluster": "cluster-robust",
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The sampling design, with the kind of standard error that is wanted of it.
+
+    Attributes
+    ----------
+    nobs : int
+        The number of rows.
+    weights : ndarray or None
+        Sampling weights.
+    groups : ndarray or None
+        Cluster codes. Folds and resamples keep clusters whole, whatever `cov_type` is.
+    n_groups : int or None
+        The number of clusters.
+    cov_type : str
+        One of `COV_TYPES`.
+    """
+
+    nobs: int
+    weights: Floats | None = None
+    groups: Ints | None = None
+    n_groups: int | None = None
+    cov_type: str = "HC0"
+
+    @staticmethod
+    def check_type(cov_type: str | None, has_groups: bool) -> str:
+        """Return the kind of standard error that a user asks for, or else the default."""
+        if cov_type is None:
+            return "cluster" if has_groups else "HC0"
+        if cov_type not in COV_TYPES:
+            raise ValueError(f"cov_type must be one of {', '.join(COV_TYPES)}; not {cov_type!r}.")
+        if cov_type == "cluster" and not has_groups:
+            raise ValueError("cov_type='cluster' needs cluster labels: give groups= to the model.")
+        return cov_type
+
+    @property
+    def name(self) -> str:
+        """What a table's footer calls the standard errors."""
+        return self.cov_type
+
+    @property
+    def label(self) -> str:
+        """What a summary calls the standard errors."""
+        return COV_TYPES[self.cov_type]
+
+    @property
+    def model_based(self) -> bool:
+        """Whether the scores' variance is the one that the model implies."""
+        return self.cov_type == "nonrobust"
+
+    @property
+    def clusters(self) -> Ints | None:
+        """The cluster codes, if scores are summed by cluster."""
+        return self.groups if self.cov_type == "cluster" else None
+
+    @property
+    def n_clusters(self) -> int | None:
+        """The number of those clusters."""
+        return self.n_groups if self.cov_type == "cluster" else None
+
+    def require_robust(self, reason: str) -> None:
+        """Refuse model-based errors, for an estimator that has none."""
+        if self.model_based:
+            raise ValueError(
+                f"{reason}, so there is no model-based covariance. Leave out cov_type='nonrobust'."
+            )
+
+    def by_row(self) -> Sampling:
+        """Return the design that takes the rows as independent."""
+        return replace(self, cov_type="HC0")
+
+    def robust(self) -> Sampling:
+        """Return the same design with a sandwich, if its variances are model-based."""
+        return self.by_row() if self.model_based else self
+
+    def classical(self) -> Sampling:
+        """Return the design whose variances are model-based."""
+        return replace(self, cov_type="nonrobust")
+
+    def within(self, part: Any) -> Sampling:
+        """Return the design of a partition of the rows, given its weights and groups."""
+        return replace(self, nobs=part.nobs, weights=part.weights, groups=part.groups)
+
+    def take(self, rows: Ints) -> Sampling:
+        """Keep the rows at some positions."""
+        weights, groups = (v if v is None else v[rows] for v in (self.weights, self.groups))
+        return replace(self, nobs=len(rows), weights=weights, groups=groups)
+
+    def meat(self, scores: Matrix, diagonal: bool = False) -> Floats:
+        """Return the variance of the weighted sum of some scores, with no small-sample factor."""
+        return self.total(Meat(scores, self.weights, self.clusters, diagonal))
+
+    def total(self, meat: Meat) -> Floats:
+        """Return that variance from the gathered scores of all the rows."""
+        return meat.square(meat.by_cluster()[1]) if meat.pieces else meat.squares
+
+    def factor(self, n_params: int) -> float:
+        """Return the small-sample factor of the variance."""
+        spare = max(self.nobs - n_params, 1)
+        if count := self.n_clusters:
+            return count / max(count - 1, 1) * (self.nobs - 1) / spare
+        return self.nobs / spare if self.cov_type == "HC1" else 1.0
+
+    def df(self, n_params: int, has_dispersion: bool = True) -> float:
+        """Return the degrees of freedom of tests; infinite for the normal distribution."""
+        if self.n_clusters:
+            return self.n_clusters - 1
+        return self.nobs - n_params if self.model_based and has_dispersion else np.inf
+
+    def folds(self, count: int, classes: Floats | None, seed: int) -> list[Ints]:
+        """Deal rows, or whole clusters, into folds with like shares of a binary outcome."""
+        units = np.arange(self.nobs) if self.groups is None else self.groups
+        if count > (n_units := self.n_groups or self.nobs):
+            kind = "rows" if self.groups is None else "clusters"
+            raise ValueError(f"{count} folds need as many {kind}, and there are {n_units}.")
+        order = np.random.default_rng(seed).permutation(n_units)
+        if classes is not None:
+            shares = np.bincount(units, classes) / np.bincount(units)
+            order = order[np.argsort(shares[order], kind="stable")]
+        labels = np.empty(n_units, dtype=int)
+        labels[order] = np.arange(n_units) % count
+        return rows_by_label(labels[units])
+
+    def resample(self, rng: np.random.Generator) -> tuple[Ints, Ints | None]:
+        """Draw rows, or whole clusters, with replacement. Each copy of a cluster is a new one."""
+        if self.groups is None:
+            return rng.integers(self.nobs, size=self.nobs), None
+        order, sizes = self._by_group
+        drawn = rng.integers(len(sizes), size=len(sizes))
+        labels = np.arange(len(drawn)).repeat(sizes[drawn])
+        shift = sizes.cumsum()[drawn] - sizes[drawn].cumsum()
+        return order[np.arange(len(labels)) + shift[labels]], labels
+
+    @cached_property
+    def _by_group(self) -> tuple[Ints, Ints]:
+        assert self.groups is not None
+        return np.argsort(self.groups, kind="stable"), np.bincount(self.groups)
+
+
+def rows_by_label(labels: Ints) -> list[Ints]:
+    """Return the rows that carry each label."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.diff(labels[order]).nonzero()[0] + 1)
+
+
+def weights_of(rows: Any) -> Floats:
+    """Return the `weights` of anything with `nobs` rows, or ones if it has none."""
+    return np.ones(rows.nobs) if rows.weights is None else rows.weights

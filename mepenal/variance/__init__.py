@@ -1,0 +1,1 @@
+"""From estimating equations and a sampling design to a covariance."""

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from numpy.linalg import LinAlgError
+
 
 class FormulaError(ValueError):
     """The formula cannot be read, or describes no valid model."""
@@ -17,6 +19,10 @@ class EstimationError(ValueError):
 
 class IdentificationError(EstimationError):
     """The instruments, or what is known of the error, do not determine the coefficients."""
+
+
+#: What a fit raises on data that it cannot handle. Anything else is a mistake in the code.
+FAILURES = (EstimationError, DataError, LinAlgError)
 
 
 class MepenalWarning(UserWarning):

@@ -145,19 +145,24 @@ class PartitionedRows(Remote):
         whole: bool = False,
     ) -> Any:
         """Add up `Rows.reduce`."""
-        return self._sum(lambda rows: rows.reduce(function, columns, shift, whole))
+        return self.over_partitions(lambda rows: rows.reduce(function, columns, shift, whole))
 
     def products(
         self, shift: Floats, parts: Sequence[Scaled] = (), dtype: Any = np.float64
     ) -> Floats:
         """Add up `Rows.products`."""
-        return self._sum(lambda rows: rows.products(shift, parts, dtype))
+        return self.over_partitions(lambda rows: rows.products(shift, parts, dtype))
 
     def under(self, sampling: Sampling) -> PartitionedRows:
         """Return the same rows under another design."""
         return replace(self, sampling=sampling)
 
-    def _sum(self, function: Callable[[Rows], Any]) -> Any:
+    def reweighted(self, factors: Callable[[Rows], Floats]) -> Sampling:
+        """Return the design whose weights are to be multiplied by a function of the rows."""
+        return replace(self.sampling, factors=factors)
+
+    def over_partitions(self, function: Callable[[Rows], Any]) -> Any:
+        """Add up a function of the partitions."""
         lay_out, sampling = self.lay_out, self.sampling  # The workers are not sent the design.
         return self.design.reduce(lambda part: function(lay_out(part, sampling.within(part))))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from mepenal.formula.syntax import factors_of
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.runtime import blas_threads
 from mepenal.linalg.table import Table
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from mepenal.formula.products import NonlinearTerms
 
 _NO_COLUMNS = np.empty(0, dtype=np.int64)
+_MOST_PROTECTED = 10
 NO_TERMS = Terms.single(())
 
 
@@ -243,6 +245,20 @@ class Design:
             instrument_names=(),
             instrument_terms=NO_TERMS,
         )
+
+    def protected_terms(self, keep: Iterable[int]) -> tuple[int, ...]:
+        """Return the terms under study: those kept, and the mismeasured ones if they are few."""
+        mismeasured = self.terms.holding(self.mismeasured.columns, parents=False)
+        return tuple(sorted({*keep, *(mismeasured if len(mismeasured) <= _MOST_PROTECTED else ())}))
+
+    @cached_property
+    def terms_within_instruments(self) -> set[int]:
+        """The exact terms that are part of an instrument, as ``g`` is of ``w:g``."""
+        products = [set(factors_of(name)) for name in self.instrument_terms.names if ":" in name]
+        if self.formula is None or not products:
+            return set()
+        names = enumerate(self.terms.names)
+        return {t for t, name in names if any(set(factors_of(name)) < each for each in products)}
 
     def fitted_terms(self, support: Ints) -> set[int]:
         """Return the terms of some columns and, if there are instruments, every mismeasured one."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from mepenal.exceptions import ConvergenceWarning, CovarianceWarning, Note
+from mepenal.fitting.estimate import Details
 from mepenal.fitting.estimator import Estimator, Solution
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
@@ -21,8 +24,8 @@ from mepenal.selection.validation import Fold, deviance_fold, squares_fold
 from mepenal.variance.equations import Equations
 
 _FEW_COUNTS = Note(
-    "A few large counts carry this fit, so its robust standard errors are too small. See "
-    "bootstrap().",
+    "A few large counts carry this fit, so its robust standard errors are too small. The "
+    "default ones allow for that.",
     CovarianceWarning,
 )
 
@@ -71,7 +74,7 @@ class MaximumLikelihood(Estimator):
         return GLMLoss(self.problem.basis(), self.problem.outcome)
 
     def solve(self, columns: Ints, selection: Selection | None) -> Solution:
-        loss = self._loss_on(columns)
+        loss, sampling = self._loss_on(columns), self.problem.sampling
         start = loss.origin() if selection is None else loss.basis.coordinates(selection.params)
         minimum = loss.minimize(np.arange(len(columns)), start)
         point = loss.at(np.arange(len(columns)), minimum.coef)
@@ -85,8 +88,10 @@ class MaximumLikelihood(Estimator):
             solution.separating = loss.columns_along(minimum.runaway)
         elif not minimum.converged:
             solution.details.notes = [Note("Newton's method did not converge.", ConvergenceWarning)]
-        elif not self.problem.sampling.model_based and loss.rests_on_few(point.rows):
-            solution.details.notes = [_FEW_COUNTS]
+        elif not (sampling.model_based or sampling.leverage_power) and loss.rests_on_few(
+            point.rows
+        ):
+            solution.reviews = [lambda _: Details(notes=[_FEW_COUNTS])]
         return solution
 
     def penalised(self, selection: Selection) -> Solution:
@@ -113,7 +118,9 @@ class MaximumLikelihood(Estimator):
         else:
             scores = outcome.scores(point.rows, point.values)
             equations = Equations.of_rows([scores], problem.sample.nobs * point.hessian())
-        return problem.in_basis(equations, point.loss.basis)
+        return problem.in_basis(
+            equations, point.loss.basis, partial(outcome.family.information, point.eta)
+        )
 
 
 def uncorrected_estimator(problem: Problem) -> Estimator:

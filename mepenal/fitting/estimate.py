@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from mepenal.exceptions import Note
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.selection.select import Path
 from mepenal.variance.covariance import Covariance
+from mepenal.variance.intervals import RobustSet
 
 
 class SimexCurve(NamedTuple):
@@ -44,6 +48,8 @@ class Details:
         That of each mismeasured variable, for an error of known size.
     simex : SimexCurve or None
     knots : Knots or None
+    sets : list of RobustSet
+        What takes the place of Wald intervals.
     extras : dict
         Further figures for the user. Nothing in the package reads them.
     """
@@ -54,6 +60,7 @@ class Details:
     reliability: dict[str, float] = field(default_factory=dict)
     simex: SimexCurve | None = None
     knots: Knots | None = None
+    sets: list[RobustSet] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
 
     def __or__(self, other: Details) -> Details:
@@ -65,6 +72,7 @@ class Details:
             self.reliability | other.reliability,
             other.simex or self.simex,
             other.knots or self.knots,
+            self.sets + other.sets,
             self.extras | other.extras,
         )
 
@@ -80,7 +88,7 @@ class Estimate:
     support : ndarray
         The positions of the columns in the model, the intercept included, in order.
     cov : Covariance or None
-        The covariance of ``params[support]``; None where there is none.
+        The covariance of ``params[support]``, given any selection; None where there is none.
     converged : bool
         False unless the estimate solves its equations.
     alpha : float or None
@@ -93,6 +101,11 @@ class Estimate:
         What else the estimator reports.
     separate : bool
         Whether each term was fitted beside controls of its own, so that they form no one model.
+    reference : Estimate or None
+        The fit that the reported errors rest on, unless they are those of `cov`. It has all the
+        terms, or those of double selection, and the default covariance and robust sets.
+    comparable : ndarray or None
+        In a reference, the map to coefficients that mean what the selected fit's do; or None.
     """
 
     params: Floats
@@ -104,6 +117,19 @@ class Estimate:
     path: Path | None = None
     details: Details = field(default_factory=Details)
     separate: bool = False
+    reference: Estimate | None = None
+    comparable: Floats | None = None
+
+    @property
+    def reported(self) -> Estimate:
+        """The fit that standard errors and diagnostics describe."""
+        return self.reference or self
+
+    @cached_property
+    def fits(self) -> list[Estimate]:
+        """The distinct fits in which a claim must hold."""
+        own, other = self.params[self.support], self.reported.params[self.support]
+        return [self.reported] if np.array_equal(own, other, True) else [self, self.reported]
 
     @property
     def first_stage(self) -> FirstStage:

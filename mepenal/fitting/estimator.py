@@ -1,21 +1,18 @@
-"""What an estimator supplies, and the one function that runs every fit."""
+"""What an estimator supplies."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from mepenal.exceptions import CovarianceWarning, Note, SeparationWarning
 from mepenal.fitting.estimate import Details, Estimate
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.selection.loss import Loss
 from mepenal.selection.select import Selection, select
 from mepenal.selection.validation import Fold
-from mepenal.variance.covariance import Covariance, NoCovariance, covariance
 from mepenal.variance.equations import Equations
 
 
@@ -35,6 +32,9 @@ class Solution:
         The columns that have no finite estimate.
     details : Details
         What else the estimator has to report.
+    reviews : list of callable
+        Each takes the fit with its covariance, and returns robust sets, facts and warnings. They
+        are called for the model as written, and not for a selection from it.
     """
 
     params: Floats
@@ -43,6 +43,13 @@ class Solution:
     converged: bool = True
     separating: Ints | None = None
     details: Details = field(default_factory=Details)
+    reviews: list[Callable[[Estimate], Details]] = field(default_factory=list)
+
+    @cached_property
+    def solved(self) -> Equations:
+        """The equations."""
+        assert self.equations is not None
+        return self.equations()
 
 
 class Estimator:
@@ -100,66 +107,3 @@ class OwnParameters(Estimator):
 
     def solve(self, columns: Ints, selection: Selection | None) -> Solution:
         return self.find()
-
-
-def estimate(estimator: Estimator) -> Estimate:
-    """Select terms if there is a penalty, fit them, and find their covariance."""
-    problem = estimator.problem
-    selection = None if problem.options.penalty is None else estimator.select()
-    if selection is None or problem.options.refit:
-        solution = estimator.solve(problem.support(selection), selection)
-    else:
-        solution = estimator.penalised(selection)
-    solution.details = estimator.details | solution.details
-    return conclude(problem, solution, selection)
-
-
-def conclude(problem: Problem, solution: Solution, selection: Selection | None = None) -> Estimate:
-    """Add to a solution its covariance, or the reason that it has none."""
-    details = replace(solution.details, notes=[*problem.notes, *solution.details.notes])
-    result = Estimate(solution.params, solution.support, None, solution.converged, details=details)
-    separating = solution.separating
-    if selection is not None:
-        result.alpha, result.criterion = selection.alpha, selection.criterion
-        result.converged &= selection.converged
-        details.notes += selection.notes
-        separating = selection.separating if separating is None else separating
-        if (path := selection.path) is not None:
-            result.path = replace(path, params=problem.unshift(path.params))
-    if separating is not None and len(separating):
-        _report_separation(problem, result, separating)
-    elif problem.options.covariance and result.converged:
-        try:
-            result.cov = _covariance(problem, solution, selection)
-        except NoCovariance as reason:
-            text = f"There are no standard errors: {reason}."
-            details.notes.append(Note(text, CovarianceWarning))
-    return result
-
-
-def _covariance(problem: Problem, solution: Solution, selection: Selection | None) -> Covariance:
-    penalty = None
-    if selection is not None and not problem.options.refit:
-        penalty, columns = selection.hessian, selection.columns
-        if penalty is None or len(problem.independent(columns)) < len(columns):
-            raise NoCovariance("the model has more columns than the rows can support")
-    if not len(solution.support):
-        return Covariance(np.empty((0, 0)))
-    assert solution.equations is not None
-    has_dispersion = problem.outcome.family.has_dispersion
-    return covariance(solution.equations(), problem.sampling, has_dispersion, penalty)
-
-
-def _report_separation(problem: Problem, result: Estimate, separating: Ints) -> None:
-    """Name the columns that have no finite estimate, and give no number for those in the model."""
-    design = problem.design
-    culprits = separating[problem.outcome.separated_by(design.exog.take(separating))]
-    text = (
-        f"Separation: some outcomes are predicted perfectly by "
-        f"{problem.listing(culprits if len(culprits) else separating)}, so no finite estimate "
-        "exists. Merge sparse levels, remove the term, or use penalty='lasso' with refit=False."
-    )
-    result.details.notes.append(Note(text, SeparationWarning))
-    result.converged = False
-    if np.isin(separating, result.support).all():
-        result.params[separating] = result.params[: int(design.intercept)] = np.nan

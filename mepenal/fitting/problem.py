@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -28,6 +28,7 @@ from mepenal.selection.blocks import Blocks
 from mepenal.selection.options import Options
 from mepenal.selection.select import Selection
 from mepenal.variance.equations import Equations
+from mepenal.variance.leverage import Regressors
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,16 @@ class Problem:
         room = self.outcome.capacity(design.nobs) * (1 - kept / design.nobs)
         return bool(len(design.names) - kept <= room)
 
+    @property
+    def protected(self) -> tuple[int, ...]:
+        """The terms whose errors are wanted even if they are dropped."""
+        protect = self.options.protect
+        return self.design.protected_terms(self.options.keep) if protect is None else protect
+
+    def columns_of(self, terms: Iterable[int]) -> Ints:
+        """Return the usable regressors in some terms."""
+        return self.regressors[np.isin(self.design.terms.of_column[self.regressors], list(terms))]
+
     def exact(self, columns: Ints) -> Ints:
         """Return those of some regressors that are measured exactly."""
         return columns[self.is_exact[columns]]
@@ -190,11 +201,18 @@ class Problem:
         response = self.response if self.outcome.family.linear else None
         return self.sample.unshift(params[..., : len(self.design.names)].copy(), response)
 
-    def in_basis(self, equations: Equations, basis: Basis) -> Equations:
-        """Say that the first parameters of some equations are the coordinates of a basis."""
-        params = basis.params(np.eye(len(equations.jacobian), basis.width))
+    def in_basis(
+        self, equations: Equations, basis: Basis, information: Callable[[], Floats] | None = None
+    ) -> Equations:
+        """Say that the parameters of some equations are the coordinates of an orthonormal basis.
+
+        `information` gives the rows' weights in the fit, if they differ.
+        """
+        params = basis.params(np.eye(basis.width))
         axes = self.sample.unshift(params[:, : len(self.design.names)])
-        return replace(equations, axes=axes[:, basis.blocks.columns].T)
+        fitted = params.T if basis.stage is None else basis.stage.substitute(params.T)
+        regressors = Regressors(basis.sample, fitted, information)
+        return replace(equations, axes=axes[:, basis.blocks.columns].T, regressors=regressors)
 
     @cached_property
     def _wanted(self) -> Ints:
@@ -222,4 +240,4 @@ def rows_of(design: Design, sampling: Sampling) -> tuple[Rows, Ints]:
             design.exog.width + design.instruments.width + 1 + np.arange(len(others))
         )
         blocks.append(roles.values.take(others))
-    return Rows(Table(design.nobs, blocks), sampling), variables
+    return Rows(Table(design.nobs, blocks), sampling).settled(), variables

@@ -14,9 +14,8 @@ from mepenal.criteria import CV
 from mepenal.design.design import Design
 from mepenal.display.axes import GREY, MOST_ROWS, axes, name_rows
 from mepenal.display.tables import Printable, Report, TextTable, limits, number
-from mepenal.exceptions import EstimationError, SeparationWarning
+from mepenal.exceptions import FAILURES, EstimationError, SeparationWarning
 from mepenal.inference.coefficients import Coefficients
-from mepenal.inference.refit import FAILURES
 from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.runtime import repeat

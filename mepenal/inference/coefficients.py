@@ -12,15 +12,16 @@ import pandas as pd
 from mepenal.design.design import Design
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Estimate
+from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import Matrix, cross_products, read
 from mepenal.sampling.design import Sampling
 from mepenal.selection.options import Options
-from mepenal.variance.covariance import Covariance
-from mepenal.variance.wald import critical_value, wald_pvalue
 
 if TYPE_CHECKING:
     from statsmodels.stats.contrast import ContrastResults
+
+_FRAME_COLUMNS = pd.Index(["coef", "std_err", "statistic", "pvalue", "lower", "upper"])
 
 
 class Coefficients:
@@ -44,12 +45,8 @@ class Coefficients:
 
     @cached_property
     def bse(self) -> pd.Series:
-        """Their standard errors; NaN where dropped, and throughout if the fit did not converge."""
-        estimate = self.estimate
-        bse = np.full(len(estimate.params), np.nan)
-        if estimate.cov is not None:
-            bse[estimate.support] = estimate.cov.bse
-        return pd.Series(bse, self._names, copy=False)
+        """Their standard errors, with all the terms in; NaN where dropped or unknown."""
+        return pd.Series(self._spread(self._fitted.bse), self._names, copy=False)
 
     @property
     def tvalues(self) -> pd.Series:
@@ -58,8 +55,8 @@ class Coefficients:
 
     @property
     def pvalues(self) -> pd.Series:
-        """Two-sided p-values, which take the selection as given."""
-        return wald_pvalue(self.tvalues**2, 1, self.df_inference)
+        """Two-sided p-values. After a selection, each is the larger of the two fits'."""
+        return pd.Series(self._spread(self._pvalues), self._names, copy=False)
 
     @property
     def selected(self) -> list[str]:
@@ -107,32 +104,33 @@ class Coefficients:
         return self.nobs - len(self.estimate.support)
 
     @property
-    def df_inference(self) -> float:
+    def df_inference(self) -> float | pd.Series:
         """The degrees of freedom of tests and intervals; infinite for the normal distribution.
 
-        They are one fewer than the clusters for clustered errors, and `df_resid` for classical
-        errors with an estimated dispersion.
+        Under the adjusted jackknife each coefficient has its own, unless no row or cluster has
+        much leverage. Otherwise they are one fewer than the clusters for clustered errors, and
+        `df_resid` for classical errors with an estimated dispersion.
         """
-        return self.sampling.df(len(self.estimate.support), self.model.family.has_dispersion)
+        df = self._fitted.df
+        return pd.Series(self._spread(df), self._names) if np.ndim(df) else df
 
     @property
     def use_t(self) -> bool:
         """Whether tests use Student's t."""
-        return bool(np.isfinite(self.df_inference))
+        return bool(np.isfinite(self._fitted.df).any())
 
     def cov_params(self) -> pd.DataFrame:
-        """Return the covariance of the coefficients in the fitted model; dropped ones have none."""
-        cov, names = self.estimate.cov, self._names[self.estimate.support]
-        return pd.DataFrame(np.nan if cov is None else cov.matrix.copy(), names, names)
+        """Return the covariance of the selected coefficients, with all the terms in."""
+        claims, names = self._fitted.claims, self._names[self.estimate.support]
+        return pd.DataFrame(claims[-1].cov.matrix.copy() if claims else np.nan, names, names)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return ``1 - alpha`` intervals, with lower limits in column 0 and upper in column 1.
 
-        They take the selection as given; those of `debiased` do not.
+        After a selection, each is the smallest that holds the intervals of both the selected fit
+        and the fit with all the terms. A limit is infinite where the data set none.
         """
-        margin = critical_value(alpha, self.df_inference) * self.bse.to_numpy()
-        params = self.estimate.params
-        return pd.DataFrame(np.column_stack([params - margin, params + margin]), self._names)
+        return pd.DataFrame(self._spread(self._fitted.limits(alpha)), self._names)
 
     def summary_frame(self, alpha: float = 0.05, exponentiate: bool = False) -> pd.DataFrame:
         """Return the table of coefficients, dropped ones included.
@@ -149,10 +147,11 @@ class Coefficients:
         DataFrame
             With columns ``coef``, ``std_err``, ``statistic``, ``pvalue``, ``lower`` and ``upper``.
         """
-        frame = pd.concat(
-            [self.params, self.bse, self.tvalues, self.pvalues, self.conf_int(alpha)], axis=1
-        )
-        frame.columns = ["coef", "std_err", "statistic", "pvalue", "lower", "upper"]
+        errors = self._spread(self._fitted.bse)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            figures = [self.estimate.params, errors, self.estimate.params / errors]
+        figures += [self._spread(self._pvalues), *self._spread(self._fitted.limits(alpha)).T]
+        frame = pd.DataFrame(np.array(figures).T, self._names, _FRAME_COLUMNS)
         if exponentiate:
             if self.model.family.ratio is None and not self.model.family.linear:
                 raise ValueError(
@@ -174,15 +173,9 @@ class Coefficients:
             As in statsmodels: ``"bmi = 0, age = 2 * chol"``, a matrix over all the columns of
             `params`, or that matrix and the right-hand sides.
         """
-        from statsmodels.stats.contrast import ContrastResults
+        from mepenal.inference.hypotheses import t_test
 
-        effect, gap, cov = self._contrast(hypotheses)
-        sd = cov.bse
-        if self.use_t:
-            return ContrastResults(effect=effect, t=gap / sd, sd=sd, df_denom=self.df_inference)
-        return ContrastResults(
-            effect=effect, statistic=gap / sd, sd=sd, df_denom=self.df_resid, distribution="norm"
-        )
+        return t_test(*self._contrast(hypotheses), self.df_resid)
 
     def wald_test(
         self, hypotheses: Any, use_f: bool | None = None, scalar: bool = True
@@ -198,25 +191,18 @@ class Coefficients:
         scalar : True
             As in statsmodels; the statistic is always a number.
         """
-        from statsmodels.stats.contrast import ContrastResults
+        from mepenal.inference.hypotheses import wald_test
 
         if not scalar:
             raise ValueError("The statistic is always a number; leave out scalar=False.")
-        _, gap, cov = self._contrast(hypotheses)
-        wald, count = cov.wald(gap)
-        if use_f or (use_f is None and self.use_t):
-            df = self.df_inference if self.use_t else self.df_resid
-            return ContrastResults(F=wald / count, df_num=count, df_denom=df)
-        return ContrastResults(
-            chi2=wald, statistic=wald, df_denom=count, distribution="chi2", distargs=(count,)
-        )
+        return wald_test(*self._contrast(hypotheses), self.df_resid, use_f)
 
     def f_test(self, hypotheses: Any) -> ContrastResults:
         """Test linear restrictions, given as for `t_test`, jointly by an F statistic."""
         return self.wald_test(hypotheses, use_f=True)
 
-    def _contrast(self, hypotheses: Any) -> tuple[Floats, Floats, Covariance]:
-        """Return the left sides, their excess over the right sides, and their covariance."""
+    def _contrast(self, hypotheses: Any) -> tuple[Contrasts, Floats]:
+        """Return the left sides of some restrictions, and their right sides."""
         from patsy import DesignInfo, PatsyError
 
         params, support = self.params, self.estimate.support
@@ -235,19 +221,30 @@ class Coefficients:
             ) from None
         coefs = np.zeros((len(constraint.coefs), len(params)))
         coefs[:, columns] = constraint.coefs
-        used = np.count_nonzero(coefs, axis=0) > 0
-        dropped = used.copy()
+        dropped = np.count_nonzero(coefs, axis=0) > 0
         dropped[support] = False
         if dropped.any():
             raise ValueError(
                 f"{params.index[dropped][0]!r} is not in the fitted model, so it has no standard "
                 "error. Test it on debiased(), or fit again with it in keep=."
             )
-        if self.estimate.cov is None:
+        if self.estimate.reported.cov is None:
             raise EstimationError("This fit has no standard errors; its summary says why.")
-        cov = self.estimate.cov.of(coefs[:, support])
-        effect = coefs[:, used] @ self.estimate.params[used]
-        return effect, effect - constraint.constants.ravel(), cov
+        return Contrasts.linear(self.estimate, coefs), constraint.constants.ravel()
+
+    @cached_property
+    def _fitted(self) -> Contrasts:
+        return Contrasts.coefficients(self.estimate, self.estimate.support)
+
+    @cached_property
+    def _pvalues(self) -> Floats:
+        return self._fitted.pvalues()
+
+    def _spread(self, values: Floats) -> Floats:
+        """Put the fitted columns' figures among all the columns; the others get NaN."""
+        figures = np.full((len(self.estimate.params), *values.shape[1:]), np.nan)
+        figures[self.estimate.support] = values
+        return figures
 
     @cached_property
     def _names(self) -> pd.Index:

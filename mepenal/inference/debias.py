@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.exceptions import CovarianceWarning, EstimationError, Note
+from mepenal.exceptions import FAILURES, CovarianceWarning, EstimationError, Note
 from mepenal.fitting.controls import Controls
 from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.problem import Problem
-from mepenal.inference.refit import FAILURES, Submodel, only
+from mepenal.inference.refit import Submodel, only
 from mepenal.penalties import SCAD
 from mepenal.selection.options import Options
 from mepenal.variance.covariance import Covariance
@@ -41,7 +41,8 @@ def debias(
         places = np.isin(design.terms.of_column[fit.support], terms).nonzero()[0]
         params, support = np.full(len(fit.params), np.nan), fit.support[places]
         params[support] = fit.params[support]
-        fit = replace(fit, params=params, support=support, cov=fit.cov and fit.cov.take(places))
+        cov, reference = fit.cov and fit.cov.take(places), fit.reported
+        fit = replace(fit, params=params, support=support, cov=cov, reference=reference)
     else:
         fit = _fit_each(model, options, controls, progress)
     fit.details.facts["Debiased"] = "by double selection"
@@ -62,7 +63,7 @@ def _fit_each(model: Any, options: Options, controls: Controls, progress: bool) 
     from tqdm import tqdm
 
     design, failed = model.design, []
-    params, errors = np.full((2, design.exog.width), np.nan)
+    params, errors, df = np.full((3, design.exog.width), np.nan)
     shared = model.estimate(design, only(design, options, controls.common))
     terms = range(len(design.terms))
     for term in tqdm(terms, "Debiasing", disable=not progress, delay=2, leave=False):
@@ -75,9 +76,10 @@ def _fit_each(model: Any, options: Options, controls: Controls, progress: bool) 
         own = design.terms.of_column[fit.support] == term
         params[fit.support[own]] = fit.params[fit.support[own]]
         errors[fit.support[own]] = fit.cov.bse[own]
+        df[fit.support[own]] = np.broadcast_to(fit.cov.df, len(own))[own]
     if failed:
         text = f"{len(failed)} of the terms could not be estimated, {failed[0]} among them."
         shared.details.notes.append(Note(text, CovarianceWarning))
     support = np.flatnonzero(~np.isnan(params))
-    cov = Covariance(errors[support] ** 2, None, np.inf if shared.cov is None else shared.cov.df)
-    return replace(shared, params=params, support=support, cov=cov)
+    cov = Covariance(errors[support] ** 2, None, df[support])
+    return replace(shared, params=params, support=support, cov=cov, reference=None)

@@ -36,7 +36,7 @@ class FirstStageResults(Printable):
     def __init__(self, results: Coefficients) -> None:
         self._fit = results
         self._overidentification_name = "Sargan" if results.sampling.model_based else "Hansen"
-        self._stage = stage = results.estimate.first_stage
+        self._stage = stage = results.estimate.reported.first_stage
         self._targets = [stage.names[column] for column in stage.columns]
         self._predictors = np.concatenate([stage.exact, stage.instruments])
         self._names = [stage.names[column] for column in self._predictors]
@@ -78,7 +78,7 @@ class FirstStageResults(Printable):
             TextTable(rows, ["", *self._targets], rule_after=len(rows) - 1),
             TextTable(self.test_rows(), TEST_HEADER),
         ]
-        note = f"Standard errors ({self._fit.sampling.name}) are in parentheses."
+        note = f"Standard errors ({self._fit.sampling.textbook().name}) are in parentheses."
         return Report("First stage", tables, [*self.doubts(), note])
 
     def diagnostics(self) -> pd.DataFrame:
@@ -165,7 +165,11 @@ def overidentification(fit: Coefficients) -> Statistic:
     the reduced form from the span of those in the first stage (Lee 1992). It is chi-squared, with a
     degree of freedom for each spare instrument, and NaN if there is none.
     """
-    design, linear, support = fit.model.design, fit.model.family.linear, fit.estimate.support
+    design, linear, support = (
+        fit.model.design,
+        fit.model.family.linear,
+        fit.estimate.reported.support,
+    )
     if not linear and not design.mismeasured.modifiers.keys().isdisjoint(support.tolist()):
         return Statistic()  # The reduced form is then no generalised linear model.
     if (stage := _equation(fit)) is None:
@@ -196,7 +200,7 @@ def wu_hausman(fit: Coefficients) -> Statistic:
     stage = _equation(fit)
     if stage is None or not len(stage.columns):
         return Statistic()
-    columns = fit.model.design.exog.columns(np.union1d(fit.estimate.support, stage.exact))
+    columns = fit.model.design.exog.columns(np.union1d(fit.estimate.reported.support, stage.exact))
     try:
         return added_variable_test(fit, columns, stage.sample.row_values(stage.residuals))
     except EstimationError:
@@ -219,9 +223,9 @@ def _equation(fit: Coefficients) -> FirstStage | None:
 
     There is none if the rows are too few for it, as after a ridge fit of many columns.
     """
-    stage, roles = fit.estimate.first_stage, fit.model.design.mismeasured
-    fitted = fit.estimate.support
-    if fit.estimate.separate:
+    stage, roles = fit.estimate.reported.first_stage, fit.model.design.mismeasured
+    fitted = fit.estimate.reported.support
+    if fit.estimate.reported.separate:
         fitted = np.union1d(stage.exact, stage.columns)
     exact, columns = np.setdiff1d(fitted, roles.columns), np.intersect1d(fitted, stage.columns)
     if not fit.model.family.linear:

@@ -10,18 +10,15 @@ import numpy as np
 
 from mepenal.design.design import Design
 from mepenal.estimators.glm import uncorrected_estimator
-from mepenal.exceptions import DataError, EstimationError
+from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Estimate
-from mepenal.fitting.estimator import estimate
+from mepenal.fitting.fit import estimate
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.table import Table
 from mepenal.penalties import SCAD
 from mepenal.selection.blocks import Terms
 from mepenal.selection.options import Options
-
-#: What a fit raises on data that it cannot handle. Anything else is a mistake in the code.
-FAILURES = (EstimationError, DataError, np.linalg.LinAlgError)
 
 
 def only(design: Design, options: Options, terms: Set[int]) -> Options:
@@ -52,9 +49,9 @@ class Submodel:
         wanted = {t for t, term in enumerate(originals) if term in terms}
         self._options = only(self.design, options, wanted)
 
-    def fit(self, model: Any, **changes: Any) -> Estimate:
-        """Return the coefficients in the whole design's positions; `changes` are the design's."""
-        fit = model.estimate(replace(self.design, **changes), self._options)
+    def fit(self, model: Any) -> Estimate:
+        """Return the coefficients in the whole design's positions."""
+        fit = model.estimate(self.design, self._options).reported
         params = np.zeros(self._width)
         params[self._columns] = fit.params
         return Estimate(params, self._columns[fit.support], fit.cov, fit.converged)
@@ -68,7 +65,11 @@ def regress(model: Any, blocks: list[Floats], options: Options) -> Estimate:
     exog = Table(model.design.nobs, blocks)
     names = [f"column {j}" for j in range(exog.width)]
     design = replace(model.design.as_exact(), exog=exog, names=names, terms=Terms.single(names))
-    fit = estimate(uncorrected_estimator(Problem.of(design, options.unpenalised(), model.family)))
+    fit = estimate(
+        uncorrected_estimator(
+            Problem.of(design, options.given_selection(design).unpenalised(), model.family)
+        )
+    )
     if not fit.converged or fit.cov is None:
         raise EstimationError(
             "The regression behind this statistic has no solution, perhaps because some columns "

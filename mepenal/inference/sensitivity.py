@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,13 +11,12 @@ import pandas as pd
 
 from mepenal.display.axes import GREY, axes, band, plain
 from mepenal.display.tables import Printable, Report, TextTable, limits, number
-from mepenal.exceptions import EstimationError
+from mepenal.exceptions import FAILURES, EstimationError
 from mepenal.fitting.estimate import Estimate
 from mepenal.inference.coefficients import Coefficients
-from mepenal.inference.refit import FAILURES, Submodel, last_columns, regress
+from mepenal.inference.refit import last_columns, regress
 from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats
-from mepenal.variance.wald import critical_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +45,7 @@ class Sensitivity(Printable):
         assumed: float | None,
         focus: int | None,
     ) -> None:
-        self.assumed, self._df = assumed, results.df_inference
+        self.assumed = assumed
         self.failures, fits = [], {}
         for row, value in enumerate(values):
             try:
@@ -67,6 +67,7 @@ class Sensitivity(Printable):
         columns = np.flatnonzero(~np.isnan(params).all(axis=0))
         self.params = pd.DataFrame(params[:, columns], values, names[columns])
         self.bse = pd.DataFrame(bse[:, columns], values, names[columns])
+        self._fits = fits
         self.term = str(names[focus if focus in columns else columns[-1]])
 
     def summary_frame(self, term: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
@@ -74,16 +75,20 @@ class Sensitivity(Printable):
         term = term or self.term
         if term not in self.params:
             raise ValueError(f"{term!r} was not fitted; choose among {list(self.params)[:30]}.")
-        coef, se = self.params[term], self.bse[term]
-        margin = critical_value(alpha, self._df) * se
-        return pd.DataFrame(
-            {"coef": coef, "std_err": se, "lower": coef - margin, "upper": coef + margin}
-        )
+        lower, upper = (ends[term] for ends in self._limits(alpha))
+        figures = {"coef": self.params[term], "std_err": self.bse[term]}
+        return pd.DataFrame({**figures, "lower": lower, "upper": upper})
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return each coefficient's union of intervals, valid if any of the values is right."""
-        margin = critical_value(alpha, self._df) * self.bse
-        return pd.concat([(self.params - margin).min(), (self.params + margin).max()], axis=1)
+        lower, upper = self._limits(alpha)
+        return pd.concat([lower.min(), upper.max()], axis=1)
+
+    def _limits(self, alpha: float) -> list[pd.DataFrame]:
+        ends = np.full((2, *self.params.shape), np.nan)
+        for row, fit in self._fits.items():
+            ends[:, row] = fit.conf_int(alpha).loc[self.params.columns].T
+        return [pd.DataFrame(each, self.params.index, self.params.columns) for each in ends]
 
     def summary(self, term: str | None = None, alpha: float = 0.05) -> Report:
         """Tabulate one coefficient against the assumption."""
@@ -148,11 +153,13 @@ def _direct_effect(results: Coefficients, over: str | None, values: Floats | Non
         effect, variance = last_columns(regress(model, blocks, results.options), 1)
         largest = max(np.abs(effect).sum(), 2 * np.sqrt(variance.sum()))
         values = np.unique(largest * np.arange(-10, 11) / 10)
-    part = Submodel(model, results.options, terms)
+    options = (
+        results.options if results.options.penalty is None else results.options.with_terms(terms)
+    )
     offset = 0.0 if design.offset is None else design.offset
 
     def fit(effect: float) -> Estimate:
-        return part.fit(model, offset=offset + effect * instrument[:, 0])
+        return model.estimate(replace(design, offset=offset + effect * instrument[:, 0]), options)
 
     index = pd.Index(values, name=f"Direct effect of {design.instrument_names[place]}")
     return Sensitivity(results, fit, index, 0.0, design.mismeasured.columns[0])
@@ -175,16 +182,14 @@ def _reliability(results: Coefficients, over: str | None, values: Floats | None)
         own = [j for j, other in enumerate(mismeasured.names) if other == name]
         columns = mismeasured.columns[np.isin(mismeasured.variable, own)]
         focus = columns[0] if len(columns) else None
-    part = None
     if options.penalty is not None:
         terms = design.fitted_terms(estimate.support) | design.terms.holding(
             [] if focus is None else [focus]
         )
-        part = Submodel(model, options, terms)
+        options = options.with_terms(terms)
 
     def fit(reliability: float) -> Estimate:
-        other = model.with_reliability({name: reliability})
-        return other.estimate(design, options) if part is None else part.fit(other)
+        return model.with_reliability({name: reliability}).estimate(design, options)
 
     return Sensitivity(
         results, fit, pd.Index(values, name=f"Reliability of {name}"), assumed, focus

@@ -106,3 +106,16 @@ class Rows:
     def under(self, sampling: Sampling) -> Rows:
         """Return the same rows under another design."""
         return self if sampling is self.sampling else replace(self, sampling=sampling)
+
+    def over_partitions(self, function: Callable[[Rows], Any]) -> Any:
+        """Add up a function of the partitions of the rows. In memory there is one."""
+        return function(self)
+
+    def reweighted(self, factors: Callable[[Rows], Floats]) -> Sampling:
+        """Return the design whose weights are multiplied by a function of the rows."""
+        return replace(self.sampling, weights=weights_of(self) * factors(self), factors=None)
+
+    def settled(self) -> Rows:
+        """Apply the factors that the design of a partition has waiting."""
+        factors = self.sampling.factors
+        return self if factors is None else self.under(self.reweighted(factors))

@@ -10,6 +10,7 @@ import numpy as np
 
 from mepenal.linalg import sparse
 from mepenal.linalg.arrays import Floats, Ints, Sparse
+from mepenal.linalg.dense import squared_norms
 from mepenal.linalg.products import thin_product, weighted_products
 from mepenal.linalg.table import Table, require_room
 
@@ -160,6 +161,31 @@ class RowVectors:
         lower = other._framed(back) + corner @ other.directions
         return self._framed(upper.T).T + self.directions.T @ lower
 
+    def squares(self) -> Floats:
+        """Return the squared length of each vector."""
+        if not self.is_sparse:
+            return squared_norms(self.take().T)
+        exog: Sparse = self.exog
+        frame, amounts = self._whole_frame, self.amounts
+        inner, counts = frame @ frame.T, np.diff(exog.indptr)
+        rows, own = np.arange(len(self)).repeat(counts), np.zeros(len(self))
+        for step in range(counts.max(initial=0)):  # Over the pairs of a row's entries.
+            left = (rows[: len(rows) - step] == rows[step:]).nonzero()[0]
+            pairs = exog.data[left] * exog.data[left + step]
+            pairs *= inner[exog.indices[left], exog.indices[left + step]]
+            own += (2 if step else 1) * np.bincount(rows[left], pairs, len(self))
+        mixed = 2 * self.level * (exog @ (frame @ self.directions.T)).T
+        mixed += self.directions @ self.directions.T @ amounts
+        return self.level**2 * own + np.einsum("mi,mi->i", mixed, amounts)
+
+    def compressed(self, rows: Ints) -> Floats:
+        """Return few rows with the cross-products of some, if `exog` is sparse."""
+        exog: Sparse = self.exog[rows]
+        used = np.unique(exog.indices)
+        raw = np.hstack([exog[:, used].toarray() * self.level[rows, None], self.amounts[:, rows].T])
+        raw = np.asarray(np.linalg.qr(raw, mode="r")) if len(raw) > raw.shape[1] else raw
+        return raw @ np.vstack([self._whole_frame[used], self.directions])
+
     def summed_by(self, members: Sparse) -> Floats | RowVectors:
         """Return a vector for each column of `members`: the sum over the rows that it marks."""
         exog = (sparse.scaled(members, self.level).T @ self.exog).tocsr()
@@ -228,6 +254,11 @@ def read(table: Table, columns: Ints | None, shift: Floats, rows: slice = slice(
 def laid_out(matrix: Matrix) -> Floats:
     """Return a matrix as an array."""
     return matrix.take() if isinstance(matrix, RowVectors) else matrix
+
+
+def row_squares(matrix: Matrix) -> Floats:
+    """Return the sum of squares of each row."""
+    return matrix.squares() if isinstance(matrix, RowVectors) else squared_norms(matrix.T)
 
 
 def combined(matrix: Matrix, combinations: Floats) -> Floats:

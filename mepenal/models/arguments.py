@@ -28,6 +28,7 @@ def check_options(
     keep: str | Iterable[str],
     cov_type: str | None,
     rng: Any,
+    protect: Any,
     settings: Mapping[str, Any],
 ) -> Options:
     """Check the arguments against each other and the design, and resolve names of terms."""
@@ -35,13 +36,16 @@ def check_options(
     criterion = _named("criterion", criterion, criteria.BY_NAME, criteria.Criterion)
     if not (refit is None or isinstance(refit, bool | np.bool_)):
         raise TypeError(f"refit must be True or False, not {refit!r}.")
+    refit = penalty is None or (penalty.selects if refit is None else bool(refit))
     common: dict[str, Any] = {
         "keep": find_terms(design, keep, "keep"),
-        "cov_type": Sampling.check_type(cov_type, design.groups is not None),
+        "cov_type": Sampling.check_type(cov_type, design.groups is not None, not refit),
+        "robust_sets": cov_type is None and refit,
         "seed": _DEFAULT_SEED if rng is None else int(np.random.default_rng(rng).integers(2**63)),
         "settings": settings,
     }
     if penalty is None:
+        _protected(design, protect, (), True)
         if alpha is not None:
             raise ValueError("alpha is the level of a penalty, and penalty is None.")
         return Options(**common)
@@ -60,7 +64,9 @@ def check_options(
         penalty,
         criterion,
         None if alpha is None else _levels(alpha),
-        penalty.selects if refit is None else bool(refit),
+        refit,
+        protect=_protected(design, protect, common["keep"], refit),
+        all_terms=refit,
         term_weights=_term_weights(design, penalty.weights),
         term_groups=_term_groups(design, penalty.groups),
         **common,
@@ -78,6 +84,17 @@ def _named(argument: str, value: Any, by_name: Mapping[str, Any], kind: type) ->
             f"not {value!r}."
         )
     return value
+
+
+def _protected(
+    design: Design, protect: Any, keep: tuple[int, ...], refit: bool
+) -> tuple[int, ...] | None:
+    if protect is None or isinstance(protect, bool | np.bool_):
+        if protect and not refit:
+            raise ValueError("protect= returns terms to a refit. Leave out one or the other.")
+        return design.protected_terms(keep) if refit and (protect is None or protect) else None
+    _protected(design, True, keep, refit)
+    return find_terms(design, protect, "protect")
 
 
 def _levels(alpha: Any) -> Floats:

@@ -10,7 +10,8 @@ import numpy as np
 
 from mepenal.design.design import Design
 from mepenal.fitting.estimate import Estimate
-from mepenal.fitting.estimator import Estimator, estimate
+from mepenal.fitting.estimator import Estimator
+from mepenal.fitting.fit import estimate
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats
 from mepenal.models.arguments import check_options
@@ -86,6 +87,8 @@ class Model:
         keep: str | Iterable[str] = (),
         cov_type: str | None = None,
         rng: int | np.random.Generator | None = None,
+        *,
+        protect: bool | str | Iterable[str] | None = None,
         **settings: Any,
     ) -> Results:
         """Select terms and estimate their coefficients.
@@ -107,10 +110,17 @@ class Model:
             the penalised minimiser. Ridge selects nothing, so it is never refitted.
         keep : str or sequence of str
             Terms that are never penalised.
-        cov_type : {"HC0", "HC1", "nonrobust", "cluster"}, optional
-            The default is ``"cluster"`` if the model has `groups`, and otherwise ``"HC0"``.
+        cov_type : {"HC0", "HC1", "HC2", "HC3", "cluster", "nonrobust", "jackknife"}, optional
+            The default is the adjusted jackknife, by cluster if the model has `groups`, with
+            intervals that hold under weak instruments and an uncertain attenuation. A name gives
+            that sandwich with Wald intervals; ``"robust"`` is HC0. With ``refit=False`` the default
+            is HC0 or clustered.
         rng : int or numpy.random.Generator, optional
             For folds and simulated draws. The default is a fixed seed.
+        protect : str, sequence of str or False, optional
+            The terms whose coefficients selection may move by at most 1.5 standard errors. The
+            default is those in `keep`, and the mismeasured ones if there are at most ten. Other
+            terms have a wide limit. False removes all the limits.
         **settings
             The keywords that the model's own page lists. Any other raises a `TypeError`.
 
@@ -123,7 +133,7 @@ class Model:
             raise TypeError(f"{name}.fit() got an unexpected keyword argument {min(unknown)!r}")
         settings = {**self.settings, **settings}
         options = check_options(
-            self.design, penalty, criterion, alpha, refit, keep, cov_type, rng, settings
+            self.design, penalty, criterion, alpha, refit, keep, cov_type, rng, protect, settings
         )
         return self.run(options)
 

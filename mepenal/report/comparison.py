@@ -13,7 +13,7 @@ from mepenal.report.results import Results
 
 def compare(
     fits: Mapping[Any, Results],
-    intervals: bool = False,
+    intervals: bool | None = None,
     alpha: float = 0.05,
     exponentiate: bool = False,
 ) -> Comparison:
@@ -23,8 +23,9 @@ def compare(
     ----------
     fits : mapping
         From column headings to results.
-    intervals : bool
-        Whether to print intervals below the coefficients, in place of standard errors.
+    intervals : bool, optional
+        Whether to print intervals below the coefficients, in place of standard errors. By default
+        they are printed if, for some fit, they are not the estimate plus or minus its margin.
     alpha : float
         One minus the intervals' level.
     exponentiate : bool
@@ -41,6 +42,9 @@ def compare(
             raise TypeError(
                 f"{label!r} is a {type(fit).__name__}; pass what a model's fit() returns."
             )
+    if intervals is None:
+        estimates = [fit.estimate for fit in fits.values()]
+        intervals = any(len(each.fits) > 1 or each.reported.details.sets for each in estimates)
     return Comparison(fits, intervals, alpha, exponentiate)
 
 
@@ -80,7 +84,9 @@ class Comparison(Report):
         if exponentiate:
             notes[0] = "Coefficients are exponentiated. " + notes[0]
         if any(footer["Penalty"] != "none" for footer in footers):
-            notes[0] += " They take the selection as given. Terms that no fit kept are not shown."
+            notes[0] += " Terms that no fit kept are not shown."
+        for label, fit in fits.items():
+            notes += [f"{label}: {text}" for text in fit.description.remarks if "as given" in text]
         for label, fit in fits.items():
             notes += [f"{label}: {doubt}" for doubt in fit.description.doubts]
         table = TextTable(rows + footer, header, rule_after=len(rows))

@@ -12,8 +12,8 @@ import pandas as pd
 
 from mepenal.display.axes import GREY, MOST_ROWS, axes, band, name_rows, plain
 from mepenal.inference.coefficients import Coefficients, need_estimator, need_rows
+from mepenal.inference.contrasts import Contrasts
 from mepenal.report.prediction import spline_basis
-from mepenal.variance.wald import critical_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -58,7 +58,9 @@ class Plotting(Coefficients):
         """The whole path, traced on first use; None without a penalty."""
         model, path = need_estimator(self, "The path"), self.estimate.path
         if path is None and self.options.penalty is not None:
-            options = replace(self.options, full_path=True, covariance=False)
+            options = replace(
+                self.options, full_path=True, covariance=False, protect=None, chosen=None
+            )
             with model.design.threads():
                 path = model.estimate(model.design, options).path
         if path is None:
@@ -174,12 +176,10 @@ class Plotting(Coefficients):
             raise ValueError("Only a LocalPolynomial fit has a curve to plot.")
         knots, column = self.estimate.details.knots
         grid = np.linspace(knots[0], knots[-1], 200)
-        basis = spline_basis(knots, grid)
-        mean = basis @ self.estimate.params
-        se = np.nan if self.estimate.cov is None else self.estimate.cov.errors(basis)
-        margin = critical_value(alpha, self.df_inference) * se
+        curve = Contrasts.linear(self.estimate, spline_basis(knots, grid))
         ax = axes(ax)
-        band(ax, grid, mean, mean - margin, mean + margin, alpha)
+        lower, upper = curve.limits(alpha).T
+        band(ax, grid, curve.effect, lower, upper, alpha)
         names = self.model.design.names[column], f"Mean of {self.model.endog_names}"
         ax.set(xlabel=plain(names[0]), ylabel=plain(names[1]))
         ax.legend(frameon=False)

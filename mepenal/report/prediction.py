@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +12,15 @@ import numpy as np
 import pandas as pd
 
 from mepenal.exceptions import ConvergenceWarning
+from mepenal.fitting.estimate import Estimate
 from mepenal.inference.coefficients import Coefficients, need_one_fit, need_rows
-from mepenal.linalg.arrays import Floats
-from mepenal.linalg.matrix import read
+from mepenal.inference.contrasts import Contrasts
+from mepenal.linalg.arrays import Flags, Floats
+from mepenal.linalg.table import Table
 from mepenal.outcomes.families import Family, Gaussian
 from mepenal.solvers.roots import differences
-from mepenal.variance.wald import critical_value
+
+_TILE_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -29,26 +32,26 @@ class Prediction:
     """
 
     _predictor: Floats
-    _se: Floats
+    _tiles: Callable[[], Iterator[Contrasts]]
     _family: Family
     _index: Any
-    _df: float
+    _complete: Flags | None
 
     @property
     def predicted_mean(self) -> pd.Series:
         """The mean of the outcome."""
-        return pd.Series(self._family.mean(self._predictor), self._index)
+        return pd.Series(self._by_row(self._family.mean(self._predictor)), self._index)
 
     @property
     def se_mean(self) -> pd.Series:
         """Its standard error, by the delta method."""
-        return pd.Series(self._family.slope(self._predictor) * self._se, self._index)
+        errors = np.concatenate([np.empty(0), *(tile.bse for tile in self._tiles())])
+        return pd.Series(self._by_row(self._family.slope(self._predictor) * errors), self._index)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the lower and upper limits of ``1 - alpha`` intervals."""
-        margin = critical_value(alpha, self._df) * self._se
-        ends = np.column_stack([self._predictor - margin, self._predictor + margin])
-        return pd.DataFrame(self._family.mean(ends), self._index)
+        ends = np.concatenate([np.empty((0, 2)), *(tile.limits(alpha) for tile in self._tiles())])
+        return pd.DataFrame(self._by_row(self._family.mean(ends)), self._index)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the means, their standard errors and their intervals in one table."""
@@ -57,10 +60,15 @@ class Prediction:
         frame.insert(0, "mean", self.predicted_mean.to_numpy())
         return frame
 
+    def _by_row(self, values: Floats) -> Floats:
+        if self._complete is None:
+            return values
+        figures = np.full((len(self._complete), *values.shape[1:]), np.nan)
+        figures[self._complete] = values
+        return figures
 
-def predict(
-    results: Coefficients, data: Any, offset: Any, exposure: Any, intervals: bool
-) -> Prediction:
+
+def predict(results: Coefficients, data: Any, offset: Any, exposure: Any) -> Prediction:
     """Predict at new data, or at the rows of the fit if `data` is None."""
     model, estimate = results.model, results.estimate
     need_one_fit(results, "Prediction")
@@ -82,28 +90,43 @@ def predict(
         message = "The fit did not converge, so its predictions cannot be trusted."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
-    family: Family
-    gradient = None
+    offset = np.zeros(regressors.nobs) if offset is None else offset
     if (knots := estimate.details.knots) is not None:
-        family = Gaussian()
-        gradient = spline_basis(knots.values, regressors.take(np.array([knots.column]))[:, 0])
-        predictor = gradient @ estimate.params
+        points = regressors.take(np.array([knots.column]))[:, 0]
+        predictor = spline_basis(knots.values, points) @ estimate.params
     elif model.mean_at is not None:
-        family = Gaussian()
-        mean = partial(model.mean_at, regressors=regressors.take(), offset=offset)
-        predictor = mean(estimate.params)
-        if intervals:
-            gradient = _differences(mean, results)
+        predictor = model.mean_at(estimate.params, regressors.take(), offset)
     else:
-        family = model.family
-        predictor = regressors.dot(estimate.params) + (0.0 if offset is None else offset)
-        if intervals:
-            gradient = read(regressors, estimate.support, np.zeros(len(estimate.support)))
-    se = np.nan if gradient is None or estimate.cov is None else estimate.cov.errors(gradient)
-    figures = np.full((2, regressors.nobs if complete is None else len(complete)), np.nan)
-    rows = slice(None) if complete is None else complete
-    figures[0, rows], figures[1, rows] = predictor, se
-    return Prediction(figures[0], figures[1], family, index, results.df_inference)
+        predictor = regressors.dot(estimate.params) + offset
+    family = Gaussian() if knots is not None or model.mean_at is not None else model.family
+    tiles = partial(_tiles, results, regressors, offset)
+    return Prediction(predictor, tiles, family, index, complete)
+
+
+def _tiles(results: Coefficients, regressors: Table, offset: Floats) -> Iterator[Contrasts]:
+    for start in range(0, regressors.nobs, _TILE_ROWS):
+        rows = slice(start, start + _TILE_ROWS)
+        yield Contrasts.of(results.estimate, partial(_predictor, results, regressors, offset, rows))
+
+
+def _predictor(
+    results: Coefficients, regressors: Table, offset: Floats, rows: slice, fit: Estimate
+) -> tuple[Floats, Floats]:
+    """Return one fit's predictor in some rows, and its derivatives."""
+    if (knots := results.estimate.details.knots) is not None:
+        points = regressors.take(np.array([knots.column]), rows=rows)[:, 0]
+        return (basis := spline_basis(knots.values, points)) @ fit.params, basis
+    if (mean_at := results.model.mean_at) is None:
+        values = regressors.take(fit.support, rows=rows)
+        return values @ fit.params[fit.support] + offset[rows], values
+    places, values = np.eye(len(fit.params))[fit.support], regressors.take(rows=rows)
+
+    def mean(params: Floats) -> Floats:
+        return mean_at(params @ places, values, offset[rows])
+
+    errors = np.zeros(len(places)) if fit.cov is None else fit.cov.bse
+    params = fit.params[fit.support]
+    return mean(params), differences(mean, params, np.where(errors > 0, 10 * errors, 10.0))
 
 
 def spline_basis(knots: Floats, points: Floats) -> Floats:
@@ -114,11 +137,3 @@ def spline_basis(knots: Floats, points: Floats) -> Floats:
     from scipy.interpolate import CubicSpline
 
     return CubicSpline(knots, np.eye(len(knots)), extrapolate=False)(points)
-
-
-def _differences(mean: Callable[[Floats], Floats], results: Coefficients) -> Floats:
-    """Differentiate a mean in the fitted coefficients, with steps set by their standard errors."""
-    params, support = results.estimate.params, results.estimate.support
-    places, errors = np.eye(len(params))[support], results.bse.to_numpy()[support]
-    scale = np.where(errors > 0, 10 * errors, 10.0)
-    return differences(lambda values: mean(values @ places), params[support], scale)

@@ -17,6 +17,7 @@ from mepenal.inference.coefficients import need_estimator, need_one_fit, need_ro
 from mepenal.report.adapters import TableAdapters
 from mepenal.report.plots import Plotting
 from mepenal.report.prediction import Prediction, predict
+from mepenal.selection.options import Options
 
 # These load on first use, as they need statsmodels or SciPy's optimisers, which are slow to import.
 if TYPE_CHECKING:
@@ -43,6 +44,9 @@ class Results(TableAdapters, Plotting):
     estimate : Estimate
         The fit as plain arrays.
     """
+
+    #: In a loaded result, the options and the description of `given_selection`.
+    _given: tuple[Options, Description]
 
     def __repr__(self) -> str:
         state = "" if self.converged else ", not converged"
@@ -96,13 +100,13 @@ class Results(TableAdapters, Plotting):
         offset, exposure : str or array_like, optional
             For the new rows, if the model has them.
         """
-        return predict(self, new_data, offset, exposure, intervals=False).predicted_mean
+        return predict(self, new_data, offset, exposure).predicted_mean
 
     def get_prediction(
         self, new_data: Any = None, offset: Any = None, exposure: Any = None
     ) -> Prediction:
         """Return what `predict` does, with standard errors and intervals."""
-        return predict(self, new_data, offset, exposure, intervals=True)
+        return predict(self, new_data, offset, exposure)
 
     @cached_property
     def first_stage(self) -> FirstStageResults | None:
@@ -143,13 +147,41 @@ class Results(TableAdapters, Plotting):
         with self.model.design.threads():
             return AndersonRubin(self, alpha, value)
 
-    def naive(self) -> Results:
-        """Fit the same rows with the same options, as if nothing were mismeasured."""
+    def given_selection(self) -> Results:
+        """Return the same fit with errors that take the selection as given.
+
+        They are the sandwich of Xue (2020, Theorems 2 and 4) on the selected terms alone: HC0 or
+        clustered, unless another kind was named. Intervals are Wald's. They are too short for
+        terms that are only sometimes selected, and for terms that a dropped one confounds.
+        """
+        options = (
+            self.options.given_selection(self.model.design)
+            if self.model.can_fit
+            else self._given[0]
+        )
+        results = Results(self.model, options, replace(self.estimate, reference=None))
+        if not self.model.can_fit:
+            kept = {
+                name: getattr(self, name) for name in ("nobs", "n_groups", "df_model", "_given")
+            }
+            vars(results).update(kept, description=self._given[1])
+        return results
+
+    def naive(self, reselect: bool = False) -> Results:
+        """Fit the same rows and terms as if nothing were mismeasured.
+
+        Parameters
+        ----------
+        reselect : bool
+            Whether to select the terms afresh, with the same options.
+        """
         need_estimator(self, "naive()")
         need_one_fit(self, "naive()")
-        model = self.model.uncorrected()
-        own = {key: self.options.settings.get(key, value) for key, value in model.settings.items()}
-        return model.run(replace(self.options, settings=own))
+        model, options = self.model.uncorrected(), self.options
+        if not reselect and options.penalty is not None and options.penalty.selects:
+            options = options.with_terms(model.design.terms.holding(self.estimate.support, False))
+        own = {key: options.settings.get(key, value) for key, value in model.settings.items()}
+        return model.run(replace(options, settings=own))
 
     def bootstrap(
         self,
@@ -243,7 +275,8 @@ class Results(TableAdapters, Plotting):
         """
         from mepenal.report.storage import save
 
-        save(self, self.description, path, include_data)
+        given = self if self.estimate.reference is None else self.given_selection()
+        save(self, self.description, given, given.description, path, include_data)
 
     def _instrumented(self, purpose: str) -> FirstStageResults:
         need_estimator(self, purpose)
@@ -272,6 +305,6 @@ def load(path: File) -> Results:
     """
     from mepenal.report.storage import read
 
-    results, description = read(path, Results)
-    results.description = description
+    results, description, given = read(path, Results)
+    results.description, results._given = description, given
     return results

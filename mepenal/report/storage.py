@@ -7,7 +7,7 @@ follows, and give its value for older files in `_from_version_1`.
 from __future__ import annotations
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,9 +24,11 @@ from mepenal.outcomes.families import Family, get_family
 from mepenal.report import archive
 from mepenal.report.index import read_index, write_index
 from mepenal.report.summary import Description
+from mepenal.sampling.design import Sampling
 from mepenal.selection.blocks import Terms
 from mepenal.selection.options import Options
-from mepenal.variance.covariance import Covariance
+from mepenal.variance.covariance import Adjustment, Covariance
+from mepenal.variance.intervals import RobustSet
 
 Fit = TypeVar("Fit", bound=Coefficients)
 
@@ -51,15 +53,23 @@ class SavedModel:
 
 
 def save(
-    results: Coefficients, description: Description, file: archive.File, include_data: bool
+    results: Coefficients,
+    description: Description,
+    given: Coefficients,
+    given_description: Description,
+    file: archive.File,
+    include_data: bool,
 ) -> None:
-    """Write a fit with the text of its summary, and perhaps its rows."""
+    """Write a fit, its form given the selection, their summaries' text, and perhaps the rows."""
     rows = _row_fields(need_rows(results, "Saved data")) if include_data else {}
+    rows["given"] = {"cov_type": given.cov_type, "description": given_description._asdict()}
     archive.write(file, _fields(results, description) | rows)
 
 
-def read(file: archive.File, kind: type[Fit]) -> tuple[Fit, Description]:
-    """Read a fit, as an object of the class `kind`, and the text of its summary."""
+def read(
+    file: archive.File, kind: type[Fit]
+) -> tuple[Fit, Description, tuple[Options, Description]]:
+    """Read a fit, as an object of the class `kind`, with the other things that `save` takes."""
     raw, name = archive.contents(file), file if isinstance(file, str | os.PathLike) else "The file"
     try:
         header, arrays = archive.unpack(raw)
@@ -67,7 +77,9 @@ def read(file: archive.File, kind: type[Fit]) -> tuple[Fit, Description]:
             raise ValueError("it has another format")
         if header["version"] <= VERSION:
             fields = _from_version_1(header, arrays) if header["version"] == 1 else header | arrays
-            return _results(fields, kind), Description(**fields["description"])
+            given = fields["given"]
+            given = Options(cov_type=given["cov_type"]), Description(**given["description"])
+            return _results(fields, kind), Description(**fields["description"]), given
     except archive.UNREADABLE as error:
         raise DataError(
             f"{name} is damaged, or was not written by Results.save ({error})."
@@ -78,8 +90,11 @@ def read(file: archive.File, kind: type[Fit]) -> tuple[Fit, Description]:
 def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a version 1 file as they are written now."""
     fields = {**header, **arrays, "simex": None, "knots": None, "cov": None}
+    fields |= {"given": header, "reference": None, "comparable": None, "sets": []}
     if "cov" in arrays:
-        fields["cov"] = {"inner": arrays["cov"], "axes": None}
+        sampling = Sampling(header["nobs"], None, None, header["n_groups"], header["cov_type"])
+        df = sampling.df(len(arrays["support"]), get_family(*header["family"]).has_dispersion)
+        fields["cov"] = {"inner": arrays["cov"], "axes": None, "df": df, "adjustment": None}
     if "simex_zeta" in arrays:
         fields["simex"] = {name: arrays[f"simex_{name}"] for name in SimexCurve._fields}
     if "curve_knots" in arrays:
@@ -132,7 +147,10 @@ def _estimate_fields(estimate: Estimate) -> dict[str, Any]:
     return {
         "params": estimate.params,
         "support": estimate.support,
-        "cov": cov and {"inner": cov.inner, "axes": cov.axes},
+        "cov": cov and _covariance_fields(cov),
+        "reference": estimate.reference and _estimate_fields(estimate.reference),
+        "comparable": estimate.comparable,
+        "sets": [[type(each).__name__, asdict(each)] for each in details.sets],
         "converged": estimate.converged,
         "alpha": estimate.alpha,
         "double_selection": estimate.separate,
@@ -141,14 +159,32 @@ def _estimate_fields(estimate: Estimate) -> dict[str, Any]:
     }
 
 
+def _covariance_fields(cov: Covariance) -> dict[str, Any]:
+    adjustment = cov.adjustment and cov.adjustment._asdict()
+    return {
+        "inner": cov.inner,
+        "axes": cov.axes,
+        "df": np.asarray(cov.df),
+        "adjustment": adjustment,
+    }
+
+
+def _covariance(fields: dict[str, Any]) -> Covariance:
+    adjustment = fields["adjustment"] and Adjustment(**fields["adjustment"])
+    return Covariance(fields["inner"], fields["axes"], np.asarray(fields["df"])[()], adjustment)
+
+
 def _estimate(fields: dict[str, Any], width: int) -> Estimate:
     params, support, simex, knots = (fields[key] for key in ("params", "support", "simex", "knots"))
-    cov = Covariance(**fields["cov"]) if fields["cov"] and fields["converged"] else None
+    cov = _covariance(fields["cov"]) if fields["cov"] and fields["converged"] else None
     if len(params) != width or (cov is not None and cov.bse.shape != params[support].shape):
         raise ValueError("its arrays disagree in size")
     details = Details(simex=simex and SimexCurve(**simex), knots=knots and Knots(**knots))
     estimate = Estimate(params, support, cov, fields["converged"], fields["alpha"], details=details)
-    return replace(estimate, separate=fields["double_selection"])
+    details.sets = [RobustSet.kinds[kind](**values) for kind, values in fields["sets"]]
+    estimate.reference = fields["reference"] and _estimate(fields["reference"], width)
+    estimate.separate, estimate.comparable = fields["double_selection"], fields["comparable"]
+    return estimate
 
 
 def _row_fields(design: Design) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,12 +10,16 @@ import numpy as np
 import pandas as pd
 
 from mepenal.display.tables import Report, TextTable, limits, number, pvalue, statistic
+from mepenal.fitting.estimate import Estimate
 from mepenal.inference.coefficients import Coefficients
+from mepenal.inference.contrasts import Contrasts
 from mepenal.inference.diagnostics import TEST_HEADER, FirstStageResults
 from mepenal.inputs import messages
+from mepenal.linalg.arrays import Floats, Ints
 
 # A longer formula is cut short, so that the head of a summary stays readable.
 _LONGEST_FORMULA = 600
+_MOST_DROPPED = 20
 
 listing = partial(messages.listing, most=40)
 
@@ -32,6 +37,8 @@ class Description(NamedTuple):
         The rows of the table on the instruments.
     doubts, remarks : list of str
         The notes: reasons to distrust the fit, and the rest.
+    dropped : list of int
+        The dropped columns whose estimates with all the terms in are shown.
     """
 
     model: str
@@ -40,6 +47,7 @@ class Description(NamedTuple):
     tests: list[list[str]]
     doubts: list[str]
     remarks: list[str]
+    dropped: Sequence[int] = ()
 
 
 def describe(results: Coefficients, first_stage: FirstStageResults | None) -> Description:
@@ -55,11 +63,13 @@ def describe(results: Coefficients, first_stage: FirstStageResults | None) -> De
             "The fit did not converge. The coefficients are where the solver stopped: they are "
             "not estimates, and have no standard errors.",
         )
-    elif options.penalty is not None:
+    elif options.penalty is not None and not options.all_terms:
         shrunk = "" if options.refit else ", and do not allow for the penalty's bias"
+        remarks.append(f"Intervals and p-values take the selection as given{shrunk}.")
+    elif len(estimate.fits) > 1:
         remarks.append(
-            f"Intervals and p-values take the selection as given{shrunk}. "
-            "debiased() and bootstrap() do not."
+            f"Intervals and p-values hold in both the selected fit and {_reference_name(estimate)},"
+            " and so allow for the selection. 'given sel.' is the standard error that does not."
         )
     tests: list[list[str]] = []
     if first_stage is not None:
@@ -72,6 +82,7 @@ def describe(results: Coefficients, first_stage: FirstStageResults | None) -> De
         tests,
         list(dict.fromkeys(doubts)),
         list(dict.fromkeys(remarks)),
+        _dropped_columns(results),
     )
 
 
@@ -80,10 +91,16 @@ def summarise(
 ) -> Report:
     """Lay out the description round the table of coefficients."""
     tables, notes = [TextTable(description.facts)], description.doubts + description.remarks
-    frame = results.summary_frame(alpha, exponentiate).iloc[results.estimate.support]
-    if len(frame):
-        ratio = (results.model.family.ratio or "exp(coef)") if exponentiate else None
-        tables.append(_coefficient_table(frame, alpha, results.use_t, ratio))
+    estimate, frame = results.estimate, results.summary_frame(alpha, exponentiate)
+    ratio = (results.model.family.ratio or "exp(coef)") if exponentiate else None
+    if len(estimate.support):
+        figures, given = frame.to_numpy()[estimate.support], None
+        if len(estimate.fits) > 1 and estimate.cov is not None:
+            given = estimate.cov.bse * (figures[:, 0] if exponentiate else 1.0)
+        names = frame.index[estimate.support]
+        tables.append(_coefficient_table(names, figures, given, alpha, results.use_t, ratio))
+    if description.dropped:
+        tables.append(_dropped_table(results, np.array(description.dropped), alpha, ratio))
     if description.tests:
         tables.append(TextTable(description.tests, TEST_HEADER))
     if exponentiate:
@@ -96,24 +113,61 @@ def summarise(
 
 
 def _coefficient_table(
-    frame: pd.DataFrame, alpha: float, use_t: bool, ratio: str | None
+    names: pd.Index,
+    figures: Floats,
+    given: Floats | None,
+    alpha: float,
+    use_t: bool,
+    ratio: str | None,
 ) -> TextTable:
-    """Print a `summary_frame`; `ratio` names exponentiated coefficients."""
+    """Print the figures of a `summary_frame`; `ratio` names exponentiated coefficients."""
     origin, letter = float(ratio is not None), "t" if use_t else "z"
-    rows = [
-        [
-            name,
-            number(coef, origin),
-            number(se),
-            statistic(t),
-            pvalue(p),
-            number(lower, origin),
-            number(upper, origin),
-        ]
-        for name, coef, se, t, p, lower, upper in frame.itertuples()
-    ]
-    header = ["", ratio or "coef", "std err", letter, f"P>|{letter}|", *limits(alpha)]
+    header, rows = ["", ratio or "coef", "std err", letter, f"P>|{letter}|", *limits(alpha)], []
+    for name, (coef, se, t, p, *ends) in zip(names, figures.tolist(), strict=True):
+        cells = [number(coef, origin), number(se), statistic(t), pvalue(p)]
+        rows.append([name, *cells, *(number(end, origin) for end in ends)])
+    if given is not None:
+        header.append("given sel.")
+        rows = [[*row, number(se)] for row, se in zip(rows, given.tolist(), strict=True)]
     return TextTable(rows, header)
+
+
+def _dropped_table(
+    results: Coefficients, columns: Ints, alpha: float, ratio: str | None
+) -> TextTable:
+    """Print what the fit with all the terms says of some dropped columns."""
+    reference = results.estimate.reported
+    claim = Contrasts.coefficients(reference, columns).claims[-1]
+    figures = np.column_stack([claim.effect, *claim.limits(alpha)])
+    with np.errstate(over="ignore"):
+        figures = figures if ratio is None else np.exp(figures)
+    names = results.model.exog_names
+    rows = [
+        [names[column], *(number(value, float(ratio is not None)) for value in values)]
+        for column, values in zip(columns.tolist(), figures.tolist(), strict=True)
+    ]
+    title = "Dropped, " + ("by double selection" if reference.separate else "with all terms in")
+    return TextTable(rows, [title, ratio or "coef", *limits(alpha)])
+
+
+def _dropped_columns(results: Coefficients) -> list[int]:
+    """Choose the protected ones, and then those whose estimates are furthest from zero."""
+    estimate, design, options = results.estimate, results.model.design, results.options
+    reference = estimate.reported
+    if reference.cov is None or len(estimate.fits) == 1:
+        return []
+    dropped = ~np.isin(reference.support, estimate.support)
+    columns = reference.support[dropped]
+    protect = design.protected_terms(options.keep) if options.protect is None else options.protect
+    shown = np.isin(design.terms.of_column[columns], protect)
+    if not reference.separate:
+        sizes = np.abs(reference.params[columns]) / (reference.cov.bse[dropped] + 1e-300)
+        shown[np.argsort(-sizes)[:_MOST_DROPPED]] = True
+    return columns[shown].tolist()
+
+
+def _reference_name(estimate: Estimate) -> str:
+    return "that of double selection" if estimate.reported.separate else "the fit with all terms"
 
 
 def _data_facts(results: Coefficients) -> dict[str, str | None]:
@@ -145,12 +199,18 @@ def _fit_facts(results: Coefficients) -> dict[str, str | None]:
         dropped[terms.of_column[estimate.support]] = False
         kept = [terms.names[t] for t in options.keep if t or not results.model.design.intercept]
         facts = {
-            "Penalty": f"{options.penalty}{level}{chosen}",
+            "Penalty": f"{options.penalty}{level}{chosen}" if options.chosen is None else "none",
+            "Terms": None if options.chosen is None else "those that the corrected fit selected",
             "Estimates": "refitted without the penalty" if options.refit else "penalised",
             "Always kept": listing(kept),
             "Dropped terms": listing([terms.names[t] for t in np.flatnonzero(dropped)]) or "none",
         }
-    has_errors = results.bse.notna().any()
-    facts["Standard errors"] = results.sampling.label if has_errors else "none"
+    reported = estimate.reported
+    facts["Standard errors"] = "none"
+    if reported.cov is not None:
+        sampling = results.sampling if np.ndim(reported.cov.df) else results.sampling.textbook()
+        among = "by double selection" if reported.separate else "with all terms in"
+        facts["Standard errors"] = sampling.label + f", {among}" * (len(estimate.fits) > 1)
+        facts["Intervals"] = "; ".join(each.label for each in reported.details.sets) or "Wald"
     facts["Converged"] = "yes" if results.converged else "NO"
     return facts

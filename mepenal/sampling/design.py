@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,11 +15,15 @@ from mepenal.sampling.meat import Meat
 
 #: Each kind of standard error, with the summary's name for it.
 COV_TYPES = {
+    "jackknife": "adjusted jackknife",
     "HC0": "robust (HC0)",
     "HC1": "robust (HC1)",
+    "HC2": "robust (HC2)",
+    "HC3": "robust (HC3)",
     "nonrobust": "classical (nonrobust)",
     "cluster": "cluster-robust",
 }
+_SPELLINGS = {name.lower(): name for name in COV_TYPES} | {"robust": "HC0", "clustered": "cluster"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Sampling:
         The number of clusters.
     cov_type : str
         One of `COV_TYPES`.
+    factors : callable or None
+        From a partition's rows to multipliers of their weights, for rows that are not in memory.
     """
 
     nobs: int
@@ -44,14 +51,18 @@ class Sampling:
     groups: Ints | None = None
     n_groups: int | None = None
     cov_type: str = "HC0"
+    factors: Callable[[Any], Floats] | None = None
 
     @staticmethod
-    def check_type(cov_type: str | None, has_groups: bool) -> str:
+    def check_type(cov_type: str | None, has_groups: bool, penalised: bool) -> str:
         """Return the kind of standard error that a user asks for, or else the default."""
         if cov_type is None:
-            return "cluster" if has_groups else "HC0"
-        if cov_type not in COV_TYPES:
+            return ("cluster" if has_groups else "HC0") if penalised else "jackknife"
+        if str(cov_type).lower() not in _SPELLINGS:
             raise ValueError(f"cov_type must be one of {', '.join(COV_TYPES)}; not {cov_type!r}.")
+        cov_type = _SPELLINGS[cov_type.lower()]
+        if penalised and cov_type == "jackknife":
+            raise ValueError("The jackknife is for unpenalised estimates. Leave out cov_type.")
         if cov_type == "cluster" and not has_groups:
             raise ValueError("cov_type='cluster' needs cluster labels: give groups= to the model.")
         return cov_type
@@ -64,7 +75,17 @@ class Sampling:
     @property
     def label(self) -> str:
         """What a summary calls the standard errors."""
-        return COV_TYPES[self.cov_type]
+        return COV_TYPES[self.cov_type] + ", by cluster" * bool(self.adjusts and self.n_groups)
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether the variance is the adjusted jackknife's, where leverage matters."""
+        return self.cov_type == "jackknife"
+
+    @property
+    def leverage_power(self) -> float:
+        """The power of one less the leverage by which scores are divided."""
+        return {"HC2": 0.5, "HC3": 1.0, "jackknife": 1.0}.get(self.cov_type, 0.0)
 
     @property
     def model_based(self) -> bool:
@@ -74,12 +95,12 @@ class Sampling:
     @property
     def clusters(self) -> Ints | None:
         """The cluster codes, if scores are summed by cluster."""
-        return self.groups if self.cov_type == "cluster" else None
+        return self.groups if self.cov_type in ("cluster", "jackknife") else None
 
     @property
     def n_clusters(self) -> int | None:
         """The number of those clusters."""
-        return self.n_groups if self.cov_type == "cluster" else None
+        return self.n_groups if self.cov_type in ("cluster", "jackknife") else None
 
     def require_robust(self, reason: str) -> None:
         """Refuse model-based errors, for an estimator that has none."""
@@ -93,12 +114,14 @@ class Sampling:
         return replace(self, cov_type="HC0")
 
     def robust(self) -> Sampling:
-        """Return the same design with a sandwich, if its variances are model-based."""
-        return self.by_row() if self.model_based else self
+        """Return the same design with a sandwich that needs no model and no leverages."""
+        if self.model_based or self.leverage_power:
+            return replace(self, cov_type="cluster" if self.n_clusters else "HC0")
+        return self
 
-    def classical(self) -> Sampling:
-        """Return the design whose variances are model-based."""
-        return replace(self, cov_type="nonrobust")
+    def textbook(self) -> Sampling:
+        """Return the same design with the plain sandwich in place of the jackknife."""
+        return self.robust() if self.adjusts else self
 
     def within(self, part: Any) -> Sampling:
         """Return the design of a partition of the rows, given its weights and groups."""

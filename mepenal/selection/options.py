@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +30,14 @@ class Options:
         The terms that are never penalised.
     exclude : tuple of int
         The terms to leave out.
+    chosen : tuple of int or None
+        Terms that take the place of a selection.
+    protect : tuple of int or None
+        The terms that selection may move least. None lets it move any term any distance.
+    all_terms : bool
+        Whether errors and intervals allow for the selection, by a fit with all the terms.
+    robust_sets : bool
+        Whether other intervals replace Wald's where those would not hold.
     term_weights : mapping
         Multipliers of the penalty level, by term.
     term_groups : tuple of tuple of int
@@ -56,6 +64,10 @@ class Options:
     refit: bool = True
     keep: tuple[int, ...] = ()
     exclude: tuple[int, ...] = ()
+    chosen: tuple[int, ...] | None = None
+    protect: tuple[int, ...] | None = None
+    all_terms: bool = False
+    robust_sets: bool = False
     term_weights: Mapping[int, float] = field(default_factory=dict)
     term_groups: tuple[tuple[int, ...], ...] = ()
     cov_type: str = "HC0"
@@ -72,12 +84,17 @@ class Options:
 
     def unpenalised(self, **changes: Any) -> Options:
         """Return the options that fit the same estimator with no selection."""
-        kept: dict[str, Any] = {
-            "cov_type": self.cov_type,
-            "seed": self.seed,
-            "settings": self.settings,
-        }
-        return Options(**(kept | changes))
+        plain = Options(cov_type=self.cov_type, seed=self.seed, settings=self.settings)
+        return replace(replace(plain, robust_sets=self.robust_sets), **changes)
+
+    def given_selection(self, design: Any) -> Options:
+        """Return the options whose errors are the textbook's, on the selected terms alone."""
+        cov_type = self.sampling(design).textbook().cov_type
+        return replace(self, cov_type=cov_type, all_terms=False, robust_sets=False)
+
+    def with_terms(self, terms: Iterable[int]) -> Options:
+        """Return the options that fit some terms with no penalty, as if they had been selected."""
+        return replace(self, chosen=tuple(sorted(terms)), refit=True, protect=None, full_path=False)
 
     def for_width(self, width: int, nobs: int) -> Options:
         """Return the options under which a fit of so many columns has honest errors."""

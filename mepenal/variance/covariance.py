@@ -1,24 +1,48 @@
-"""The covariance of the solution of estimating equations."""
+"""The covariance of some estimates, and what it says of their contrasts."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mepenal.exceptions import EstimationError
-from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.dense import cholesky, invert, occupied, squared_norms
-from mepenal.linalg.matrix import Matrix, laid_out
-from mepenal.sampling.design import Sampling
-from mepenal.variance.equations import Equations
+from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.dense import occupied
+from mepenal.linalg.matrix import row_squares
 
-_TILE_ROWS = 4096
+#: A direction whose leverage is this close to 1 leaves no residual.
+NO_RESIDUAL = 1e-9
+# If a unit with no residual has twice the standard deviation of the others and carries this share
+# of a contrast, 95% intervals still cover 93%.
+_MOST_HIDDEN = 0.05
 
 
 class NoCovariance(EstimationError):
     """An estimate has no standard errors, for the reason given."""
+
+
+class Adjustment(NamedTuple):
+    """What the jackknife needs for any contrast, in coordinates where the columns are orthonormal.
+
+    Attributes
+    ----------
+    inflation : ndarray
+        The expected jackknife covariance, if the true one were the identity.
+    hidden : ndarray or None
+        The part of that identity which comes from units with no residual.
+    df : ndarray
+        The degrees of freedom of each coordinate.
+    n_units : int
+        The number of rows or clusters.
+    """
+
+    inflation: Floats
+    hidden: Floats | None
+    df: Floats
+    n_units: int
 
 
 @dataclass(frozen=True)
@@ -34,13 +58,16 @@ class Covariance:
         The covariance of the coordinates; a vector if only variances are known.
     axes : ndarray or None
         The coefficients are these times the coordinates; None for the identity.
-    df : float
-        The degrees of freedom of tests; infinite for the normal distribution.
+    df : float or ndarray
+        The degrees of freedom of each coefficient; infinite for the normal distribution.
+    adjustment : Adjustment or None
+        Present if `inner` is the jackknife's.
     """
 
     inner: Floats
     axes: Floats | None = None
-    df: float = np.inf
+    df: Any = np.inf
+    adjustment: Adjustment | None = None
 
     @cached_property
     def matrix(self) -> Floats:
@@ -48,20 +75,27 @@ class Covariance:
         if self.inner.ndim == 1:
             return np.where(np.eye(len(self.inner), dtype=bool), self.inner, np.nan)
         matrix = self.inner if self.axes is None else self.axes @ self.inner @ self.axes.T
-        return (matrix + matrix.T) / 2
+        return (matrix + matrix.T) / 2 * np.outer(self._deflation, self._deflation)
 
     @cached_property
     def bse(self) -> Floats:
-        """The standard error of each coefficient."""
+        """The standard error of each coefficient; NaN if the data cannot tell."""
         if self.axes is None:
             variances = self.inner if self.inner.ndim == 1 else self.inner.diagonal()
         else:
-            variances = np.einsum("ij,ij->i", self.axes @ self.inner, self.axes)
-        return np.sqrt(np.where(variances >= 0, variances, np.nan))
+            variances = self._along_axes(self.inner)
+        return np.sqrt(np.where(variances >= 0, variances, np.nan)) * self._deflation
+
+    @property
+    def hidden(self) -> Flags:
+        """Marks the coefficients that rest on rows or clusters with no residual."""
+        return np.isnan(np.broadcast_to(self._deflation, self.bse.shape))
 
     def of(self, contrasts: Floats) -> Covariance:
         """Return the covariance of some contrasts of the coefficients, one a row."""
-        inner = self.inner
+        inner, df = self.inner, self.df
+        if np.ndim(df):
+            df = df[np.abs(contrasts).argmax(axis=1)]
         if inner.ndim == 1:
             if len(used := occupied(contrasts)) > 1:
                 raise ValueError(
@@ -70,67 +104,79 @@ class Covariance:
                 )
             inner, contrasts = np.diag(inner[used]), contrasts[:, used]
         axes = contrasts if self.axes is None else contrasts @ self.axes
-        return replace(self, inner=inner, axes=axes)
+        if self.adjustment is not None:
+            # The rows are gone, so a combination takes the harmonic mean of its coordinates' df.
+            # Those follow the order of the terms, and so depend on no unit or origin.
+            squares = axes**2 + 1e-300
+            mixed = squares.sum(axis=1) / (squares @ (1 / self.adjustment.df) + 1e-300)
+            df = np.where(np.count_nonzero(contrasts, axis=1) == 1, df, mixed)
+        return Covariance(inner, axes, df, self.adjustment)
 
     def take(self, places: Ints) -> Covariance:
         """Keep some of the coefficients."""
-        return self.of(np.eye(len(self.bse))[places])
+        df = self.df[places] if np.ndim(self.df) else self.df
+        if self.inner.ndim == 1:
+            return Covariance(self.inner[places], None, df)
+        if self.axes is None:
+            return self.of(np.eye(len(self.inner))[places])
+        return replace(self, axes=self.axes[places], df=df)
 
-    def errors(self, contrasts: Matrix) -> Floats:
-        """Return the standard error of each of many contrasts."""
-        tiles = range(0, len(contrasts), _TILE_ROWS)
-        errors = [self.of(laid_out(contrasts[start : start + _TILE_ROWS])).bse for start in tiles]
-        return np.concatenate([np.empty(0), *errors])
-
-    def wald(self, gap: Floats) -> tuple[float, int]:
-        """Return ``gap' inv(V) gap``, and the number of its entries that others do not imply."""
+    @cached_property
+    def joint(self) -> Joint | None:
+        """What a test of all the coefficients at once needs; None if it cannot be made."""
         assert self.axes is not None
-        scale = np.sqrt(self.inner.diagonal().clip(1e-300))
-        lengths = np.sqrt(squared_norms((self.axes * scale).T)) + 1e-300
+        adjustment = self.adjustment
+        scale = np.sqrt(self.inner.diagonal().clip(1e-300)) if adjustment is None else 1.0
+        lengths = np.sqrt(row_squares(self.axes * scale)) + 1e-300
         left, sizes, right = np.linalg.svd(self.axes * scale / lengths[:, None], False)
-        kept, gap = sizes > 1e-13 * sizes[0], gap / lengths
-        parts, right = left[:, kept].T @ gap, right[kept] / scale
+        kept = sizes > 1e-13 * sizes[0]
+        left, right, count = left[:, kept], right[kept] / scale, int(kept.sum())
         values, vectors = np.linalg.eigh(right @ self.inner @ right.T)
-        unexplained = np.abs(gap - left[:, kept] @ parts).max()
-        if unexplained > 1e-6 * max(np.abs(gap).max(), 1) or values[0] < 1e-12 * values[-1]:
-            raise ValueError(
-                "The restrictions contradict each other, or outnumber what the clusters can test. "
-                "Test fewer at once."
-            )
-        return float(np.sum((vectors.T @ (parts / sizes[kept])) ** 2 / values)), int(kept.sum())
+        if not count or values[0] <= 1e-12 * values[-1]:
+            return None
+        whitener = (left / lengths[:, None] / sizes[kept]) @ (vectors / np.sqrt(values))
+        implied = (np.eye(len(left)) - left @ left.T) / lengths[:, None]
+        if adjustment is None:
+            return Joint(whitener, implied, float(np.min(self.df)))
+        inflation, hidden, df, n_units = adjustment
+        if hidden is not None and np.linalg.eigvalsh(right @ hidden @ right.T)[-1] > _MOST_HIDDEN:
+            return None
+        # The least favourable direction sets the scale and the degrees of freedom. Hotelling's
+        # factor allows for estimating a whole matrix from the units.
+        least = np.linalg.eigvalsh(right @ inflation @ right.T)[0]
+        fewest = 1 / max(np.linalg.eigvalsh(right / df @ right.T)[-1], 1e-300)
+        spare = max(n_units - count, 1)
+        whitener *= np.sqrt(least * spare / max(n_units - 1, 1))
+        return Joint(whitener, implied, self.df[0] if len(left) == 1 else min(fewest, spare))
+
+    @cached_property
+    def _deflation(self) -> Any:
+        if self.adjustment is None or self.axes is None:
+            return 1.0
+        lengths, (inflation, hidden, *_) = row_squares(self.axes) + 1e-300, self.adjustment
+        ratios = lengths / np.maximum(self._along_axes(inflation), 1e-300)
+        if hidden is not None:
+            ratios[self._along_axes(hidden) > _MOST_HIDDEN * lengths] = np.nan
+        return np.sqrt(ratios)
+
+    def _along_axes(self, matrix: Floats) -> Floats:
+        assert self.axes is not None
+        return np.einsum("ij,ij->i", self.axes @ matrix, self.axes)
 
 
-def covariance(
-    equations: Equations,
-    sampling: Sampling,
-    has_dispersion: bool = False,
-    penalty: Floats | None = None,
-) -> Covariance:
-    """Return the sandwich ``inv(J) V inv(J)'``, or raise `NoCovariance`.
+class Joint(NamedTuple):
+    """Several coefficients, taken together.
 
-    Parameters
+    Attributes
     ----------
-    equations : Equations
-        At their solution.
-    sampling : Sampling
-        Decides V and the degrees of freedom.
-    has_dispersion : bool
-        Whether a model-based V has an estimated scale.
-    penalty : ndarray, optional
-        The Hessian of a penalty on the mean loss, among the reported coefficients.
+    whitener : ndarray
+        Turns their errors into independent ones of variance 1, as many as none of them implies.
+    implied : ndarray
+        Turns them into the combinations that are zero by construction.
+    df : float
+        The degrees of freedom of the covariance.
     """
-    jacobian, axes = equations.jacobian, equations.axes
-    if penalty is not None and penalty.any():
-        assert axes is not None
-        jacobian = jacobian + sampling.nobs * axes.T @ penalty @ axes
-        convex = cholesky(jacobian + jacobian.T) is not None
-        if not (convex or np.linalg.eigvals(jacobian).real.min() > 0):
-            raise NoCovariance(
-                "the penalised objective is not convex at this estimate. Use refit=True"
-            )
-    bread = invert(jacobian)
-    inner = None if bread is None else bread @ equations.variance(sampling) @ bread.T
-    if inner is None or not np.isfinite(inner).all():
-        raise NoCovariance("the fit is singular")
-    count = len(jacobian) if axes is None else len(axes)
-    return Covariance((inner + inner.T) / 2, axes, sampling.df(count, has_dispersion))
+
+    whitener: Floats
+    implied: Floats
+    df: float

@@ -12,6 +12,7 @@ from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import Matrix, RowVectors
 from mepenal.sampling.design import Sampling
 from mepenal.sampling.meat import Meat
+from mepenal.variance.leverage import Regressors
 
 
 class Nuisance(NamedTuple):
@@ -66,6 +67,8 @@ class Equations:
         The number of parameters that cost a degree of freedom, if not the number of equations.
     axes : ndarray or None
         The derivative of the reported coefficients in the parameters; None for the identity.
+    regressors : Regressors or None
+        The columns of which the parameters are coefficients, from which leverages come.
     """
 
     jacobian: Floats
@@ -73,6 +76,7 @@ class Equations:
     expected: Callable[[], Floats] | None = None
     n_params: int | None = None
     axes: Floats | None = None
+    regressors: Regressors | None = None
 
     @classmethod
     def of_rows(

@@ -30,19 +30,19 @@ def check_alpha(alpha: float) -> None:
         raise ValueError(f"alpha is {alpha}; it must lie between 0 and 1 (0.05 for 95% intervals).")
 
 
-def critical_value(alpha: float, df: float = np.inf) -> float:
-    """Return the two-sided critical value of Student's t, which is the normal at infinite `df`."""
+def critical_value(alpha: Any, df: Any = np.inf) -> Any:
+    """Return two-sided critical values of Student's t, which is the normal at infinite `df`."""
     from scipy.special import ndtri, stdtrit
 
-    check_alpha(alpha)
-    return -float(ndtri(alpha / 2) if np.isinf(df) else stdtrit(df, alpha / 2))
+    return -np.where(np.isinf(df), ndtri(alpha / 2), stdtrit(np.minimum(df, 1e9), alpha / 2))
 
 
-def wald_pvalue(wald: Any, count: int, df: float = np.inf) -> Any:
-    """Return the p-value of a Wald statistic for `count` restrictions, by F or chi-squared."""
+def wald_pvalue(wald: Any, count: int, df: Any = np.inf) -> Any:
+    """Return the p-values of Wald statistics for `count` restrictions, by F or chi-squared."""
     from scipy.special import chdtrc, fdtrc
 
-    return chdtrc(count, wald) if np.isinf(df) else fdtrc(count, df, wald / count)
+    student = fdtrc(count, np.minimum(df, 1e9), wald / count)
+    return np.where(np.isinf(df), chdtrc(count, wald), student)[()]
 
 
 def wald(coef: Floats, cov: Floats) -> float:

@@ -13,8 +13,9 @@ from mepenal import RIV
 from mepenal import simulate as sim
 from mepenal.exceptions import IdentificationError, WeakInstrumentWarning
 from mepenal.sampling.design import Sampling
-from mepenal.variance.covariance import NoCovariance, covariance
+from mepenal.variance.covariance import NoCovariance
 from mepenal.variance.equations import Equations
+from mepenal.variance.sandwich import covariance
 
 
 def blocks(draw):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from mepenal.estimators.iv.alternation import Iterate, Method
@@ -31,7 +33,9 @@ def stacked_equations(
 
     parts = stacked(RowVectors.of(scores) @ fold, first_stage)
     equations = Equations.of_rows(parts, -fold.T @ jacobian[:, : basis.width], expected)
-    return stage.problem.in_basis(equations, basis)
+    family = stage.problem.outcome.averaged(method.mean_s2(solution)).family
+    information = partial(family.information, method.problem.predictor(solution.coef))
+    return stage.problem.in_basis(equations, basis, information)
 
 
 def _expected_meat(method: Iterated, solution: Iterate, fold: Floats, effects: Floats) -> Floats:

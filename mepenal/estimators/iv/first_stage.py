@@ -11,6 +11,7 @@ import numpy as np
 from mepenal.estimators.iv.screening import has_many_instruments, screen
 from mepenal.estimators.iv.strength import WEAK_F, strength_floor
 from mepenal.exceptions import IdentificationError, Note, WeakInstrumentWarning
+from mepenal.fitting.estimate import Details
 from mepenal.fitting.estimator import Solution
 from mepenal.fitting.problem import Problem
 from mepenal.inputs.messages import listing
@@ -52,6 +53,7 @@ class Plan:
         """Add to a solution its first stage, and what the reader should know of that."""
         solution.details.first_stage = stage
         solution.details.notes += self._notes(stage, solution.support)
+        solution.reviews.append(lambda _: Details(notes=self._doubts(stage)))
         return solution
 
     def _notes(self, stage: FirstStage, columns: Ints) -> list[Note]:
@@ -61,8 +63,10 @@ class Plan:
         elif not self.refits and len(dropped := np.setdiff1d(stage.exact, columns)):
             text = "These terms were dropped, but stay in the first stage and act as instruments"
             notes.append(Note(f"{text}: {problem.listing(dropped)}."))
-        if not problem.options.covariance:
-            return notes
+        return notes
+
+    def _doubts(self, stage: FirstStage) -> list[Note]:
+        problem, notes = self.problem, []
         strength = self.strength if stage is self.stage else judge(problem, stage)
         if (weak := strength < WEAK_F).any():
             figures = [

@@ -16,7 +16,8 @@ from mepenal.estimators.iv.pilot import FIRST_GUESS, Pilot, fit_pilot
 from mepenal.estimators.iv.problem import StageRows
 from mepenal.estimators.iv.weighted_moments import Objective
 from mepenal.exceptions import ConvergenceWarning, Note, UnstableEstimateWarning
-from mepenal.fitting.estimator import Estimator, Solution, conclude
+from mepenal.fitting.estimator import Estimator, Solution
+from mepenal.fitting.fit import conclude
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Ints
@@ -171,7 +172,7 @@ class InstrumentedGLM(Estimator):
 
     def _compare(self, solution: Solution, default: Solution) -> Solution:
         """Warn if an estimate is far from the default's on the same terms."""
-        if (cov := conclude(self.problem, default).cov) is None:
+        if (cov := conclude(self, default, None, self.problem.sampling.textbook()).cov) is None:
             return solution
         gap = (np.abs(solution.params - default.params)[default.support] / cov.bse).max()
         if gap > _STRAY:

@@ -138,7 +138,7 @@ class CorrectedEstimator(Estimator):
         found = self.correction if part is self.full else self.method.solve(part)
 
         def equations() -> Equations:
-            return self.problem.in_basis(found.equations(), part.basis)
+            return part.in_basis(found)
 
         return self._solution(columns, part.basis.params(found.coef), equations, found.details)
 

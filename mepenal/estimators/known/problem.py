@@ -22,8 +22,8 @@ from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis
 from mepenal.selection.glm import GLMLoss
 from mepenal.selection.smooth import Minimum
-from mepenal.variance.covariance import covariance
 from mepenal.variance.equations import Equations
+from mepenal.variance.sandwich import covariance
 
 NO_VARIANCE = (
     "Once the error is taken out, the columns have no variance left in some direction. Check the "
@@ -292,6 +292,15 @@ class ErrorProblem:
     def params(self, coef: Floats) -> Floats:
         """Convert working coefficients to those of all the user's columns."""
         return self.whole.unshift(self.basis.params(coef))
+
+    def in_basis(self, correction: Correction) -> Equations:
+        """Return a correction's equations, with the columns that their leverages come from."""
+
+        def information() -> Floats:
+            return self.family.information(self.exog @ self.naive + self.offset)
+
+        by_row = None if self.family.linear else information
+        return self.whole.in_basis(correction.equations(), self.basis, by_row)
 
     def sandwich(self, equations: Equations) -> Floats:
         """Return the robust covariance of the solution of some equations."""

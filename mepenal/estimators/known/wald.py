@@ -14,8 +14,9 @@ from mepenal.linalg.dense import cholesky, invert_upper
 from mepenal.selection.basis import Basis
 from mepenal.selection.loss import VarianceRatios
 from mepenal.selection.quadratic import Gram, Quadratic
-from mepenal.variance.covariance import NoCovariance, covariance
+from mepenal.variance.covariance import NoCovariance
 from mepenal.variance.equations import Equations
+from mepenal.variance.sandwich import covariance
 
 # A statistic of this many times BIC's cost of a column settles that the column belongs.
 _DECISIVE = 3.0
@@ -35,8 +36,10 @@ class Wald(Quadratic):
 
     def __init__(self, problem: ErrorProblem, solution: Correction) -> None:
         basis, n_groups, cov = problem.whole.basis(), problem.whole.sampling.n_clusters, None
+        sampling = problem.whole.sampling
+        sampling = sampling.robust() if sampling.leverage_power else sampling
         with suppress(NoCovariance):
-            self._cov = cov = covariance(solution.equations(), problem.whole.sampling).matrix
+            self._cov = cov = covariance(solution.equations(), sampling).matrix
         factor, tested = None, len(problem.columns)
         if cov is not None and tested >= (n_groups or np.inf):
             penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])

@@ -19,8 +19,8 @@ from mepenal.linalg.matrix import RowVectors
 from mepenal.sampling.design import Sampling, weights_of
 from mepenal.selection.options import Options
 from mepenal.solvers.roots import differences
-from mepenal.variance.covariance import covariance
 from mepenal.variance.equations import Equations
+from mepenal.variance.sandwich import covariance
 
 #: From parameters and regressors to the moments, one row an observation.
 MomentFunction = Callable[[Floats, Floats], Floats]
@@ -117,7 +117,7 @@ class GMM:
         if spare and options.settings["two_step"]:
             self._report_spare(solution, float(gap @ gap), spare)
         if self.joint:
-            se = covariance(Equations.of_rows(rows, right), sampling).bse[count:]
+            se = covariance(Equations.of_rows(rows, right), sampling.robust()).bse[count:]
             self._report_error(solution, params[count:], se, spread**2)
         return solution
 

@@ -1,0 +1,209 @@
+"""The one function that runs every fit."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from mepenal.exceptions import FAILURES, CovarianceWarning, Note, SeparationWarning
+from mepenal.fitting.controls import Controls
+from mepenal.fitting.estimate import Details, Estimate
+from mepenal.fitting.estimator import Estimator, Solution
+from mepenal.fitting.problem import Problem
+from mepenal.fitting.protection import Guard, orthogonalised
+from mepenal.inputs.messages import listing
+from mepenal.linalg.arrays import Ints
+from mepenal.sampling.design import Sampling
+from mepenal.selection.select import Selection
+from mepenal.variance.covariance import Covariance, NoCovariance
+from mepenal.variance.sandwich import covariance
+
+_NO_REFERENCE = (
+    "There are no standard errors that allow for the selection, as neither the fit with all the "
+    "terms nor double selection gives any{}. Fit fewer terms, or see given_selection()."
+)
+
+
+def estimate(estimator: Estimator) -> Estimate:
+    """Select terms if there is a penalty, fit them, and find their covariance.
+
+    After a selection, the errors rest on a *reference* fit with all the terms, which also limits
+    how far the selection may move a coefficient.
+    """
+    problem, options, selection = estimator.problem, estimator.problem.options, None
+    if options.chosen is not None:
+        columns = problem.independent(problem.columns_of(options.chosen))
+    else:
+        selection = None if options.penalty is None else estimator.select()
+        columns = problem.support(selection)
+    if options.refit or selection is None:
+        solution = estimator.solve(columns, selection)
+    else:
+        solution = estimator.penalised(selection)
+    compared = options.protect is not None or (options.all_terms and options.covariance)
+    sound = solution.converged and (selection is None or selection.converged)
+    if not (compared and sound and len(columns) < len(problem.regressors)):
+        return _alone(estimator, solution, selection)
+
+    whole, reference, notes = _reference(estimator, solution)
+    if options.protect is not None and reference.cov is not None:
+        solution, notes = _protected(estimator, solution, selection, whole, reference)
+    if solution is whole and not reference.separate:
+        result = _alone(estimator, solution, selection, reference.cov)
+    else:
+        result = conclude(estimator, solution, selection, problem.sampling.textbook())
+        if options.all_terms and options.covariance:
+            dropped = problem.design.terms.parents.keys() - problem.design.terms.holding(
+                solution.support, parents=False
+            )
+            reference.comparable = orthogonalised(problem, reference.support, dropped)
+            result.reference = _reviewed(problem, result, reference, whole)
+    result.details.notes += notes
+    return result
+
+
+def conclude(
+    estimator: Estimator,
+    solution: Solution,
+    selection: Selection | None = None,
+    sampling: Sampling | None = None,
+) -> Estimate:
+    """Report a solution, with its covariance under a sampling design if one is given."""
+    problem, details = estimator.problem, estimator.details | solution.details
+    details.notes[:0] = problem.notes
+    result = Estimate(solution.params, solution.support, None, solution.converged, details=details)
+    separating = solution.separating
+    if selection is not None:
+        result.alpha, result.criterion = selection.alpha, selection.criterion
+        result.converged &= selection.converged
+        details.notes += selection.notes
+        separating = selection.separating if separating is None else separating
+        if (path := selection.path) is not None:
+            result.path = replace(path, params=problem.unshift(path.params))
+    if separating is not None and len(separating):
+        _report_separation(problem, result, separating)
+    elif sampling is not None and problem.options.covariance and result.converged:
+        try:
+            result.cov = _covariance(problem, solution, selection, sampling)
+        except NoCovariance as reason:
+            text = f"There are no standard errors: {reason}."
+            details.notes.append(Note(text, CovarianceWarning))
+    return result
+
+
+def _alone(
+    estimator: Estimator,
+    solution: Solution,
+    selection: Selection | None,
+    cov: Covariance | None = None,
+) -> Estimate:
+    """Report a fit that is its own reference; `cov` is its covariance, if that is known."""
+    problem, sampling = estimator.problem, estimator.problem.sampling
+    result = conclude(estimator, solution, selection, sampling if cov is None else None)
+    if cov is not None and problem.options.covariance:
+        result.cov = cov
+    reference = _reviewed(problem, result, replace(result), solution)
+    if reference.cov is not None and reference.cov.adjustment is not None:
+        result.cov = _covariance(problem, solution, selection, sampling.textbook())
+    if reference.cov is not result.cov or reference.details.sets:
+        result.reference = reference
+    return result
+
+
+def _reviewed(problem: Problem, result: Estimate, reference: Estimate, whole: Solution) -> Estimate:
+    """Give the reference fit its robust sets, and tell the result what is doubtful about it."""
+    found = Details()
+    if problem.options.covariance:
+        for review in whole.reviews:
+            found = found | review(reference)
+    if reference.cov is not None and (hidden := reference.cov.hidden).any():
+        text = (
+            f"The data give no variance for {problem.listing(reference.support[hidden])}, as each "
+            f"rests on a {'cluster' if problem.sampling.n_clusters else 'row'} that is fitted "
+            "exactly. The other coefficients are not affected."
+        )
+        found.notes.append(Note(text))
+    result.details.notes += found.notes
+    result.details.facts |= found.facts
+    reference.details = replace(reference.details, sets=found.sets)
+    return reference
+
+
+def _reference(estimator: Estimator, selected: Solution) -> tuple[Solution, Estimate, list[Note]]:
+    """Fit all the terms or, failing that, those of double selection; or else say why not."""
+    problem, cause = estimator.problem, ""
+
+    def controlled() -> Ints:
+        controls = Controls(problem, conclude(estimator, selected))
+        own = problem.design.terms.holding(selected.support).union(problem.protected)
+        return problem.independent(problem.columns_of(controls.around(own)))
+
+    attempts = [lambda: problem.regressors] * problem.fits_all_terms + [controlled]
+    for columns in attempts:
+        try:
+            solution = estimator.solve(columns(), None)
+            if solution.converged and solution.separating is None:
+                reference = conclude(estimator, solution)
+                reference.cov = _covariance(problem, solution, None, problem.sampling)
+                reference.separate = len(solution.support) < len(problem.regressors)
+                return solution, reference, []
+        except FAILURES as error:
+            cause = f" ({str(error).rstrip('.')})"
+    note = Note(_NO_REFERENCE.format(cause), CovarianceWarning)
+    return selected, replace(conclude(estimator, selected), separate=True), [note]
+
+
+def _protected(
+    estimator: Estimator,
+    solution: Solution,
+    selection: Selection | None,
+    whole: Solution,
+    reference: Estimate,
+) -> tuple[Solution, list[Note]]:
+    """Return dropped terms until no limit is broken, and name them."""
+    guard = Guard(estimator.problem, reference)
+    columns: Ints | None = guard.indispensable(solution.support)
+    while columns is not None:
+        if len(columns) > len(solution.support):
+            solution = whole
+            if len(columns) < len(whole.support):
+                with suppress(*FAILURES):
+                    refit = estimator.solve(columns, selection)
+                    solution = refit if refit.converged else whole
+        columns = guard.widened(solution)
+    names = estimator.problem.design.terms.names
+    return solution, [
+        Note(f"Returned to the model, as {why}: {listing([names[t] for t in sorted(terms)], 20)}.")
+        for why, terms in guard.reasons.items()
+    ]
+
+
+def _covariance(
+    problem: Problem, solution: Solution, selection: Selection | None, sampling: Sampling
+) -> Covariance:
+    penalty = None
+    if selection is not None and not problem.options.refit:
+        penalty, columns = selection.hessian, selection.columns
+        if penalty is None or len(problem.independent(columns)) < len(columns):
+            raise NoCovariance("the model has more columns than the rows can support")
+    if not len(solution.support):
+        return Covariance(np.empty((0, 0)))
+    has_dispersion = problem.outcome.family.has_dispersion
+    return covariance(solution.solved, sampling, has_dispersion, penalty)
+
+
+def _report_separation(problem: Problem, result: Estimate, separating: Ints) -> None:
+    """Name the columns that have no finite estimate, and give no number for those in the model."""
+    design = problem.design
+    culprits = separating[problem.outcome.separated_by(design.exog.take(separating))]
+    text = (
+        f"Separation: some outcomes are predicted perfectly by "
+        f"{problem.listing(culprits if len(culprits) else separating)}, so no finite estimate "
+        "exists. Merge sparse levels, remove the term, or use penalty='lasso' with refit=False."
+    )
+    result.details.notes.append(Note(text, SeparationWarning))
+    result.converged = False
+    if np.isin(separating, result.support).all():
+        result.params[separating] = result.params[: int(design.intercept)] = np.nan

@@ -1,0 +1,119 @@
+"""Intervals and p-values for contrasts of one fit's coefficients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mepenal.linalg.arrays import Floats
+from mepenal.variance.covariance import Covariance
+from mepenal.variance.wald import critical_value, wald_pvalue
+
+# Halvings that find a p-value on the scale of a normal deviate, from 0 up to the largest.
+_HALVINGS, _LARGEST_DEVIATE = 30, 37.0
+
+
+@dataclass(frozen=True)
+class RobustSet:
+    """Intervals that hold where Wald's do not, such as with weak instruments.
+
+    A subclass is a frozen dataclass of arrays, numbers and text, so that it can be saved.
+    """
+
+    #: Each subclass by its name.
+    kinds: ClassVar[dict[str, type]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.kinds[cls.__name__] = cls
+
+    @property
+    def label(self) -> str:
+        """What the summary calls the intervals."""
+        raise NotImplementedError
+
+    def limits(self, claim: Claim, alpha: Any) -> tuple[Floats, Floats]:
+        """Return each contrast's lower and upper limit; `alpha` is one number, or one for each."""
+        raise NotImplementedError
+
+    def pvalues(self, claim: Claim, null: Floats) -> Floats:
+        """Return the largest `alpha` at which each interval still holds its null value."""
+        from scipy.special import ndtr
+
+        low, high = np.zeros(len(null)), np.full(len(null), _LARGEST_DEVIATE)
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            lower, upper = self.limits(claim, 2 * ndtr(-middle))
+            holds = (lower <= null) & (null <= upper)
+            low, high = np.where(holds, low, middle), np.where(holds, middle, high)
+        return 2 * ndtr(-low)
+
+    def joint_pvalue(self, claim: Claim, null: Floats) -> float:
+        """Return a floor for the p-value of a joint Wald test; by default, Bonferroni's."""
+        return min(len(null) * float(self.pvalues(claim, null).min()), 1.0)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What one fit says of some contrasts.
+
+    Attributes
+    ----------
+    effect : ndarray
+        Their estimates.
+    cov : Covariance
+        Their covariance.
+    rows : ndarray
+        Their derivatives in the coefficients of the fit's support, one row a contrast.
+    sets : sequence of RobustSet
+        If there are any, an interval is the smallest that holds all theirs and the estimate.
+    """
+
+    effect: Floats
+    cov: Covariance
+    rows: Floats
+    sets: Sequence[RobustSet] = ()
+
+    def wald_limits(self, alpha: Any) -> tuple[Floats, Floats]:
+        """Return the estimates less and plus a multiple of their standard errors."""
+        margin = critical_value(alpha, self.cov.df) * self.cov.bse
+        return self.effect - margin, self.effect + margin
+
+    def wald_pvalues(self, null: Any) -> Floats:
+        """Return the two-sided p-values that go with them."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return wald_pvalue(((self.effect - null) / self.cov.bse) ** 2, 1, self.cov.df)
+
+    def limits(self, alpha: float) -> tuple[Floats, Floats]:
+        """Return the lower and upper limits. They are infinite where no variance is known."""
+        ends = [each.limits(self, alpha) for each in self.sets] or [self.wald_limits(alpha)]
+        lower, upper = envelope([(self.effect, self.effect), *ends])
+        return np.where(self.cov.hidden, -np.inf, lower), np.where(self.cov.hidden, np.inf, upper)
+
+    def pvalues(self, null: Floats) -> Floats:
+        """Return the two-sided p-values."""
+        if not self.sets:
+            return self.wald_pvalues(null)
+        pvalues = np.max([each.pvalues(self, null) for each in self.sets], axis=0)
+        return np.where(self.cov.hidden, np.nan, pvalues)
+
+    def joint_test(self, null: Floats) -> tuple[float, int, float]:
+        """Return the Wald statistic, its number of restrictions, and the covariance's df."""
+        gap, joint = self.effect - null, self.cov.joint
+        if joint is None:
+            raise ValueError(
+                "The rows or clusters are too few to give these restrictions a covariance. Test "
+                "fewer at once."
+            )
+        whitened = gap @ joint.whitener
+        if np.abs(gap @ joint.implied).max() > 1e-6 * max(np.abs(gap / self.cov.bse).max(), 1):
+            raise ValueError("The restrictions contradict each other.")
+        return float(whitened @ whitened), len(whitened), joint.df
+
+
+def envelope(intervals: Sequence[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+    """Return the smallest intervals that hold several others."""
+    lower, upper = zip(*intervals, strict=True)
+    return np.min(lower, axis=0), np.max(upper, axis=0)

@@ -17,6 +17,8 @@ from mepenal.linalg.matrix import row_squares
 
 # In standard errors: where a protected term trips, and how near a tripped term is then brought.
 _PROTECTED_TRIP, _PROTECTED_NEAR, _OTHER_NEAR = 1.5, 0.5, 1.5
+# In an exact fit, the differences and the standard errors are both no more than this.
+_ROUNDING = 1e-12
 
 
 def orthogonalised(problem: Problem, support: Ints, products: Iterable[int]) -> Floats | None:
@@ -58,6 +60,8 @@ class Guard:
         self.owner = self.terms.of_column[self.support]
         self._map = orthogonalised(problem, self.support, self.terms.parents)
         self.cov = reference.cov if self._map is None else reference.cov.of(self._map)
+        assert self.cov.axes is not None
+        self._scale = np.sqrt(row_squares(self.cov.axes))
         self.target = self._mapped(reference.params)
         self.sizes = np.bincount(self.owner, minlength=len(self.terms))
         protected = np.isin(np.arange(len(self.terms)), problem.options.protect or ())
@@ -88,7 +92,8 @@ class Guard:
         hold. Dropping a set D moves the coefficients by about ``G[:, D] inv(G[D, D]) a[D]``, for
         the inverse G of the columns' products, so that takes no refits.
         """
-        gap = self._mapped(solution.params) - self.target
+        gap, scale = self._mapped(solution.params) - self.target, self._scale
+        gap[np.abs(gap) < _ROUNDING * scale * np.abs(self.target / scale).max()] = 0.0
         present, start = np.isin(self.support, solution.support), len(solution.support)
         while not present.all():
             distances = self._distances(gap[:, None], self.sizes > 0)[:, 0]
@@ -145,21 +150,20 @@ class Guard:
         return distances
 
     @cached_property
-    def _inverse_products(self) -> tuple[Floats, Floats]:
-        """G, scaled to a unit diagonal, and that scale."""
+    def _inverse_products(self) -> Floats:
+        """G, scaled to a unit diagonal."""
         assert self.cov.axes is not None
-        scale = np.sqrt(row_squares(self.cov.axes))
-        axes = self.cov.axes / scale[:, None]
-        return axes @ axes.T + 1e-12 * np.eye(len(axes)), scale
+        axes = self.cov.axes / self._scale[:, None]
+        return axes @ axes.T + 1e-12 * np.eye(len(axes))
 
     def _shift(self, dropped: Flags) -> Floats:
-        inverse, scale = self._inverse_products
+        inverse, scale = self._inverse_products, self._scale
         pull = np.linalg.solve(inverse[dropped][:, dropped], (self.target / scale)[dropped])
         return -scale * (inverse[:, dropped] @ pull)
 
     def _moves(self, dropped: Flags) -> tuple[Ints, Floats]:
         """Return the dropped terms, and how the return of each would move the coefficients."""
-        inverse, scale = self._inverse_products
+        inverse, scale = self._inverse_products, self._scale
         precision = np.linalg.inv(inverse[dropped][:, dropped])
         pull, reach = precision @ (self.target / scale)[dropped], inverse[:, dropped] @ precision
         terms, first, sizes = np.unique(self.owner[dropped], return_index=True, return_counts=True)

@@ -55,10 +55,13 @@ def test_a_confounder_that_selection_misses_is_restored():
     z = rng.normal(size=(200, 300))
     z[:, 0] = z[:, 1] + 0.3 * z[:, 0]
     y = 0.5 * z[:, 1] + rng.normal(size=200)
-    results = PenalizedGLM(y, z).fit(keep="x1")
+    results = PenalizedGLM(y, z).fit(keep="x1", protect=False).given_selection()
     assert "x2" not in results.selected
     assert results.pvalues["x1"] < 1e-4
     assert results.debiased("x1").pvalues["x1"] > 0.01
+    default = results.model.fit(keep="x1")
+    assert "x2" in default.selected
+    assert default.pvalues["x1"] > 0.01
 
 
 def test_a_confounder_that_shows_only_beside_another_is_found():

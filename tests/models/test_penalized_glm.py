@@ -42,7 +42,7 @@ def test_huge_counts_let_in_few_false_terms_and_warn_of_their_standard_errors():
     for draw in map(sim.design("P2"), range(20)):
         model = PenalizedGLM(draw.endog, np.hstack([draw.latent, draw.exog]), "poisson")
         with pytest.warns(CovarianceWarning, match="few large counts"):
-            false += len(model.fit().selected) - 3
+            false += len(model.fit(cov_type="HC0", protect=False).selected) - 3
     assert 0 <= false <= 10
 
 

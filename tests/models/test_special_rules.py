@@ -28,7 +28,7 @@ def test_a_few_large_outcomes_do_not_decide_the_selection(family):
         mean = np.exp(x + 0.5 * (z.z1 - z.z2 + z.z3))
         y = rng.poisson(mean) if family == "poisson" else rng.gamma(3, mean / 3)
         measured = pd.Series(rng.normal(x, 0.7), name="x")
-        selected = RIV(y, z, measured, w, family).fit().selected
+        selected = RIV(y, z, measured, w, family).fit(protect=False).selected
         mistakes.append(len({"x", "z1", "z2", "z3"}.symmetric_difference(selected)))
     assert np.mean(mistakes) < 0.7
 
@@ -39,7 +39,7 @@ def test_a_needless_term_inside_one_cluster_is_usually_dropped():
     for _ in range(40):
         z = normal_columns(rng, 400, 2)
         local = normal_columns(rng, 400, 4, "local") * (groups[:, None] == np.arange(4))
-        results = PenalizedGLM(rng.normal(z.z1), z.join(local), groups=groups).fit()
+        results = PenalizedGLM(rng.normal(z.z1), z.join(local), groups=groups).fit(protect=False)
         kept.append(local.columns.isin(results.selected))
     assert np.mean(kept) < 0.4
 
@@ -142,4 +142,4 @@ def test_binary_riv_solves_its_equations_with_the_prior_and_the_floor(link, nois
     shrunk, plain = equations.solve(prior=True), equations.solve(prior=False)
     assert shrunk[1] < plain[1] * (1 - 1e-3)  # The prior matters far beyond the tolerances.
     assert_allclose(results.params, shrunk[:3], rtol=1e-5)
-    assert_allclose(results.cov_params(), equations.covariance(plain), rtol=1e-4)
+    assert_allclose(results.given_selection().cov_params(), equations.covariance(plain), rtol=1e-4)

@@ -69,7 +69,9 @@ class ErrorSums:
         def part_meat(part: Design, size: ErrorSize) -> Meat:
             loadings = Loadings.of(part, size, columns, np.eye(len(columns)))
             size, modifiers = loadings.size, loadings.modifiers
-            rows = rows_of(part, sampling.within(part))[0]
+            # Rows in memory take the sampling's own weights, which may allow for leverage.
+            own = sampling if part is regression.design else sampling.within(part)
+            rows = rows_of(part, own)[0]
             by_row = [
                 values
                 if values is not None and len(values) == part.nobs

@@ -54,12 +54,15 @@ class Correction:
         its usual meaning.
     details : Details
         What else there is to report.
+    information : ndarray or None
+        Each row's weight in the leverages, if not the family's information.
     """
 
     coef: Floats
     equations: Callable[[], Equations]
     dispersion: float = 1.0
     details: Details = field(default_factory=Details)
+    information: Floats | None = None
 
     def scaled(self, unit: float) -> Correction:
         """Return the correction for coefficients that were found in units of this size."""
@@ -297,9 +300,11 @@ class ErrorProblem:
         """Return a correction's equations, with the columns that their leverages come from."""
 
         def information() -> Floats:
+            if correction.information is not None:
+                return correction.information
             return self.family.information(self.exog @ self.naive + self.offset)
 
-        by_row = None if self.family.linear else information
+        by_row = None if self.family.linear and correction.information is None else information
         return self.whole.in_basis(correction.equations(), self.basis, by_row)
 
     def sandwich(self, equations: Equations) -> Floats:

@@ -73,7 +73,8 @@ def test_estimate_and_sandwich_match_the_stacked_equations(family, dist, noisy):
         optimize.approx_fprime(root, total), textbook_rows(family, dist, data, root, left)
     )
     assert_allclose(ours.params, root[:4], rtol=1e-7)
-    assert_allclose(ours.cov_params(), (influence @ influence.T)[:4, :4], rtol=1e-4, atol=1e-8)
+    cov = ours.given_selection().cov_params()
+    assert_allclose(cov, (influence @ influence.T)[:4, :4], rtol=1e-4, atol=1e-8)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial"])
@@ -97,7 +98,7 @@ def test_the_sandwich_of_two_correlated_errors_matches_the_jackknife(family, sou
     ]
     influence = np.array([other.params - whole.params for other in moved]) / 1e-4
     expected = np.sqrt((influence**2).sum(axis=0) * 30 / 29 * 239 / 235)
-    assert_allclose(clustered.bse, expected, rtol=2e-3)
+    assert_allclose(clustered.given_selection().bse, expected, rtol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +234,7 @@ def test_the_lasso_meets_the_corrected_optimality_conditions(width):
     score = (residual @ x / 150 + share * 0.16 * slopes) / x.std(axis=0)
     assert_allclose(score[slopes != 0], 0.3 * np.sign(slopes[slopes != 0]), rtol=1e-5)
     assert abs(score).max() < 0.3 + 1e-5
-    chosen = model.fit()
+    chosen = model.fit(protect=False)
     assert chosen.selected == ["x1", "x2", "x3"]
     assert (abs(chosen.params[1:4] - [2, -2, 1]) < 3 * chosen.bse[1:4]).all()
     if width > 150:

@@ -216,7 +216,7 @@ def test_calibration_on_true_values_takes_a_reading_in_any_units(noisy):
     data, errors = noisy(), Validation({"x": "checked"})
     usual = Calibration.from_formula("y ~ x + z", data, errors)
     shrunk = Calibration.from_formula("y ~ x + z", data.assign(x=3 - 0.1 * data.x), errors)
-    assert_same_fit(shrunk, usual)
+    assert_same_fit(shrunk, usual, cov_type="HC0")
     fit = shrunk.fit(criterion="cv", rng=0)
     assert abs(fit.params["x"] - 0.7) < 3 * fit.bse["x"]
     assert f"x {data.x.corr(data.checked) ** 2:.3g}" in str(fit.summary())

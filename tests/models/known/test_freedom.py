@@ -95,7 +95,8 @@ def test_a_penalised_fit_allows_for_the_columns_that_it_selects():
     y = rng.normal(columns[:, 0], 0.5)
     columns[:, 0] += rng.normal(0, 0.7, 400)
     model = CorrectedGLM(y, columns, Known(sd={"x1": 0.7}))
-    assert_allclose(model.fit(refit=False).params["x1"], model.fit().params["x1"], rtol=0.02)
+    refitted = model.fit(protect=False)
+    assert_allclose(model.fit(refit=False).params["x1"], refitted.params["x1"], rtol=0.02)
 
 
 def test_a_median_is_debiased_by_double_selection_among_many_columns():

@@ -47,7 +47,8 @@ def test_selects_the_true_terms_and_refits_them(name, noisy):
     direct = build(name, "y ~ x + z", data).fit(penalty=None)
     assert chosen.selected == ["x", "z"]
     assert_allclose(chosen.params[:3], direct.params, rtol=1e-6)
-    assert_allclose(chosen.bse[:3], direct.bse, rtol=1e-4)
+    assert_allclose(chosen.given_selection().bse[:3], direct.given_selection().bse, rtol=1e-4)
+    assert_allclose(chosen.bse[:3], chosen.model.fit(penalty=None).bse[:3], rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)
@@ -91,9 +92,9 @@ def test_weights_act_as_repeated_rows(name, noisy):
 @pytest.mark.parametrize("name", [name for name in QUICK if "simex" not in name])
 def test_copies_of_a_row_in_one_cluster_add_nothing(name, noisy):
     data, errors = noisy(family(name), n=500), Reliability({"x": 0.7})
-    once = build(name, "y ~ x + z", data, errors).fit(penalty=None)
+    once = build(name, "y ~ x + z", data, errors).fit(penalty=None, cov_type="HC0")
     copies = data.assign(g=data.index).loc[data.index.repeat(3)]
-    clustered = build(name, "y ~ x + z + u", copies, errors, groups="g").fit()
+    clustered = build(name, "y ~ x + z + u", copies, errors, groups="g").fit().given_selection()
     assert clustered.selected == ["x", "z"]
     assert_allclose(clustered.bse[:3], once.bse, rtol=0.15 if name == "quantile" else 0.005)
 
@@ -143,7 +144,7 @@ def test_every_penalty_and_criterion_finds_the_true_terms(name, keywords, noisy)
 @pytest.mark.parametrize("name", QUICK)
 def test_a_vanishing_penalty_gives_the_full_fit_and_its_errors(name, noisy):
     model = build(name, "y ~ x + z + u", noisy(family(name)))
-    full, ridge = model.fit(penalty=None), model.fit(penalty="ridge", alpha=1e-9)
+    full, ridge = model.fit(penalty=None, cov_type="HC0"), model.fit(penalty="ridge", alpha=1e-9)
     assert_allclose(ridge.params, full.params, rtol=1e-5)
     assert_allclose(ridge.bse, full.bse, rtol=1e-5)
 
@@ -151,11 +152,11 @@ def test_a_vanishing_penalty_gives_the_full_fit_and_its_errors(name, noisy):
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_an_idle_mismeasured_variable_can_leave(name, noisy):
     data = noisy(family(name), slope=0)
-    fit = build(name, "y ~ x + z", data).fit()
+    fit = build(name, "y ~ x + z", data).fit(protect=False).given_selection()
     assert fit.selected == ["z"]
     if name != "quantile":
         naive = PenalizedGLM.from_formula("y ~ z", data, family=family(name)).fit(penalty=None)
-        assert_allclose(fit.bse[["Intercept", "z"]], naive.bse, rtol=1e-4)
+        assert_allclose(fit.bse[["Intercept", "z"]], naive.given_selection().bse, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -222,5 +223,5 @@ def test_a_level_with_one_row_neither_stops_selection_nor_wins_it(model):
     true, exact, error, noise = rng.normal(size=(4, 300))
     data = {"x": true + error / 2, "a": exact, "y": true + exact + noise}
     data["g"] = ["lone", *rng.choice(["p", "q"], 299)]
-    results = model.from_formula("y ~ x + a + g", data, Known(var={"x": 0.25})).fit()
+    results = model.from_formula("y ~ x + a + g", data, Known({"x": 0.25})).fit(protect=False)
     assert results.selected == ["x", "a"]

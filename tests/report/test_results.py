@@ -29,7 +29,8 @@ def pair(request, data):
     kind = request.param
     if kind == "logit":
         formula = FORMULA.replace("sbp", "high")
-        ours = PenalizedGLM.from_formula(formula, data, family="binomial").fit(penalty=None)
+        model = PenalizedGLM.from_formula(formula, data, family="binomial")
+        ours = model.fit(penalty=None, cov_type="HC0")
         return ours, smf.glm(formula, data, family=sm.families.Binomial()).fit(cov_type="HC0")
     ours = PenalizedGLM.from_formula(FORMULA, data, groups="site").fit(penalty=None, cov_type=kind)
     extra = {"cov_kwds": {"groups": data["site"]}, "use_t": True} if kind == "cluster" else {}

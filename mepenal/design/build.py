@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mepenal.design.absorbing import absorbing
 from mepenal.design.builder import Builder, outcome_values
 from mepenal.design.dask_rows import refuse
 from mepenal.design.dask_scan import from_partitions
@@ -23,7 +24,7 @@ from mepenal.formula.readings import find_transforms
 from mepenal.inputs.columns import is_partitioned, read_column
 from mepenal.inputs.frame import Argument, Frame, name_of, numbered, read_argument
 from mepenal.inputs.messages import listing, unknown_column
-from mepenal.inputs.rows import design_fields, offset_columns, read_outcome
+from mepenal.inputs.rows import offset_columns, read_outcome
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.table import Table, ones
 from mepenal.selection.blocks import Terms
@@ -49,13 +50,13 @@ def from_formula(
         return from_partitions(builder, formula, instruments, data)
     frame = Frame(data)
     parsed = builder.parse(formula, frame.names, instruments)
-    fields = design_fields(builder.read(frame, parsed.used, parsed.transforms, copy=True))
+    fields = builder.finish(builder.read(frame, parsed.used, parsed.transforms, copy=True))
     outcome, index = outcome_values(parsed, frame)[0], frame.index
     endog, event = read_outcome(outcome, parsed.outcome, builder.family, index)
     names = factor_names(parsed, frame)
     learnt = {name: learn_factor(parsed.factor(name), frame, index) for name in names}
     fields |= {"event": event, "formula": formula}
-    return builder.assemble(parsed, frame, learnt, endog, fields)
+    return absorbing(builder.assemble(parsed, frame, learnt, endog, fields), builder.family)
 
 
 def from_arrays(
@@ -103,7 +104,7 @@ def from_arrays(
     for each in measured, excluded:
         each.frame.load(each.names)
     beside = [outcome, measured.frame, excluded.frame]
-    fields = design_fields(builder.read(exact.frame, exact.names, transforms, beside, copy=True))
+    fields = builder.finish(builder.read(exact.frame, exact.names, transforms, beside, copy=True))
     endog, event = read_outcome(outcome[endog_name], endog_name, builder.family, outcome.index)
     _lay_out({"mismeasured": measured, "exog": exact, "instruments": excluded}, endog)
 
@@ -129,7 +130,7 @@ def from_arrays(
             else Measurement.none(nobs)
         )
     offsets = offset_columns(builder.per_row)
-    return Design(
+    design = Design(
         endog,
         endog_name,
         table,
@@ -146,6 +147,7 @@ def from_arrays(
         ),
         **fields,
     )
+    return absorbing(design, builder.family)
 
 
 def _with_means(names: Sequence[str], builder: Builder) -> tuple[str, ...]:

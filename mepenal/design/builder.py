@@ -25,7 +25,9 @@ from mepenal.inputs.levels import find_levels, match_levels
 from mepenal.inputs.rows import (
     PER_ROW,
     check_per_row,
+    design_fields,
     offset_columns,
+    one_column_each,
     read_per_row,
     subset,
     usable_rows,
@@ -47,6 +49,8 @@ class Builder:
         is aligned on the data's index.
     missing : {"drop", "raise"}
         What to do with incomplete rows.
+    lonely_psu : str
+        What to do with a stratum that has one PSU.
     stated : sequence of str
         The columns, or factors as written, whose error is stated.
     means : mapping
@@ -62,6 +66,7 @@ class Builder:
     family: Family
     per_row: Mapping[str, Any]
     missing: str = "drop"
+    lonely_psu: str = "fail"
     stated: Sequence[str] = ()
     means: Mapping[str, Sequence[str]] = field(default_factory=dict)
     truth: Mapping[str, str] = field(default_factory=dict)
@@ -73,7 +78,7 @@ class Builder:
         """Take each attribute, and each of `PER_ROW`, as a keyword; None stands for absent."""
         per_row = {role: v for role in PER_ROW if (v := arguments.pop(role, None)) is not None}
         arguments["means"] = dict(arguments.get("means") or {})
-        return cls(per_row=per_row, **arguments)
+        return cls(per_row=one_column_each(per_row), **arguments)
 
     @property
     def carried(self) -> list[str]:
@@ -105,7 +110,7 @@ class Builder:
     ) -> dict[str, Any]:
         """Load the columns used, and drop incomplete rows here and in the frames `beside`.
 
-        Return what `design_fields` needs. With `copy`, later edits to the data reach nothing.
+        Return what `finish` needs. With `copy`, later edits to the data reach nothing.
         """
         readings = {**self.means, **{name: [column] for name, column in self.truth.items()}}
         owner = {column: name for name, columns in readings.items() for column in columns}
@@ -122,7 +127,7 @@ class Builder:
         frames, nobs = [*beside, frame], len(frame.index)
         masks = [pair for each in frames for pair in each.missing.items()]
         masks += [(name, mask) for name in self.required if (mask := np.isnan(extra[name])).any()]
-        rows, n_zero = usable_rows(masks, per_row, self.missing, frame.index)
+        rows, unused = usable_rows(masks, per_row, self.missing, frame.index)
         for each in frames:
             each.keep(rows, copy)
         extra = {name: subset(values, rows) for name, values in extra.items()}
@@ -132,9 +137,13 @@ class Builder:
             "index": frame.index,
             "positions": None if rows is None else np.flatnonzero(rows),
             "n_dropped": nobs - len(frame.index),
-            "n_zero": n_zero,
+            "unused": unused,
             "extra": extra,
         }
+
+    def finish(self, found: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the fields of a design, from what `read` found in all of its rows."""
+        return design_fields(found, self.lonely_psu)
 
     def assemble(
         self,

@@ -20,11 +20,12 @@ from mepenal.exceptions import DataError, FormulaError
 from mepenal.formula.coding import factor_names
 from mepenal.formula.factors import Learnt, first_values, learn_levels
 from mepenal.formula.roles import Formula
+from mepenal.inputs.clusters import code_clusters
 from mepenal.inputs.columns import check_finite, is_numeric, read_column
 from mepenal.inputs.frame import Frame
 from mepenal.inputs.levels import find_levels
 from mepenal.inputs.messages import unknown_column
-from mepenal.inputs.rows import LABELS, NoRows, check_clusters, read_outcome, zero_weight_notes
+from mepenal.inputs.rows import NoRows, read_outcome, unused_notes
 
 _FIRST_ROWS = 16
 
@@ -36,19 +37,22 @@ class PartitionScan:
     Attributes
     ----------
     counts : Counter
-        The rows ``"used"``, ``"dropped"`` and of ``"zero"`` weight, and the total ``"weight"``.
+        The rows ``"used"``, ``"dropped"`` and unused by cause, and the total ``"weight"``.
     checksums : list of int
         One for each partition, in order.
+    labels : DataFrame
+        The distinct rows of what `code_clusters` takes.
     first : DataFrame or None
         The first few complete rows.
     states : dict
         What each factor's code learnt.
     distinct : dict
-        The values of each categorical factor, the cluster labels, and the outcome's extremes.
+        The values of each categorical factor, and the outcome's extremes.
     """
 
     counts: Counter[str]
     checksums: list[int]
+    labels: pd.DataFrame
     first: pd.DataFrame | None = None
     states: dict[str, Any] = field(default_factory=dict)
     distinct: dict[str, pd.Series] = field(default_factory=dict)
@@ -63,7 +67,7 @@ class PartitionReader:
     learnt: Mapping[str, Learnt]
     event: str | None
     mean_weight: float
-    labels: Mapping[str, pd.Index]
+    cells: pd.Series | None
 
     def __call__(self, data: pd.DataFrame) -> Design | None:
         frame = Frame(data)
@@ -71,11 +75,14 @@ class PartitionReader:
             found = self.builder.read(frame, self.formula.used, self.formula.transforms)
         except NoRows:
             return None
-        del found["n_zero"]
+        labels = pd.DataFrame(found.pop("labels"))
+        del found["unused"], found["absorb"]
         if "weights" in found:
             found["weights"] = found["weights"] / self.mean_weight
-        for role, labels in self.labels.items():
-            found[role] = labels.get_indexer(pd.Index(found[role]))
+        if self.cells is not None:
+            found["groups"] = self.cells.to_numpy()[
+                self.cells.index.get_indexer(_cell_keys(labels))
+            ]
         endog = outcome_values(self.formula, frame)[0]
         if not is_numeric(endog):
             codes, levels = find_levels(endog)
@@ -97,6 +104,10 @@ def from_partitions(builder: Builder, text: str, instruments: bool, data: Any) -
     for role, value in builder.per_row.items():
         if not isinstance(value, str):
             raise TypeError(f"With a Dask DataFrame, {role} must be the name of a column.")
+        if role.startswith("absorb"):
+            refuse("absorb=")
+    if "strata" in builder.per_row and "groups" not in builder.per_row:
+        refuse("strata= without the PSUs as groups=")
     labels = {str(label): label for label in data.columns}
     formula = builder.parse(text, labels, instruments)
     used = set(formula.used).difference(builder.means).union(builder.reserved)
@@ -108,17 +119,26 @@ def from_partitions(builder: Builder, text: str, instruments: bool, data: Any) -
     scan = tree_reduce([scan_one(frame) for frame in frames], _merge)
     if scan.first is None:
         raise NoRows("The data have no complete rows.")
-    reader = _reader(builder, formula, scan)
+    coded = code_clusters(
+        {r: read_column(c, str(r)).values for r, c in scan.labels.items()}, builder.lonely_psu
+    )
+    cells = pd.Series(coded["groups"], _cell_keys(scan.labels)) if coded else None
+    reader = _reader(builder, formula, scan, cells)
     first = reader(scan.first)
     assert first is not None
-    n_groups = len(reader.labels["groups"]) if "groups" in reader.labels else None
+    whole = replace(first, formula=text, **coded)
     return PartitionedDesign(
-        **_without_rows(replace(first, formula=text), scan.counts),
+        **_without_rows(whole, scan.counts),
         frames=list(map(dask.delayed(_unchanged, pure=False), frames, scan.checksums)),
         read=dask.delayed(reader, pure=False, traverse=False),
         first=first,
-        counts=(scan.counts["used"], n_groups),
+        counts=(scan.counts["used"], whole.n_groups),
     )
+
+
+def _cell_keys(labels: pd.DataFrame) -> pd.Index:
+    used = labels[labels["used"]] if "used" in labels else labels
+    return pd.MultiIndex.from_frame(used) if used.shape[1] > 1 else pd.Index(used.iloc[:, 0])
 
 
 def _partitions(data: Any) -> list[Any]:
@@ -171,19 +191,21 @@ def _scan(builder: Builder, formula: Formula, data: pd.DataFrame) -> PartitionSc
     try:
         found = builder.read(frame, formula.used, formula.transforms)
     except NoRows as error:
-        return PartitionScan(Counter(dropped=len(data), zero=error.n_zero), [_checksum(data)])
+        labels = pd.DataFrame(error.labels).drop_duplicates()
+        return PartitionScan(Counter(dropped=len(data), **error.unused), [_checksum(data)], labels)
     index, kept = frame.index, found["positions"]
     weight: Any = found["weights"].sum() if "weights" in found else len(index)
     scan = PartitionScan(
-        Counter(used=len(index), dropped=found["n_dropped"], zero=found["n_zero"], weight=weight),
+        Counter(found["unused"], used=len(index), dropped=found["n_dropped"], weight=weight),
         [_checksum(data)],
+        pd.DataFrame(found["labels"]).drop_duplicates(),
         data.iloc[:_FIRST_ROWS].copy() if kept is None else data.iloc[kept[:_FIRST_ROWS]],
     )
     outcome, scan.states[formula.outcome] = outcome_values(formula, frame)
     if is_numeric(outcome):
         check_finite(outcome.astype(float, copy=False), formula.outcome, index)
         outcome = np.array([outcome.min(), outcome.max()])
-    values = {formula.outcome: outcome} | {f"{role}=": found.get(role) for role in LABELS}
+    values = {formula.outcome: outcome}
     for name in factor_names(formula, frame):
         factor = formula.factor(name)
         value, _, is_categorical = first_values(factor, frame, index)
@@ -197,8 +219,10 @@ def _scan(builder: Builder, formula: Formula, data: pd.DataFrame) -> PartitionSc
 def _merge(*scans: PartitionScan) -> PartitionScan:
     counts = sum((scan.counts for scan in scans), Counter[str]())
     checksums = [checksum for scan in scans for checksum in scan.checksums]
+    tables = [scan.labels for scan in scans if len(scan.labels)] or [scans[0].labels]
+    labels = pd.concat(tables).drop_duplicates(ignore_index=True)
     if not (present := [scan for scan in scans if scan.first is not None]):
-        return PartitionScan(counts, checksums)
+        return PartitionScan(counts, checksums, labels)
     first = present[0]
     for scan in present[1:]:
         for name in sorted(first.distinct.keys() ^ scan.distinct.keys()):
@@ -209,7 +233,7 @@ def _merge(*scans: PartitionScan) -> PartitionScan:
                 "Compute it as a column, or give a spline its knots, lower_bound and upper_bound."
             )
     distinct = {name: _union([each.distinct[name] for each in present]) for name in first.distinct}
-    return PartitionScan(counts, checksums, first.first, first.states, distinct)
+    return PartitionScan(counts, checksums, labels, first.first, first.states, distinct)
 
 
 def _union(parts: Sequence[pd.Series]) -> pd.Series:
@@ -218,7 +242,9 @@ def _union(parts: Sequence[pd.Series]) -> pd.Series:
     return union.astype("category") if parts[0].dtype == "category" else union
 
 
-def _reader(builder: Builder, formula: Formula, scan: PartitionScan) -> PartitionReader:
+def _reader(
+    builder: Builder, formula: Formula, scan: PartitionScan, cells: pd.Series | None
+) -> PartitionReader:
     frame, counts = Frame(scan.first), scan.counts
     builder.read(frame, formula.used, formula.transforms)
     distinct = {name: read_column(each, name).values for name, each in scan.distinct.items()}
@@ -232,11 +258,8 @@ def _reader(builder: Builder, formula: Formula, scan: PartitionScan) -> Partitio
             learnt[name] = learn_levels(factor, distinct[name], declared, counts["used"])
         else:
             learnt[name] = Learnt.numeric(factor, value)
-    labels = {role: pd.Index(distinct[f"{role}="]) for role in LABELS if role in builder.per_row}
-    if "groups" in labels:
-        check_clusters(labels["groups"][:2].tolist())
     return PartitionReader(
-        builder, formula, learnt, event, counts["weight"] / counts["used"], labels
+        builder, formula, learnt, event, counts["weight"] / counts["used"], cells
     )
 
 
@@ -254,7 +277,7 @@ def _without_rows(first: Design, counts: Counter[str]) -> dict[str, Any]:
     values = {each.name: getattr(first, each.name) for each in fields(Design)}
     values |= {
         name: None if values[name] is None else remote
-        for name in ("endog", "weights", "offset", *LABELS)
+        for name in ("endog", "weights", "offset", "groups")
     }
     return values | {
         "exog": Remote(first.exog.width),
@@ -265,5 +288,5 @@ def _without_rows(first: Design, counts: Counter[str]) -> dict[str, Any]:
         "extra": dict.fromkeys(first.extra, remote),
         "index": None,
         "n_dropped": counts["dropped"],
-        "notes": zero_weight_notes(counts["zero"]) + first.notes,
+        "notes": unused_notes(counts) + first.notes,
     }

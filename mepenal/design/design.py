@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from mepenal.exceptions import DataError
 from mepenal.formula.syntax import factors_of
+from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.runtime import blas_threads
 from mepenal.linalg.table import Table
+from mepenal.sampling.clusters import Strata, TwoWay
 from mepenal.selection.blocks import Terms
 
 if TYPE_CHECKING:
@@ -156,7 +159,11 @@ class Design:
     weights : ndarray or None
         Positive sampling weights with mean 1.
     groups : ndarray or None
-        Cluster codes, from 0 up with no gaps.
+        Cluster codes, from 0 up with no gaps; under two-way clustering, those of the cells.
+    clustering : Strata, TwoWay or None
+        How those clusters are related, unless they are independent and alike.
+    absorbed : Absorbed or None
+        Fixed effects, which estimation sweeps out.
     offset : ndarray or None
         The offset plus the log of the exposure.
     extra : mapping
@@ -189,6 +196,8 @@ class Design:
     instrument_terms: Terms
     weights: Floats | None = None
     groups: Ints | None = None
+    clustering: Strata | TwoWay | None = None
+    absorbed: Absorbed | None = None
     offset: Floats | None = None
     extra: Mapping[str, Floats] = field(default_factory=dict)
     index: Any = None
@@ -206,8 +215,19 @@ class Design:
 
     @property
     def n_groups(self) -> int | None:
-        """The number of clusters, if there are any."""
+        """The number of clusters, if there are any; of two ways, the smaller."""
+        if isinstance(self.clustering, TwoWay):
+            return self.clustering.df + 1
         return None if self.groups is None else int(self.groups.max()) + 1
+
+    @cached_property
+    def lost_freedom(self) -> tuple[int, int]:
+        """The number of absorbed effects, and of those that do not lie within clusters."""
+        assert self.absorbed is not None
+        ways = [] if self.groups is None else [self.groups]
+        if self.clustering is not None:
+            ways = [codes[self.groups] for codes in self.clustering.margins]
+        return self.absorbed.lost_freedom(ways)
 
     @property
     def head(self) -> Design:
@@ -267,9 +287,23 @@ class Design:
 
     def narrowed(self, terms: Iterable[int]) -> tuple[Design, Ints]:
         """Copy some terms, with the intercept and all that is mismeasured; say which columns."""
+        needed = self.terms.of_column[self.mismeasured.columns].tolist()
+        return self._with_terms(sorted({*terms, *range(self.intercept), *needed}))
+
+    def without_intercept(self) -> Design:
+        """Remove the intercept, for a model in which something else sets the level.
+
+        Factors keep their contrasts.
+        """
+        if not self.intercept:
+            return self
+        if len(self.terms) == 1:
+            raise DataError("This model has no intercept, so it needs at least one other term.")
+        design = self._with_terms(list(range(1, len(self.terms))))[0]
+        return replace(design, intercept=False, encoder=replace(self.encoder, intercept=False))
+
+    def _with_terms(self, kept: list[int]) -> tuple[Design, Ints]:
         roles, whole = self.mismeasured, self.terms
-        needed = [*range(self.intercept), *whole.of_column[roles.columns].tolist()]
-        kept = sorted({*terms, *needed})
         sizes = whole.sizes[kept]
         bounds = np.append(0, sizes.cumsum())
         columns = np.arange(bounds[-1]) + (whole.bounds[kept] - bounds[:-1]).repeat(sizes)
@@ -296,11 +330,18 @@ class Design:
         )
         return part, columns
 
-    def take(self, rows: Ints, groups: Ints | None = None) -> Design:
-        """Keep the rows at some positions, which may repeat; `groups` relabels their clusters."""
+    def take(self, rows: Ints, groups: Ints | None = None, factors: Floats | None = None) -> Design:
+        """Keep the rows at some positions, which may repeat.
+
+        `groups` relabels their clusters, and `factors` multiply their weights.
+        """
+        clustering = self.clustering
         if groups is None and self.groups is not None:
-            groups = np.unique(self.groups[rows], return_inverse=True)[1]
-        weights = None if self.weights is None else self.weights[rows]
+            cells, groups = np.unique(self.groups[rows], return_inverse=True)
+            clustering = clustering and clustering.take(cells)
+        weights = factors
+        if self.weights is not None:
+            weights = self.weights[rows] * (1.0 if factors is None else factors)
         return replace(
             self,
             endog=self.endog[rows],
@@ -309,6 +350,8 @@ class Design:
             instruments=self.instruments.rows(rows),
             weights=None if weights is None else weights / weights.mean(),
             groups=groups,
+            clustering=clustering,
+            absorbed=self.absorbed and self.absorbed.take(rows),
             offset=None if self.offset is None else self.offset[rows],
             extra={name: values[rows] for name, values in self.extra.items()},
             index=None,

@@ -105,7 +105,7 @@ def _alone(
     if cov is not None and problem.options.covariance:
         result.cov = cov
     reference = _reviewed(problem, result, replace(result), solution)
-    if reference.cov is not None and reference.cov.adjustment is not None:
+    if reference.cov is not None and (reference.cov.adjustment or reference.cov.floors):
         result.cov = _covariance(problem, solution, selection, sampling.textbook())
     if reference.cov is not result.cov or reference.details.sets:
         result.reference = reference

@@ -114,6 +114,8 @@ class Bootstrap(Printable):
         shown = (frame["selected"].to_numpy() >= _NOTABLE) | (len(frame) <= _FEW)
         shown[results.estimate.support] = True
         unit = f"{results.n_groups:,} clusters" if results.n_groups else f"{results.nobs:,} rows"
+        if (clustering := results.model.design.clustering) is not None:
+            unit = f"clusters: {clustering}"
         facts = [
             ["Outcome", results.model.endog_names],
             ["Resampled", unit],
@@ -166,7 +168,7 @@ class _Refit:
     def __call__(self, rng: np.random.Generator) -> tuple[Ints, Floats] | str:
         options = replace(self.options, seed=int(rng.integers(2**63)))
         try:
-            estimate = self.model.estimate(self._resample(rng), options)
+            estimate = self.model.redrawn(rng).estimate(self._resample(rng), options)
         except FAILURES as error:
             return str(error)
         values = estimate.params[estimate.support]
@@ -180,9 +182,8 @@ class _Refit:
         return estimate.support, values
 
     def _resample(self, rng: np.random.Generator) -> Design:
-        design, (rows, labels) = self.model.design, self.sampling.resample(rng)
+        design, (rows, labels, factors) = self.model.design, self.sampling.resample(rng)
         if self.cross_validated:
             # Copies share a fold, or a model would be scored on rows that it was fitted to.
-            origin = rows if design.groups is None else design.groups[rows]
-            labels = np.unique(origin, return_inverse=True)[1]
-        return design.take(rows, labels)
+            labels = np.unique(rows, return_inverse=True)[1] if design.groups is None else None
+        return design.take(rows, labels, factors)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -10,10 +10,12 @@ import numpy as np
 import pandas as pd
 
 from mepenal.exceptions import DataError
+from mepenal.inputs.clusters import code_clusters
 from mepenal.inputs.columns import Column, align, as_floats, check_finite, is_numeric, read_column
-from mepenal.inputs.frame import Frame
+from mepenal.inputs.frame import Frame, name_of
 from mepenal.inputs.levels import check_categorical, check_exact_labels, find_levels
 from mepenal.inputs.messages import listing, row_label
+from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Flags, Floats
 from mepenal.outcomes.families import Family
 
@@ -39,7 +41,7 @@ def _positive(column: Column, rows: Flags | None, role: str, index: pd.Index) ->
 def _labels(column: Column, rows: Flags | None, role: str, index: pd.Index) -> Any:
     if column.missing is not None and (unlabelled := subset(column.missing, rows)).any():
         raise DataError(
-            f"{role} has missing cluster labels, first in row "
+            f"{role.split()[0]} has missing {'cluster ' * (role != 'strata')}labels, first in row "
             f"{row_label(index, int(unlabelled.argmax()))}. Label or remove those rows."
         )
     labels = subset(column.values, rows)
@@ -48,21 +50,47 @@ def _labels(column: Column, rows: Flags | None, role: str, index: pd.Index) -> A
 
 
 #: The arguments that give a value for each row, and what checks each on the rows used.
-PER_ROW = {
+PER_ROW: dict[str, Any] = {
     "offset": _numbers,
     "exposure": _positive,
     "weights": _positive,
     "groups": _labels,
+    "strata": _labels,
+    "absorb": _labels,
+    "subset": None,
 }
-#: Those that are coded from 0 up, and in which a missing value is an error.
-LABELS = [role for role, check in PER_ROW.items() if check is _labels]
+#: Those that describe the sampling design, in which a missing value is an error.
+LABELS = ("groups", "groups 2", "strata")
+# A longer list holds one label a row.
+_MOST_FACTORS = {"groups": 3, "absorb": 12}
 _OFFSETS = ("offset", "exposure")
 
 
 class NoRows(DataError):
-    """No row can be used. `n_zero` of them have a weight of zero."""
+    """No row can be used. `unused` counts some causes, and `labels` is as in `check_per_row`."""
 
-    n_zero = 0
+    unused: Mapping[str, int] = {}
+    labels: Mapping[str, Any] = {}
+
+
+def one_column_each(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each column of an argument a role: ``groups 2``, or ``absorb`` and a name."""
+    roles: dict[str, Any] = {}
+    for role, value in arguments.items():
+        columns = [value]
+        if role in _MOST_FACTORS and getattr(value, "ndim", 1) == 2:
+            columns = (
+                [column for _, column in value.items()] if hasattr(value, "items") else [*value.T]
+            )
+        elif isinstance(value, list | tuple) and len(value) <= _MOST_FACTORS.get(role, -1):
+            columns = list(value) if all(map(np.iterable, value)) else columns
+        if role == "absorb":
+            names = [c if isinstance(c, str) else name_of(c) for c in columns]
+            keys = [f"absorb {name or f'factor {j + 1}'}" for j, name in enumerate(names)]
+        elif len(columns) > len(keys := [role, f"{role} 2"]):
+            raise ValueError(f"groups takes one or two ways of clustering, not {len(columns)}.")
+        roles.update(zip(keys, columns, strict=False))
+    return roles
 
 
 def read_per_row(arguments: Mapping[str, Any], frame: Frame) -> dict[str, Column]:
@@ -84,11 +112,38 @@ def read_per_row(arguments: Mapping[str, Any], frame: Frame) -> dict[str, Column
 def check_per_row(
     per_row: Mapping[str, Column], rows: Flags | None, index: pd.Index
 ) -> dict[str, Any]:
-    """Return the values in the rows used. The offset includes the log of the exposure."""
-    found = {role: PER_ROW[role](column, rows, role, index) for role, column in per_row.items()}
+    """Return the values in the rows used. The offset includes the log of the exposure.
+
+    ``labels`` holds those of `LABELS`, as `code_clusters` takes them, and ``absorb`` the factors.
+    """
+    found: dict[str, Any] = {"labels": {}, "absorb": {}}
+    for role, column in per_row.items():
+        kind, _, name = role.partition(" ")
+        if PER_ROW[kind] is not None:
+            into = found["labels"] if role in LABELS else found.get(kind, found)
+            into[name if kind == "absorb" else role] = PER_ROW[kind](column, rows, role, index)
+    found["labels"] = _whole_survey(per_row, rows) or found["labels"]
     if "exposure" in found:
         found["offset"] = found.get("offset", 0) + np.log(found.pop("exposure"))
     return found
+
+
+def _whole_survey(per_row: Mapping[str, Column], rows: Flags | None) -> dict[str, Any]:
+    """Return the labels of all rows that have them, if there are strata, and mark those used."""
+    if "strata" not in per_row:
+        return {}
+    columns = {role: per_row[role] for role in LABELS if role in per_row}
+    labelled = complete_rows(column.missing for column in columns.values())
+    used = np.ones(len(columns["strata"].values), dtype=bool) if rows is None else rows
+    values = {role: column.values for role, column in columns.items()} | {"used": used}
+    return {role: subset(each, labelled) for role, each in values.items()}
+
+
+def _outside(column: Column) -> Flags:
+    flags = as_floats(column, "subset") if is_numeric(column.values) else np.array([-1.0])
+    if not np.isin(flags[~np.isnan(flags)], (0, 1)).all():
+        raise DataError("subset must be True or False in each row, as data.age >= 18 is.")
+    return flags == 0
 
 
 def offset_columns(arguments: Mapping[str, Any]) -> dict[str, str | None]:
@@ -99,8 +154,8 @@ def offset_columns(arguments: Mapping[str, Any]) -> dict[str, str | None]:
 
 def usable_rows(
     masks: Iterable[tuple[str, Flags]], per_row: Mapping[str, Column], missing: str, index: pd.Index
-) -> tuple[Flags | None, int]:
-    """Return the mask of the rows to use, None for all, and the number of zero weights.
+) -> tuple[Flags | None, dict[str, int]]:
+    """Return the mask of the rows to use, None for all, and counts of others by their cause.
 
     `masks` pairs the names of columns with their missing values.
     """
@@ -108,8 +163,10 @@ def usable_rows(
         raise ValueError(f"missing must be 'drop' or 'raise', not {missing!r}.")
     others = [(role, column.missing) for role, column in per_row.items() if role not in LABELS]
     gaps: dict[str, Flags] = {}
+    outside = _outside(per_row["subset"]) if "subset" in per_row else None
     for name, each in [*masks, *others]:
-        if each is not None:
+        each = each if each is None or outside is None else each & ~outside
+        if each is not None and (outside is None or each.any()):
             gaps[name] = gaps.get(name, False) | each
     if gaps and missing == "raise":
         name, mask = next(iter(gaps.items()))
@@ -117,20 +174,20 @@ def usable_rows(
             f"There are missing values in {listing(gaps)}; the first of {name} is in row "
             f"{row_label(index, int(mask.argmax()))}. Fill them in, or use missing='drop'."
         )
-    n_zero = 0
-    if "weights" in per_row:
-        zero = as_floats(per_row["weights"], "weights") == 0
-        if n_zero := int(zero.sum()):
-            gaps["weights"] = gaps.get("weights", False) | zero
+    unused = {}
+    if "weights" in per_row and (zero := as_floats(per_row["weights"], "weights") == 0).any():
+        gaps["weights"], unused["zero"] = gaps.get("weights", False) | zero, int(zero.sum())
+    if outside is not None and outside.any():
+        gaps["subset"], unused["outside"] = gaps.get("subset", False) | outside, int(outside.sum())
     rows = complete_rows(gaps.values())
     if not len(index) or (rows is not None and not rows.any()):
         worst = sorted(gaps, key=lambda name: -gaps[name].sum())
         counts = listing((f"{name} ({gaps[name].sum():,})" for name in worst), 5)
         cause = f" Rows that cannot be used, by column: {counts}." if gaps else ""
         error = NoRows(f"The data have no complete rows.{cause}")
-        error.n_zero = n_zero
+        error.unused, error.labels = unused, _whole_survey(per_row, rows)
         raise error
-    return rows, n_zero
+    return rows, unused
 
 
 def complete_rows(masks: Iterable[Flags | None]) -> Flags | None:
@@ -144,32 +201,26 @@ def subset(values: Any, rows: Flags | None) -> Any:
     return values if rows is None else values[rows]
 
 
-def design_fields(found: Mapping[str, Any]) -> dict[str, Any]:
+def design_fields(found: Mapping[str, Any], lonely_psu: str) -> dict[str, Any]:
     """Scale the weights and code the labels, given all of a model's rows."""
     fields = dict(found)
-    fields["notes"] = zero_weight_notes(fields.pop("n_zero"))
+    fields["notes"] = unused_notes(fields.pop("unused"))
     if "weights" in fields:
         weights = fields["weights"] / fields["weights"].max()
         fields["weights"] = weights / weights.mean()
-    for role in filter(fields.__contains__, LABELS):
-        fields[role], labels = find_levels(fields[role])
-        if role == "groups":
-            check_clusters(labels)
-    return fields
+    if factors := fields.pop("absorb"):
+        codes, levels = zip(*map(find_levels, factors.values()), strict=True)
+        fields["absorbed"] = Absorbed(tuple(factors), codes, levels)
+    labels = fields.pop("labels")
+    return fields | code_clusters(labels, lonely_psu)
 
 
-def zero_weight_notes(count: int) -> tuple[str, ...]:
-    """Return the summary's note on rows of no weight, if there are any."""
-    return (f"Rows dropped for a weight of zero: {count:,}.",) if count else ()
-
-
-def check_clusters(labels: Sequence[Any]) -> None:
-    """Refuse a single cluster."""
-    if len(labels) < 2:
-        raise DataError(
-            f"groups has only one cluster, {labels[0]!r}, and clustered standard errors need "
-            "several. Leave groups out, or give other labels."
-        )
+def unused_notes(counts: Mapping[str, int]) -> tuple[str, ...]:
+    """Return the summary's notes on rows that were dropped though they may be complete."""
+    causes = {"zero": "for a weight of zero", "outside": "as outside the subset"}
+    return tuple(
+        f"Rows dropped {why}: {counts[k]:,}." for k, why in causes.items() if counts.get(k)
+    )
 
 
 def read_outcome(

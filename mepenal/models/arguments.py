@@ -39,7 +39,7 @@ def check_options(
     refit = penalty is None or (penalty.selects if refit is None else bool(refit))
     common: dict[str, Any] = {
         "keep": find_terms(design, keep, "keep"),
-        "cov_type": Sampling.check_type(cov_type, design.groups is not None, not refit),
+        "cov_type": Sampling.check_type(cov_type, design, not refit),
         "robust_sets": cov_type is None and refit,
         "seed": _DEFAULT_SEED if rng is None else int(np.random.default_rng(rng).integers(2**63)),
         "settings": settings,

@@ -25,6 +25,10 @@ class RowArguments(TypedDict, total=False):
 
     weights: Any
     groups: Any
+    strata: Any
+    lonely_psu: str
+    subset: Any
+    absorb: Any
     offset: Any
     exposure: Any
     missing: str
@@ -57,6 +61,11 @@ class Model:
         return False
 
     @property
+    def can_absorb(self) -> bool:
+        """Whether fixed effects can be swept out."""
+        return False
+
+    @property
     def exog_names(self) -> list[str]:
         """The names of the coefficients."""
         return list(self.design.names)
@@ -76,6 +85,12 @@ class Model:
         if unknown := rows.keys() - RowArguments.__optional_keys__:
             name = type(self).__name__
             raise TypeError(f"{name} got an unexpected keyword argument {min(unknown)!r}")
+        if rows.get("absorb") is not None and not self.can_absorb:
+            raise ValueError(
+                "absorb= is for the Gaussian RIV, PenalizedGLM and CorrectedGLM, and the Poisson "
+                "PenalizedGLM. In other models, effects with few rows each bias the slopes; if "
+                "they have many, write C(name) in the formula and keep it."
+            )
         return {"family": self.family, **rows}
 
     def fit(
@@ -156,6 +171,10 @@ class Model:
     def estimator(self, problem: Problem) -> Estimator:
         """Check that this model can fit a problem, and return the estimator that does."""
         raise NotImplementedError
+
+    def redrawn(self, rng: np.random.Generator) -> Model:
+        """Return the model with whatever it takes from outside its rows drawn again."""
+        return self
 
     def uncorrected(self) -> Model:
         """Return the model that takes the same rows at face value."""

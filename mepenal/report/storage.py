@@ -94,7 +94,13 @@ def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> dict[str,
     if "cov" in arrays:
         sampling = Sampling(header["nobs"], None, None, header["n_groups"], header["cov_type"])
         df = sampling.df(len(arrays["support"]), get_family(*header["family"]).has_dispersion)
-        fields["cov"] = {"inner": arrays["cov"], "axes": None, "df": df, "adjustment": None}
+        fields["cov"] = {
+            "inner": arrays["cov"],
+            "axes": None,
+            "df": df,
+            "adjustment": None,
+            "floors": [],
+        }
     if "simex_zeta" in arrays:
         fields["simex"] = {name: arrays[f"simex_{name}"] for name in SimexCurve._fields}
     if "curve_knots" in arrays:
@@ -166,12 +172,14 @@ def _covariance_fields(cov: Covariance) -> dict[str, Any]:
         "axes": cov.axes,
         "df": np.asarray(cov.df),
         "adjustment": adjustment,
+        "floors": [_covariance_fields(each) for each in cov.floors],
     }
 
 
 def _covariance(fields: dict[str, Any]) -> Covariance:
     adjustment = fields["adjustment"] and Adjustment(**fields["adjustment"])
-    return Covariance(fields["inner"], fields["axes"], np.asarray(fields["df"])[()], adjustment)
+    df, floors = np.asarray(fields["df"])[()], tuple(map(_covariance, fields["floors"]))
+    return Covariance(fields["inner"], fields["axes"], df, adjustment, floors)
 
 
 def _estimate(fields: dict[str, Any], width: int) -> Estimate:

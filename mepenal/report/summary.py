@@ -185,7 +185,8 @@ def _data_facts(results: Coefficients) -> dict[str, str | None]:
         "Rows": f"{results.nobs:,} used, {design.n_dropped:,} dropped",
         "Weights": None if design.weights is None else "sampling weights",
         "Offset": None if design.offset is None else "included",
-        "Clusters": f"{results.n_groups:,}" if results.n_groups else None,
+        "Clusters": str(design.clustering or f"{results.n_groups:,}") if results.n_groups else None,
+        "Absorbed": design.absorbed and str(design.absorbed),
     }
 
 
@@ -211,6 +212,8 @@ def _fit_facts(results: Coefficients) -> dict[str, str | None]:
         sampling = results.sampling if np.ndim(reported.cov.df) else results.sampling.textbook()
         among = "by double selection" if reported.separate else "with all terms in"
         facts["Standard errors"] = sampling.label + f", {among}" * (len(estimate.fits) > 1)
-        facts["Intervals"] = "; ".join(each.label for each in reported.details.sets) or "Wald"
+        floored = any(each.inner.any() for each in reported.cov.floors)
+        plain = "Wald" + ", widened to hold the adjusted jackknife's" * floored
+        facts["Intervals"] = "; ".join(each.label for each in reported.details.sets) or plain
     facts["Converged"] = "yes" if results.converged else "NO"
     return facts

@@ -80,7 +80,7 @@ class Options:
 
     def sampling(self, design: Any) -> Sampling:
         """Return how a design's rows were sampled, with the kind of standard error wanted."""
-        return Sampling(design.nobs, design.weights, design.groups, design.n_groups, self.cov_type)
+        return Sampling.of(design, self.cov_type)
 
     def unpenalised(self, **changes: Any) -> Options:
         """Return the options that fit the same estimator with no selection."""

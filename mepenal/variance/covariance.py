@@ -62,12 +62,15 @@ class Covariance:
         The degrees of freedom of each coefficient; infinite for the normal distribution.
     adjustment : Adjustment or None
         Present if `inner` is the jackknife's.
+    floors : tuple of Covariance
+        If it is not, jackknives whose intervals its own must hold.
     """
 
     inner: Floats
     axes: Floats | None = None
     df: Any = np.inf
     adjustment: Adjustment | None = None
+    floors: tuple[Covariance, ...] = ()
 
     @cached_property
     def matrix(self) -> Floats:
@@ -110,7 +113,8 @@ class Covariance:
             squares = axes**2 + 1e-300
             mixed = squares.sum(axis=1) / (squares @ (1 / self.adjustment.df) + 1e-300)
             df = np.where(np.count_nonzero(contrasts, axis=1) == 1, df, mixed)
-        return Covariance(inner, axes, df, self.adjustment)
+        floors = tuple(each.of(contrasts) for each in self.floors)
+        return Covariance(inner, axes, df, self.adjustment, floors)
 
     def take(self, places: Ints) -> Covariance:
         """Keep some of the coefficients."""
@@ -119,12 +123,19 @@ class Covariance:
             return Covariance(self.inner[places], None, df)
         if self.axes is None:
             return self.of(np.eye(len(self.inner))[places])
-        return replace(self, axes=self.axes[places], df=df)
+        return replace(
+            self,
+            axes=self.axes[places],
+            df=df,
+            floors=tuple(each.take(places) for each in self.floors),
+        )
 
     @cached_property
     def joint(self) -> Joint | None:
         """What a test of all the coefficients at once needs; None if it cannot be made."""
         assert self.axes is not None
+        if self.floors and self.hidden.any():
+            return None
         adjustment = self.adjustment
         scale = np.sqrt(self.inner.diagonal().clip(1e-300)) if adjustment is None else 1.0
         lengths = np.sqrt(row_squares(self.axes * scale)) + 1e-300
@@ -151,6 +162,8 @@ class Covariance:
 
     @cached_property
     def _deflation(self) -> Any:
+        if self.floors:
+            return np.where(np.any([each.hidden for each in self.floors], axis=0), np.nan, 1.0)
         if self.adjustment is None or self.axes is None:
             return 1.0
         lengths, (inflation, hidden, *_) = row_squares(self.axes) + 1e-300, self.adjustment

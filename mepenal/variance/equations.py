@@ -69,6 +69,9 @@ class Equations:
         The derivative of the reported coefficients in the parameters; None for the identity.
     regressors : Regressors or None
         The columns of which the parameters are coefficients, from which leverages come.
+    outside : ndarray or None
+        One row for each independent source of error outside the rows, such as a published number:
+        the change in the summed equations at one standard error of it.
     """
 
     jacobian: Floats
@@ -77,6 +80,7 @@ class Equations:
     n_params: int | None = None
     axes: Floats | None = None
     regressors: Regressors | None = None
+    outside: Floats | None = None
 
     @classmethod
     def of_rows(
@@ -107,10 +111,17 @@ class Equations:
             parts, jacobian = [part @ fold for part in parts], fold.T @ jacobian[:, :count]
         return cls.of_rows(parts, jacobian, expected)
 
-    def variance(self, sampling: Sampling) -> Floats:
-        """Return the variance of their weighted sum."""
+    @property
+    def outside_variance(self) -> Floats:
+        """What sources outside the rows add to the variance of their sum."""
+        return (
+            np.zeros_like(self.jacobian) if self.outside is None else self.outside.T @ self.outside
+        )
+
+    def variance(self, sampling: Sampling, definite: bool = True) -> Floats:
+        """Return the variance of their weighted sum; see `Sampling.total`."""
         if self.meat is None or sampling.model_based:
             assert self.expected is not None
-            return self.expected()
+            return self.expected() + self.outside_variance
         factor = sampling.factor(self.n_params or len(self.jacobian))
-        return factor * sampling.total(self.meat(sampling))
+        return factor * sampling.total(self.meat(sampling), definite) + self.outside_variance

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -78,13 +79,15 @@ class Claim:
 
     def wald_limits(self, alpha: Any) -> tuple[Floats, Floats]:
         """Return the estimates less and plus a multiple of their standard errors."""
-        margin = critical_value(alpha, self.cov.df) * self.cov.bse
+        covs = self.cov, *self.cov.floors
+        margin = reduce(np.maximum, (critical_value(alpha, cov.df) * cov.bse for cov in covs))
         return self.effect - margin, self.effect + margin
 
     def wald_pvalues(self, null: Any) -> Floats:
         """Return the two-sided p-values that go with them."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return wald_pvalue(((self.effect - null) / self.cov.bse) ** 2, 1, self.cov.df)
+            gap, covs = self.effect - null, (self.cov, *self.cov.floors)
+            return reduce(np.maximum, (wald_pvalue((gap / c.bse) ** 2, 1, c.df) for c in covs))
 
     def limits(self, alpha: float) -> tuple[Floats, Floats]:
         """Return the lower and upper limits. They are infinite where no variance is known."""

@@ -64,6 +64,8 @@ def jackknife(
         inner = influence.T @ influence
     else:
         inner = bread @ equations.meat(leverage.reweighted(1.0)).squares @ bread.T
+    if equations.outside is not None:
+        inner += bread @ equations.outside_variance @ bread.T
     traces = np.einsum("kd,kd->d", inflation @ directions, directions)
     # By the triangle inequality, the heavy units add at most their trace to the norm of M.
     df = _satterthwaite(traces, (np.sqrt(floor[0]) + floor[1]) ** 2)

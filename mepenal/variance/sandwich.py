@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import cholesky, invert
+from mepenal.sampling.clusters import Strata
 from mepenal.sampling.design import Sampling
 from mepenal.variance.covariance import Covariance, NoCovariance
 from mepenal.variance.equations import Equations
@@ -43,19 +46,32 @@ def covariance(
             )
     if (bread := invert(jacobian)) is None:
         raise NoCovariance("the fit is singular")
-    found = None
-    if regressors is not None and equations.meat is not None and sampling.leverage_power:
-        leverage = Leverage(regressors, sampling)
-        if not sampling.adjusts:
-            sampling = leverage.reweighted(sampling.leverage_power)
-        elif not leverage.is_negligible():
-            found = jackknife(equations, bread, sampling, leverage)
-    elif sampling.leverage_power and not sampling.adjusts:
-        raise NoCovariance(f"{sampling.name} needs leverages, and this estimator has none")
-    if found is None:
-        inner = bread @ equations.variance(sampling) @ bread.T
+    judged = regressors is not None and equations.meat is not None and sampling.leverage_power
+    if sampling.leverage_power and not sampling.adjusts:
+        if regressors is None or not judged:
+            raise NoCovariance(f"{sampling.name} needs leverages, and this estimator has none")
+        sampling = Leverage(regressors, sampling).reweighted(sampling.leverage_power)
+    jackknives = []
+    for way in sampling.one_way() if judged and sampling.adjusts else ():
+        assert regressors is not None
+        if not (leverage := Leverage(regressors, way)).is_negligible():
+            jackknives.append(jackknife(equations, bread, way, leverage))
+    if jackknives and not sampling.is_conventional:
+        found = jackknives[0]
+    else:
         df = sampling.df(len(jacobian) if axes is None else len(axes), has_dispersion)
-        found = Covariance((inner + inner.T) / 2, axes, df)
+        for definite in False, True:
+            inner = bread @ equations.variance(sampling, definite) @ bread.T
+            found = Covariance((inner + inner.T) / 2, axes, df)
+            if not np.isnan(found.bse).any():
+                break
+        if isinstance(
+            sampling.clustering, Strata
+        ):  # Ignoring strata, they only say what is hidden.
+            jackknives = [
+                replace(each, inner=0 * each.inner) for each in jackknives if each.hidden.any()
+            ]
+        found = replace(found, floors=tuple(jackknives)) if jackknives else found
     if not np.isfinite(found.inner).all():
         raise NoCovariance("the fit is singular")
     return found

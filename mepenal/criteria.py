@@ -2,7 +2,8 @@
 
 An information criterion is ``D / kappa + cost``. D is ``n log(RSS / n)`` for Gaussian outcomes
 and otherwise the deviance. The design effect kappa carries the first stage's noise,
-overdispersion, weights and clusters into the choice.
+overdispersion, weights and clusters into the choice. In a Cox model, the n of ``log n`` is the
+number of events.
 """
 
 from __future__ import annotations
@@ -36,6 +37,8 @@ class Setting(NamedTuple):
         Whether the deviance is a residual sum of squares.
     variance : float
         If so, the residual variance with all the columns (NaN if they are too many); else 1.
+    size : int or None
+        The n in ``log n``, if not the number of rows: a Cox model counts its events.
     """
 
     nobs: int
@@ -44,6 +47,12 @@ class Setting(NamedTuple):
     intercept: bool
     profiled: bool
     variance: float
+    size: int | None = None
+
+    @property
+    def log_n(self) -> float:
+        """The log of the sample size."""
+        return math.log(self.size or self.nobs)
 
 
 class Criterion:
@@ -113,7 +122,7 @@ class BIC(InformationCriterion):
     """
 
     def cost(self, df: Floats, setting: Setting) -> Floats:
-        return math.log(setting.nobs) * df
+        return setting.log_n * df
 
 
 class RIC(InformationCriterion):
@@ -139,7 +148,7 @@ class MBIC(InformationCriterion):
     """
 
     def cost(self, df: Floats, setting: Setting) -> Floats:
-        return (math.log(setting.nobs) + 2 * math.log(max(1, setting.candidates / 4))) * df
+        return (setting.log_n + 2 * math.log(max(1, setting.candidates / 4))) * df
 
     def __str__(self) -> str:
         return super().__str__().replace("M", "m", 1)
@@ -168,7 +177,7 @@ class EBIC(InformationCriterion):
             raise ValueError(f"gamma must be zero or more, not {self.gamma}.")
 
     def cost(self, df: Floats, setting: Setting) -> Floats:
-        log_n, d, gamma = math.log(setting.nobs), setting.candidates, self.gamma
+        log_n, d, gamma = setting.log_n, setting.candidates, self.gamma
         if gamma is None:
             gamma = max(0.0, 1 - log_n / (4 * math.log(d))) if d > 1 else 0.0
         sizes = np.clip(df - setting.kept, 0, d).tolist()

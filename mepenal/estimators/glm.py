@@ -13,6 +13,7 @@ from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import orthonormalize
+from mepenal.outcomes.cox import CoxOutcome
 from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis, root_columns
 from mepenal.selection.blocks import Blocks
@@ -20,7 +21,7 @@ from mepenal.selection.glm import GLMLoss, GLMPoint
 from mepenal.selection.linear import LeastSquares, linear_equations
 from mepenal.selection.loss import Loss
 from mepenal.selection.select import Selection
-from mepenal.selection.validation import Fold, deviance_fold, squares_fold
+from mepenal.selection.validation import Fold, deviance_fold, partial_likelihood_fold, squares_fold
 from mepenal.variance.equations import Equations
 
 _FEW_COUNTS = Note(
@@ -104,7 +105,10 @@ class MaximumLikelihood(Estimator):
 
     def fold(self, held_out: Ints) -> Fold:
         train, test = self.problem.without(held_out)
-        return deviance_fold(GLMLoss(train.basis(), train.outcome), held_out, test)
+        loss = GLMLoss(train.basis(), train.outcome)
+        if isinstance(whole := self.problem.outcome, CoxOutcome):
+            return partial_likelihood_fold(loss, whole, held_out)
+        return deviance_fold(loss, held_out, test)
 
     def _loss_on(self, columns: Ints) -> GLMLoss:
         return GLMLoss(Basis.orthonormal(self.problem.sample, columns), self.problem.outcome)

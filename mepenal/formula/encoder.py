@@ -57,6 +57,8 @@ class Encoder:
         Where those arrays had a constant column.
     transforms : mapping
         The variable inside each mean whose name is code, which is applied to each reading.
+    strata : Factor or None
+        Gives each row's stratum in a Cox model.
     """
 
     intercept: bool
@@ -67,6 +69,7 @@ class Encoder:
     positional: bool = False
     constant: int | None = None
     transforms: Mapping[str, str] = field(default_factory=dict)
+    strata: Factor | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -110,6 +113,16 @@ class Encoder:
         regressors = Table(0, [np.empty((0, self.width))]) if empty else self.table(frame)
         offset = check_per_row(per_row, rows, frame.index).get("offset")
         return Encoded(regressors, offset, index, rows)
+
+    def strata_of(self, data: Any) -> Any:
+        """Return the code of each new row's stratum, or -1 where it is missing."""
+        assert self.strata is not None
+        frame = Frame(self._named(data))
+        frame.load(self.strata.columns)
+        codes, rows = np.full(len(frame.index), -1), complete_rows(frame.missing.values())
+        frame.keep(rows)
+        codes[slice(None) if rows is None else rows] = self.strata.evaluate(frame, frame.index)
+        return codes
 
     @property
     def width(self) -> int:
@@ -155,6 +168,7 @@ class Encoder:
             "positional": self.positional,
             "constant": self.constant,
             "transforms": dict(self.transforms),
+            "strata": self.strata and asdict(self.strata),
         }
 
     @classmethod
@@ -174,6 +188,7 @@ class Encoder:
             stored["positional"],
             stored["constant"],
             stored.get("transforms", {}),
+            Factor(**stored["strata"]) if stored.get("strata") else None,
         )
 
     def _blocks(self, frame: Frame, values: Mapping[str, Floats]) -> Iterator[Floats | Sparse]:

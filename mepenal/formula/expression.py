@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.exceptions import FormulaError
+from mepenal.formula.survival import Surv, strata
 from mepenal.formula.transforms import TRANSFORMS, State
 from mepenal.inputs import messages as limits
 from mepenal.inputs.columns import is_numeric
@@ -39,7 +40,10 @@ _FUNCTIONS: dict[str, Any] = {
     **TRANSFORMS,
     "C": _categories,
     "I": lambda x: x,
+    "step": lambda x: x,
     "np": np,
+    "Surv": Surv,
+    "strata": strata,
 }
 _KNOWN = frozenset([*_FUNCTIONS, *_CONTRASTS])
 _OVERFLOWING = (np.square, np.power, np.multiply, np.reciprocal, np.add, np.subtract, pow)
@@ -201,6 +205,11 @@ class _Resolver(ast.NodeTransformer):
             if not isinstance(quoted, str | int) or node.keywords:
                 raise FormulaError('Q() takes the name of one column, as in Q("body mass").')
             return self._checked(str(quoted))
+        if (name or getattr(node.func, "attr", None)) in ("cut", "qcut"):
+            raise FormulaError(
+                "A formula has no pandas functions. For groups of a mismeasured variable, fit it "
+                "as it is and call results.grouped(); for an exact one, compute a column."
+            )
         if name is None:
             node.func = self.visit(node.func)
         elif name not in _KNOWN:

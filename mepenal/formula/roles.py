@@ -45,6 +45,8 @@ class Formula:
         The mismeasured columns, in a formula with instruments.
     transforms : dict
         The variable inside each name of replicates or true values that is code.
+    strata : list of str
+        The calls of ``strata``, which are no regressors.
     """
 
     outcome: str
@@ -60,6 +62,21 @@ class Formula:
     constant_instrument: bool = False
     mismeasured: set[str] = field(default_factory=set)
     transforms: dict[str, str] = field(default_factory=dict)
+    strata: list[str] = field(default_factory=list)
+
+    @property
+    def survival(self) -> bool:
+        """Whether the outcome is a call of ``Surv``."""
+        return self.calls("Surv", self.outcome)
+
+    @property
+    def spans_constant(self) -> bool:
+        """Whether an intercept, or a baseline hazard, makes a factor's first level redundant."""
+        return self.intercept or self.survival
+
+    def calls(self, function: str, name: str) -> bool:
+        """Whether a factor is a call of some function."""
+        return name in self.expressions and name.startswith(f"{function}(")
 
     def columns(self, terms: Iterable[Term]) -> Set[str]:
         """Return the columns that some terms read, in a fixed order."""
@@ -84,6 +101,7 @@ class Formula:
 def assign_roles(formula: Formula, instruments: bool) -> Formula:
     """Fill in a formula from its brackets and the parts between its bars, and return it."""
     parts = formula.parts
+    _take_strata(formula)
     formula.intercept = parts[0].intercept is not False
     if not instruments:
         if len(parts) > 1 or formula.brackets:
@@ -110,8 +128,30 @@ def assign_roles(formula: Formula, instruments: bool) -> Formula:
             f"The formula must name the instruments, in one of three ways: {_SPELLINGS}, "
             "where x is mismeasured and w is its instrument."
         )
+    if formula.survival:
+        formula.intercept = formula.constant_instrument = False
     _find_used(formula)
     return formula
+
+
+def _take_strata(formula: Formula) -> None:
+    """Move the calls of ``strata`` out of the terms, wherever they stand."""
+    if not (calls := {name for name in formula.expressions if formula.calls("strata", name)}):
+        return
+    if not formula.survival:
+        raise FormulaError(
+            f"{min(calls)} gives groups their own baseline hazards, so it needs Surv() left of "
+            "'~' and family='cox'."
+        )
+    for part in chain(formula.parts, *formula.brackets):
+        for term in [term for term in part.terms if not calls.isdisjoint(factors_of(term))]:
+            if not isinstance(term, str):
+                raise FormulaError(
+                    f"strata() cannot be part of the interaction {term}. For a slope in each "
+                    "stratum, write x:C(site) + strata(site)."
+                )
+            del part.terms[term]
+            formula.strata += [term] * (term not in formula.strata)
 
 
 def _find_used(formula: Formula) -> None:
@@ -125,7 +165,8 @@ def _find_used(formula: Formula) -> None:
         raise FormulaError(
             f"The outcome {formula.outcome} is also used right of '~', in {term}. Remove it there."
         )
-    formula.used = [*filterfalse(used.__contains__, own), *used]
+    others = formula.columns([formula.outcome, *formula.strata])
+    formula.used = [*filterfalse(used.__contains__, others), *used]
 
 
 def _read_intercept(formula: Formula, regressor: bool | None, instrument: bool | None) -> None:

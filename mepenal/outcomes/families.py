@@ -44,6 +44,8 @@ class Family:
         Whether the variance has a free scale.
     linear, binary, counts : bool
         Whether the loss is least squares, the outcome is 0 or 1, or it is a count.
+    survival : bool
+        Whether the outcome is a time to an event. A baseline hazard then replaces the intercept.
     canonical : bool
         Whether the score is the outcome less its mean.
     """
@@ -51,7 +53,7 @@ class Family:
     name: str
     link: str
     ratio: str | None = None
-    has_dispersion = linear = binary = counts = canonical = False
+    has_dispersion = linear = binary = counts = survival = canonical = False
 
     def mean(self, eta: Floats) -> Floats:
         """Return the mean at a linear predictor."""
@@ -215,7 +217,16 @@ class Gamma(LogLink):
         return RowLoss(relative + eta, relative - 1, relative)
 
 
-_FAMILIES = (Gaussian(), Logit(), Probit(), Poisson(), Gamma())
+class Cox(LogLink):
+    """Times to an event, under proportional hazards. The mean is the relative hazard.
+
+    The loss depends on the risk sets, which `mepenal.outcomes.cox` supplies.
+    """
+
+    name, ratio, survival = "cox", "hazard ratio", True
+
+
+_FAMILIES = (Gaussian(), Logit(), Probit(), Poisson(), Gamma(), Cox())
 
 
 def get_family(family: Any, link: str | None = None) -> Family:
@@ -225,6 +236,8 @@ def get_family(family: Any, link: str | None = None) -> Family:
     if isinstance(family, type):
         family = family()
     name = family
+    if isinstance(name, str) and name.lower() == "probit" and link is None:
+        name, link = "binomial", "probit"
     if hasattr(family, "link"):
         name, link = type(family).__name__, type(family.link).__name__.lower()
     for known in _FAMILIES:
@@ -232,8 +245,8 @@ def get_family(family: Any, link: str | None = None) -> Family:
             return known
     asked = repr(name) if link is None else f"{name} with the {link} link"
     raise ValueError(
-        f"The family {asked} is not supported. Use 'gaussian', 'binomial', 'poisson' or 'gamma' "
-        "(log link); for probit, statsmodels' Binomial(link=Probit())."
+        f"The family {asked} is not supported. Use 'gaussian', 'binomial', 'probit', 'poisson', "
+        "'gamma' (log link) or 'cox'."
     )
 
 

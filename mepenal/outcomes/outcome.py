@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints
-from mepenal.linalg.matrix import Matrix, cross_products
+from mepenal.linalg.matrix import Matrix, RowVectors, cross_products
 from mepenal.outcomes.averaged import average
 from mepenal.outcomes.families import Family, RowLoss
 
@@ -17,8 +17,8 @@ from mepenal.outcomes.families import Family, RowLoss
 class Outcome:
     """A family bound to the rows' outcomes.
 
-    An outcome whose rows are not independent given the linear predictor overrides `hessian` and
-    `scores` too.
+    An outcome whose rows are not independent given the linear predictor overrides all that
+    takes columns.
 
     Attributes
     ----------
@@ -38,6 +38,15 @@ class Outcome:
     def classes(self) -> Floats | None:
         """Marks the rows that folds should share evenly, if there are such."""
         return self.endog if self.family.binary else None
+
+    @property
+    def n_events(self) -> int | None:
+        """The number of events, where that is the sample size and the rows are not."""
+        return None
+
+    def weighted(self, weights: Floats | None) -> Outcome:
+        """Return the outcome under other weights, should a row's loss depend on them."""
+        return self
 
     def capacity(self, nobs: int) -> float:
         """Return how many columns an unpenalised fit can have and still give honest intervals."""
@@ -75,6 +84,17 @@ class Outcome:
     def hessian(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
         """Return the second derivatives of the summed loss in the coefficients of some columns."""
         return cross_products(exog, rows.curvature if weights is None else weights * rows.curvature)
+
+    def curvatures(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
+        """Return the diagonal of `hessian`."""
+        curvature = np.maximum(rows.curvature if weights is None else weights * rows.curvature, 0)
+        if isinstance(exog, RowVectors):
+            return exog.products(curvature).diagonal()
+        return np.einsum("i,ij,ij->j", curvature, exog, exog)
+
+    def score_products(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
+        """Return the summed products of the weighted `scores`."""
+        return cross_products(exog, (rows.score if weights is None else weights * rows.score) ** 2)
 
     def scores(self, rows: RowLoss, exog: Matrix) -> Matrix:
         """Return each row's unweighted score for those coefficients."""

@@ -32,7 +32,7 @@ class Basis:
 
     A single column has unit spread. A block is orthonormal, and an interaction is orthogonal to
     its parents. With a first stage, all this holds for the fitted columns. Coefficients and
-    coordinates lie along the last axis.
+    coordinates lie along the last axis. `n_events` is set for a survival outcome.
     """
 
     sample: SampleMoments
@@ -41,6 +41,7 @@ class Basis:
     scale: Floats
     patches: list[_Patch]
     covers: Ints | None = None
+    n_events: int | None = None
 
     @classmethod
     def of(cls, sample: SampleMoments, blocks: Blocks, stage: FirstStage | None = None) -> Basis:
@@ -88,6 +89,11 @@ class Basis:
     def width(self) -> int:
         """The number of coordinates."""
         return len(self.scale)
+
+    @property
+    def size(self) -> int:
+        """The sample size that a criterion counts: the events of a Cox model, else the rows."""
+        return self.n_events or self.sample.nobs
 
     def columns(self, support: Flags) -> Ints:
         """Return the sample's columns that some coordinates, with their parents, make up."""

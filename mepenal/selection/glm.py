@@ -9,10 +9,9 @@ import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import occupied
-from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, combined, cross_products
+from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, combined
 from mepenal.outcomes.families import RowLoss
 from mepenal.outcomes.outcome import Outcome
-from mepenal.sampling.meat import Meat
 from mepenal.selection.basis import Basis
 from mepenal.selection.loss import VarianceRatios
 from mepenal.selection.smooth import SmoothLoss
@@ -35,11 +34,12 @@ class GLMLoss(SmoothLoss):
     """
 
     def __init__(self, basis: Basis, outcome: Outcome, matrix: Matrix | None = None) -> None:
-        self.basis, self.outcome, self.family = basis, outcome, outcome.family
+        self.basis, self.outcome = basis, outcome.weighted(basis.sample.sampling.weights)
+        self.family = self.outcome.family
         self.matrix = basis.matrix() if matrix is None else matrix
         self.weights = self.sampling.weights
-        self.least_effect = 1.0 if self.family.binary else 0.0
-        self.least_loss = self.mean(outcome.least_loss())
+        self.least_effect = 1.0 if self.family.binary or self.family.survival else 0.0
+        self.least_loss = self.mean(self.outcome.least_loss())
         self._gathered = (b"", np.empty((len(outcome.endog), 0)))
 
     def mean(self, values: Floats) -> Floats:
@@ -81,7 +81,7 @@ class GLMLoss(SmoothLoss):
 
     @cached_property
     def null_value(self) -> float:
-        if not self.family.binary:
+        if not (self.family.binary or self.family.survival):
             return -np.inf
         return self.at(np.arange(1), self._origin[:1]).value
 
@@ -140,7 +140,7 @@ class GLMLoss(SmoothLoss):
 
     def score_covariance(self, coef: Floats) -> Floats:
         rows = self.outcome.loss(self.predictor(coef))
-        return cross_products(self.matrix, self.weigh(rows.score) ** 2) / self.nobs
+        return self.outcome.score_products(rows, self.matrix, self.weights) / self.nobs
 
     def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
         matrix, ratios, coef = self.values(used), [], np.zeros(self.basis.width)
@@ -157,8 +157,7 @@ class GLMLoss(SmoothLoss):
             curvature = self.weigh(rows.curvature)
             average = (self.weigh(rows.score) ** 2).sum() / curvature.sum()
             average = max(average, self._least_dispersion(rows))
-            roots = np.sqrt(np.maximum(curvature, 0.0))
-            curvatures = Meat(values, roots, None, diagonal=True).squares + 1e-300
+            curvatures = self.outcome.curvatures(rows, values, self.weights) + 1e-300
             ratios.append([np.full(len(part), average), own / curvatures, total / curvatures])
         return VarianceRatios(*np.concatenate(ratios, axis=1))
 

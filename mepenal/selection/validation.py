@@ -11,6 +11,7 @@ from mepenal.least_squares.rows import Rows, Tile
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.dense import occupied
 from mepenal.linalg.matrix import combined
+from mepenal.outcomes.cox import CoxOutcome
 from mepenal.sampling.design import weights_of
 from mepenal.selection.glm import GLMLoss
 from mepenal.selection.linear import LeastSquares, residual_combinations
@@ -82,6 +83,25 @@ def deviance_fold(loss: GLMLoss, held_out: Ints, test: Rows) -> Fold:
         return 2 * (losses - outcome.least_loss()) @ weights / weights.sum()
 
     return Fold(loss, weights.sum(), error)
+
+
+def partial_likelihood_fold(loss: GLMLoss, whole: CoxOutcome, held_out: Ints) -> Fold:
+    """Score a loss by what some rows add to the partial likelihood of the others.
+
+    Their own risk sets would be too small (Verweij and van Houwelingen 1993).
+    """
+    weights = whole.sets.weights.copy()
+    weight, weights[held_out] = weights[held_out].sum(), 0.0
+    train = whole.weighted(weights)
+
+    def deviance(outcome: CoxOutcome, eta: Floats) -> float:
+        return 2 * outcome.sets.weights @ (outcome.loss(eta).value - outcome.least_loss())
+
+    def error(coefs: Floats) -> Floats:
+        added = [deviance(whole, eta) - deviance(train, eta) for eta in map(loss.predictor, coefs)]
+        return np.array(added) / weight
+
+    return Fold(loss, weight, error)
 
 
 def levels_to_validate(candidates: Candidates, shortcut: bool) -> Iterator[float]:

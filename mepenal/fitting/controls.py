@@ -65,7 +65,7 @@ class Controls:
         clustered = bool(problem.sampling.n_clusters)
         criterion = _EBICOfAll(None, len(design.names) - design.intercept, adjust=clustered)
         self._options = Options(SCAD(), criterion, patience=6)
-        self.common = design.fitted_terms(estimate.support)
+        self.common = design.fitted_terms(estimate.support) | design.terms_within_instruments
         # A mismeasured term acts through its instruments, so their predictors stand for its own.
         self._settled = set(range(design.intercept))
         if (stage := estimate.details.first_stage) is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from mepenal.linalg.matrix import row_squares
 _PROTECTED_TRIP, _PROTECTED_NEAR, _OTHER_NEAR = 1.5, 0.5, 1.5
 # In an exact fit, the differences and the standard errors are both no more than this.
 _ROUNDING = 1e-12
+# With so many degrees of freedom, Student's limits are within a few percent of the normal ones.
+_NORMAL_DF = 100.0
 
 
 def orthogonalised(problem: Problem, support: Ints, products: Iterable[int]) -> Floats | None:
@@ -46,7 +49,8 @@ class Guard:
 
     A term's *distance* is that between its coefficients in the two fits, in the all-terms fit's
     standard errors. One with several columns is held to the chi-squared quantile that has the tail
-    probability of its limit, so a reference level changes nothing.
+    probability of its limit, so a reference level changes nothing. An unprotected term trips at the
+    quantile of t or F instead, if its variance has few degrees of freedom.
 
     Attributes
     ----------
@@ -66,14 +70,20 @@ class Guard:
         self.sizes = np.bincount(self.owner, minlength=len(self.terms))
         protected = np.isin(np.arange(len(self.terms)), problem.options.protect or ())
         wide = math.sqrt(math.log(problem.design.nobs) + 2 * math.log(len(problem.regressors)))
-        self._trip = self._limits(np.where(protected, _PROTECTED_TRIP, wide))
-        self._near = self._limits(np.where(protected, _PROTECTED_NEAR, _OTHER_NEAR))
-        self._trip[: int(problem.design.intercept)] = np.inf
-        self.tripped = np.zeros(len(self.terms), dtype=bool)
         self._whiteners = {
             term: self.cov.take((self.owner == term).nonzero()[0]).joint
             for term in (self.sizes > 1).nonzero()[0].tolist()
         }
+        # An error that rests on a few rows is often tiny by chance, which is no cause to trip.
+        df = np.full(len(self.terms), np.inf)
+        df[self.owner] = self.cov.df
+        for term, joint in self._whiteners.items():
+            df[term] = np.inf if joint is None else joint.df
+        df[protected] = np.inf
+        self._trip = self._limits(np.where(protected, _PROTECTED_TRIP, wide), df)
+        self._near = self._limits(np.where(protected, _PROTECTED_NEAR, _OTHER_NEAR))
+        self._trip[: int(problem.design.intercept)] = np.inf
+        self.tripped = np.zeros(len(self.terms), dtype=bool)
         self.reasons: dict[str, set[int]] = {}
 
     def indispensable(self, columns: Ints) -> Ints:
@@ -81,9 +91,10 @@ class Guard:
         unknown = {term for term, joint in self._whiteners.items() if joint is None}
         unknown |= set(self.owner[np.isnan(self.cov.bse)].tolist())
         present = np.isin(self.support, columns)
-        present = self._restore(present, unknown, "the data give no variance to judge them by")
+        present = self._restore(present, unknown, "the data give no variance to judge by")
         within = self.problem.design.terms_within_instruments
-        return self.support[self._restore(present, within, "they would act as instruments")]
+        reason = "a term within an instrument would otherwise act as one"
+        return self.support[self._restore(present, within, reason)]
 
     def widened(self, solution: Solution) -> Ints | None:
         """Return more columns to fit, or None if the solution breaks no limit.
@@ -107,7 +118,10 @@ class Guard:
             )
             best = candidates[np.nansum(np.maximum(left, 0), axis=0).argmin()]
             moved = self.terms.names[self.tripped.nonzero()[0][np.nanargmax(excess)]]
-            widened = self._restore(present, [best], f"dropping them moves {moved} too far")
+            reason = f"the estimate of {moved} would otherwise move too far"
+            if self.tripped[best]:
+                reason = "a zero would be too far from the estimate without selection"
+            widened = self._restore(present, [best], reason)
             gap += self._shift(~widened) - self._shift(~present)
             present = widened
         return self.support[present] if present.sum() > start else None
@@ -129,12 +143,15 @@ class Guard:
         params = np.nan_to_num(params[self.support])
         return params if self._map is None else self._map @ params
 
-    def _limits(self, deviates: Floats) -> Floats:
-        if (several := self.sizes > 1).any():
-            from scipy.special import chdtrc, chdtri
+    def _limits(self, deviates: Floats, df: Any = np.inf) -> Floats:
+        """Return the distances that have the tail probabilities of some normal deviates."""
+        df = np.minimum(df, np.full(len(deviates), _NORMAL_DF))
+        if (other := (self.sizes > 1) | (df < _NORMAL_DF)).any():
+            from scipy.special import chdtrc, chdtri, fdtri
 
-            tails = chdtrc(1, deviates[several] ** 2)
-            deviates[several] = np.sqrt(chdtri(self.sizes[several], tails))
+            tails, sizes, df = chdtrc(1, deviates[other] ** 2), self.sizes[other], df[other]
+            squares = sizes * fdtri(sizes, df, 1 - tails)
+            deviates[other] = np.sqrt(np.where(df < _NORMAL_DF, squares, chdtri(sizes, tails)))
         return deviates
 
     def _distances(self, gaps: Floats, terms: Flags) -> Floats:

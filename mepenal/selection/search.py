@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mepenal.criteria import Cp, InformationCriterion, Setting
-from mepenal.exceptions import EstimationError, Note
+from mepenal.exceptions import EstimationError
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.selection.backward import NestedModels, eliminate_backward
 from mepenal.selection.options import Options
@@ -34,8 +34,8 @@ class Choice:
         The criterion at the first levels and, under cross-validation, its standard error.
     separating : ndarray
         The sample's columns that run off in this model, or in one that would have beaten it.
-    notes : list of Note
-        For the summary.
+    from_path : bool
+        False if it owes nothing to the penalty, but came by elimination from all the terms.
     """
 
     support: Flags
@@ -45,7 +45,7 @@ class Choice:
     values: Floats
     separating: Ints
     errors: Floats | None = None
-    notes: list[Note] = field(default_factory=list)
+    from_path: bool = True
 
     @classmethod
     def at(cls, candidates: Candidates, level: int | None, values: Floats) -> Choice:
@@ -72,7 +72,8 @@ class Search:
     """Chooses among candidates by an information criterion with a design effect.
 
     The effect comes from the fit with all the columns where that is sound. Among many columns,
-    and with clusters, each term has its own (see `mepenal.selection.backward`).
+    with clusters and with a known error, each term has its own (see `mepenal.selection.backward`).
+    The path then supplies a generous candidate, and backward elimination prunes it.
     """
 
     def __init__(self, candidates: Candidates, criterion: InformationCriterion, many: bool) -> None:
@@ -102,6 +103,7 @@ class Search:
         loss, candidates, tracer = self.loss, self.candidates, self.tracer
         n_levels, extends, nested = len(tracer.alphas), options.alphas is None, None
         effect: float | None = 1.0
+        concentrated = False
         if adjusts := self.criterion.adjust and self.setting.candidates > 0:
             effect = None if self.many or loss.sampling.n_clusters else loss.design_effect
         if effect is None:
@@ -109,11 +111,14 @@ class Search:
             effect = float(nested.effects.mean()) if nested and len(nested.effects) else 1.0
         elif adjusts and candidates.refit and extends and loss.concentrated:
             # Under such curvature every penalty acts as the lasso, whose path can miss the model.
-            nested = self._full_nested(effect)
+            nested, concentrated = self._full_nested(effect), True
         if options.full_path:
             candidates.finish()
         if nested is not None and candidates.refit:
-            choice = self.backward(nested, effect, extends)
+            from_path = self.many or not extends or not nested.supports[-1].all()
+            if not (from_path or concentrated) and (within := self._within_best(nested)):
+                nested, from_path = within, True
+            choice = replace(self.backward(nested, effect, extends), from_path=from_path)
         else:
             choice = self.along_path(effect, options.patience, extends)
         choice = self.flag_separation(choice, effect)
@@ -204,6 +209,15 @@ class Search:
             return None
         return eliminate_backward(loss, top, support, self.criterion, self.setting)
 
+    def _within_best(self, nested: NestedModels) -> NestedModels | None:
+        """Order the terms of the path's best candidate under the least of the terms' effects."""
+        best = self.along_path(float(nested.effects.min()), None, True)
+        if best.level is None:
+            return None
+        row = self.candidates.of_level[best.level : best.level + 1]
+        top = self.candidates.fits.take(row)
+        return eliminate_backward(self.loss, top, best.support, self.criterion, self.setting)
+
     def _best_nested(self, nested: NestedModels, effect: float) -> Choice:
         candidates, tracer = self.candidates, self.tracer
         sizes = nested.supports.sum(axis=1) - self.setting.intercept
@@ -214,11 +228,8 @@ class Search:
         while not (holds := tracer.supports[:, support].all(axis=1)).any() and not tracer.finished:
             candidates.advance(tracer.sizes[-1] + _FIRST_STRETCH if len(tracer) else support.sum())
         level = int(holds.argmax()) if holds.any() else len(tracer) - 1
-        note = Note("Terms were chosen by backward elimination from the largest candidate.")
         values = self._values(candidates.deviances, effect)
-        return Choice(
-            support, nested.fits.coefs[best], level, True, values, sizes[:0], notes=[note]
-        )
+        return Choice(support, nested.fits.coefs[best], level, True, values, sizes[:0])
 
     def _step_forward(self, choice: Choice, effect: float) -> Choice | None:
         """Return a larger model, if the criterion finds one among the terms that the loss adds."""

@@ -75,6 +75,8 @@ class Selection:
         The whole path, if the options ask for it.
     notes : list of Note
         For the summary.
+    facts : dict
+        Lines for its head, where something other than the penalty chose.
     """
 
     columns: Ints
@@ -86,6 +88,7 @@ class Selection:
     separating: Ints = field(default_factory=lambda: np.zeros(0, dtype=int))
     path: Path | None = None
     notes: list[Note] = field(default_factory=list)
+    facts: dict[str, str] = field(default_factory=dict)
 
 
 def has_many_columns(basis: Basis) -> bool:
@@ -130,6 +133,8 @@ def select(loss: Loss, options: Options, folds: Callable[[], Iterable[Fold]] = l
             choice = Search(candidates, criterion, many).run(options)
     selection = _describe(tracer, choice, options.refit)
     selection.criterion, selection.notes = label, notes + selection.notes
+    if not choice.from_path:
+        selection.facts["Penalty"] = f"unused: {label} chose by backward elimination"
     if not loss.bounded:
         text = "The path was followed only while the corrected loss was convex on its terms."
         selection.notes.append(Note(text))
@@ -216,9 +221,7 @@ def _cross_validate(
 
 def _describe(tracer: PathTracer, choice: Choice, refit: bool) -> Selection:
     basis = tracer.loss.basis
-    selection = Selection(
-        np.sort(basis.columns(choice.support)), basis.params(choice.coef), notes=choice.notes
-    )
+    selection = Selection(np.sort(basis.columns(choice.support)), basis.params(choice.coef))
     selection.converged, selection.separating = choice.converged, choice.separating
     if choice.level is not None:
         selection.alpha = float(tracer.alphas[choice.level])

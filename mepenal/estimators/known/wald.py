@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,17 +12,18 @@ from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.exceptions import EstimationError
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import cholesky, invert_upper
+from mepenal.linalg.matrix import row_squares
+from mepenal.sampling.design import Sampling
 from mepenal.selection.basis import Basis
 from mepenal.selection.loss import VarianceRatios
 from mepenal.selection.quadratic import Gram, Quadratic
-from mepenal.variance.covariance import NoCovariance
+from mepenal.variance.covariance import NO_RESIDUAL, NoCovariance
 from mepenal.variance.equations import Equations
+from mepenal.variance.leverage import Leverage
 from mepenal.variance.sandwich import covariance
 
 # A statistic of this many times BIC's cost of a column settles that the column belongs.
 _DECISIVE = 3.0
-# A share of the typical variance that no direction of the orthonormal columns really has.
-_BLIND = 1e-5
 
 
 class Wald(Quadratic):
@@ -39,16 +41,14 @@ class Wald(Quadratic):
         sampling = problem.whole.sampling
         sampling = sampling.robust() if sampling.leverage_power else sampling
         with suppress(NoCovariance):
-            self._cov = cov = covariance(solution.equations(), sampling).matrix
+            equations = replace(problem.in_basis(solution), axes=None)
+            self._cov = covariance(equations, sampling).matrix
+            cov = _filled(equations, self._cov, sampling)
         factor, tested = None, len(problem.columns)
         if cov is not None and tested >= (n_groups or np.inf):
             penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])
             cov, tested = _padded(cov, problem.whiten[penalised]), penalised.sum() + 1
-        if (
-            cov is not None
-            and tested < (n_groups or np.inf)
-            and cholesky(cov := _filled(cov)) is not None
-        ):
+        if cov is not None and tested < (n_groups or np.inf) and cholesky(cov) is not None:
             factor = cholesky(
                 _for_testing(problem, solution.coef, cov) if problem.options.refit else cov
             )
@@ -100,15 +100,24 @@ def _padded(cov: Floats, penalised: Floats) -> Floats:
     return cov + np.linalg.norm(cov, 2) * kept @ kept.T
 
 
-def _filled(cov: Floats) -> Floats:
-    """Give the typical variance to directions in which the sandwich sees none.
+def _filled(equations: Equations, cov: Floats, sampling: Sampling) -> Floats:
+    """Put the typical variance in place of the share that leverage takes from the residuals.
 
-    A level with one row is fitted exactly, so its residual says nothing of its error.
+    A level with one row is fitted exactly, and one with two nearly so. Dividing by what is left,
+    as the jackknife does, would be right on average, but too often next to nothing.
     """
-    variances, axes = np.linalg.eigh(cov)
-    typical = np.median(variances)
-    blind = axes[:, np.abs(variances) < _BLIND * typical]
-    return cov + typical * blind @ blind.T
+    assert equations.regressors is not None
+    if sampling.model_based:
+        return cov
+    leverage = Leverage(equations.regressors, sampling)
+    if leverage.is_negligible():
+        return cov
+    lost, axes = np.zeros(cov.shape), leverage.whitener
+    for units in leverage.units():
+        lost += units.rows.T @ (units.rows * row_squares(units.rows)[:, None])
+    inverse, left = invert_upper(axes), 1 - lost.diagonal()
+    ratios = (inverse @ cov * inverse).sum(axis=1) / np.maximum(left, NO_RESIDUAL)
+    return cov + np.median(ratios[left >= left.max() / 2]) * axes @ lost @ axes.T
 
 
 def _for_testing(problem: ErrorProblem, coef: Floats, cov: Floats) -> Floats:

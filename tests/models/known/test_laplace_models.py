@@ -55,7 +55,7 @@ def test_a_users_score_gives_the_familys_fit_and_selection(noisy):
     own = ModifiedMoments.from_formula("y ~ x + z + u", data, READINGS, moments=poisson_score)
     family = ModifiedMoments.from_formula("y ~ x + z + u", data, READINGS, family="poisson")
     assert_allclose(own.fit().params, family.fit(penalty=None).params, atol=1e-5)
-    assert_allclose(own.fit().bse, family.fit(penalty=None, cov_type="HC0").bse, rtol=1e-3)
+    assert_allclose(own.fit(cov_type="HC0").bse, family.fit(None, cov_type="HC0").bse, rtol=1e-3)
     assert own.fit(penalty="scad").selected == family.fit().selected == ["x", "z"]
 
 

@@ -14,6 +14,7 @@ from mepenal.linalg.arrays import Floats, Ints
 from mepenal.selection.select import Path
 from mepenal.variance.covariance import Covariance
 from mepenal.variance.intervals import RobustSet
+from mepenal.variance.wald import Statistic
 
 
 class SimexCurve(NamedTuple):
@@ -50,6 +51,12 @@ class Details:
     knots : Knots or None
     sets : list of RobustSet
         What takes the place of Wald intervals.
+    tests : dict
+        The estimator's own tests of its assumptions, by name.
+    structural
+        A control function's average structural function, or None.
+    risk
+        What a Cox fit's baseline hazard needs, or None.
     extras : dict
         Further figures for the user. Nothing in the package reads them.
     """
@@ -61,20 +68,21 @@ class Details:
     simex: SimexCurve | None = None
     knots: Knots | None = None
     sets: list[RobustSet] = field(default_factory=list)
+    tests: dict[str, Statistic] = field(default_factory=dict)
+    structural: Any = None
+    risk: Any = None
     extras: dict[str, Any] = field(default_factory=dict)
 
     def __or__(self, other: Details) -> Details:
         """Join two sets of details; where both have an entry, the second wins."""
-        return Details(
-            self.facts | other.facts,
-            other.notes + self.notes,
-            other.first_stage or self.first_stage,
-            self.reliability | other.reliability,
-            other.simex or self.simex,
-            other.knots or self.knots,
-            self.sets + other.sets,
-            self.extras | other.extras,
-        )
+        joined: dict[str, Any] = {}
+        for name, own in vars(self).items():
+            new = getattr(other, name)
+            if isinstance(own, list):
+                joined[name] = new + own
+            else:
+                joined[name] = own | new if isinstance(own, dict) else own if new is None else new
+        return Details(**joined)
 
 
 @dataclass

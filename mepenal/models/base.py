@@ -32,6 +32,7 @@ class RowArguments(TypedDict, total=False):
     offset: Any
     exposure: Any
     missing: str
+    ties: str
 
 
 class Model:

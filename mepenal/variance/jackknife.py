@@ -9,8 +9,6 @@ are ``trace(M)**2 / sum(M**2)``.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from mepenal.linalg.arrays import Floats
@@ -43,7 +41,8 @@ def jackknife(
         influence = laid_out(sums @ bread.T)
     inflation, hidden = np.eye(width), np.zeros((width, width))
     floor = np.zeros((2, directions.shape[1]))
-    batches: list[Any] = []
+    batches: list[tuple[Units, Floats]] = []
+    work = 0
     for units in leverage.units():
         rows, spare = units.rows, 1 - row_squares(units.rows)
         lost = spare <= NO_RESIDUAL
@@ -56,9 +55,8 @@ def jackknife(
             along = np.einsum("ik,ik->i", rows, units.spread(influence[places]))
             influence[places] += units.sums(rows * (along * (gain - lost))[:, None])
         floor += _floor_sums(units, gain, directions[:, :width])
-        batches.append(
-            (units, gain) if rows.size * width < _MOST_WORK and len(batches) < 8 else None
-        )
+        work += rows.size * width
+        batches = [*batches, (units, gain)] if work < _MOST_WORK else []
     inflation -= hidden
     if sampling.n_clusters:
         inner = influence.T @ influence
@@ -69,8 +67,7 @@ def jackknife(
     traces = np.einsum("kd,kd->d", inflation @ directions, directions)
     # By the triangle inequality, the heavy units add at most their trace to the norm of M.
     df = _satterthwaite(traces, (np.sqrt(floor[0]) + floor[1]) ** 2)
-    if batches and None not in batches:
-        work = sum(units.rows.size for units, _ in batches) * width
+    if batches:
         exact = (df < _FEW_DF) | (work * width < _LITTLE_WORK)
         if 0 < work * exact.sum() < _MOST_WORK:
             df[exact] = _satterthwaite(traces[exact], _squares(batches, directions[:, exact]))
@@ -101,7 +98,7 @@ def _floor_sums(units: Units, gain: Floats, contrasts: Floats) -> Floats:
     return np.hstack(sums)
 
 
-def _squares(batches: list[Any], directions: Floats) -> Floats:
+def _squares(batches: list[tuple[Units, Floats]], directions: Floats) -> Floats:
     """Return ``sum(M**2)`` for each direction. Off the diagonal, ``M_gh`` is ``-b_g'b_h``."""
     rows = np.concatenate([units.rows for units, _ in batches])
     gain = np.concatenate([gain for _, gain in batches])

@@ -41,7 +41,8 @@ def data():
 
 
 def test_two_stage_least_squares_is_the_within_estimator(data):
-    results = RIV.from_formula("gaussian ~ z1 + C(firm) + [x ~ w1 + w2]", data).fit(penalty=None)
+    model = RIV.from_formula("gaussian ~ z1 + C(firm) + [x ~ w1 + w2]", data)
+    results = model.fit(penalty=None, cov_type="HC0")
     assert results.model.design.exog.sparse is not None
     columns = data[["gaussian", "z1", "x", "w1", "w2"]]
     within = columns - columns.groupby(data.firm).transform("mean")

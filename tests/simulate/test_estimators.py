@@ -16,5 +16,5 @@ def test_each_estimator_sees_the_right_covariates():
 def test_the_family_clusters_and_options_reach_the_model():
     design = simulate.design("P2", x_params=(0.3,), z_params=(0.2, 0), intercept=None, clusters=40)
     results = simulate.naive(penalty=None)(design(rng=0))
-    assert (results.model.family.name, results.cov_type) == ("poisson", "cluster")
+    assert (results.model.family.name, results.cov_type) == ("poisson", "jackknife")
     assert np.count_nonzero(results.params) == len(results.params) == 3

@@ -79,6 +79,7 @@ def conclude(
         result.alpha, result.criterion = selection.alpha, selection.criterion
         result.converged &= selection.converged
         details.notes += selection.notes
+        details.facts |= selection.facts
         separating = selection.separating if separating is None else separating
         if (path := selection.path) is not None:
             result.path = replace(path, params=problem.unshift(path.params))

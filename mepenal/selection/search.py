@@ -92,6 +92,7 @@ class Search:
             intercept,
             loss.profiled,
             variance,
+            loss.basis.size,
         )
 
     def run(self, options: Options) -> Choice:

@@ -93,7 +93,7 @@ class Selection:
 
 def has_many_columns(basis: Basis) -> bool:
     """Whether the columns are too many for a fit with all of them to be a guide."""
-    return basis.width - basis.sample.intercept > MANY_COLUMNS * basis.sample.nobs
+    return basis.width - basis.sample.intercept > MANY_COLUMNS * basis.size
 
 
 def select(loss: Loss, options: Options, folds: Callable[[], Iterable[Fold]] = list) -> Selection:
@@ -145,8 +145,8 @@ def select(loss: Loss, options: Options, folds: Callable[[], Iterable[Fold]] = l
 
 def _size_cap(tracer: PathTracer) -> int:
     """Return the most columns that a model may have among many: the free ones and n / log n."""
-    nobs = tracer.loss.nobs
-    return int(tracer.blocks.free.sum()) + int(nobs / math.log(nobs))
+    size = max(tracer.loss.basis.size, 3)
+    return int(tracer.blocks.free.sum()) + int(size / math.log(size))
 
 
 def _usual(many: bool) -> InformationCriterion:

@@ -106,8 +106,7 @@ def _filled(equations: Equations, cov: Floats, sampling: Sampling) -> Floats:
     A level with one row is fitted exactly, and one with two nearly so. Dividing by what is left,
     as the jackknife does, would be right on average, but too often next to nothing.
     """
-    assert equations.regressors is not None
-    if sampling.model_based:
+    if equations.regressors is None or sampling.model_based:
         return cov
     leverage = Leverage(equations.regressors, sampling)
     if leverage.is_negligible():

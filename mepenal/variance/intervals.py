@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -29,6 +29,15 @@ class RobustSet:
 
     def __init_subclass__(cls) -> None:
         cls.kinds[cls.__name__] = cls
+
+    def fields(self) -> list[Any]:
+        """Return the kind's name and the attributes, as a saved file holds them."""
+        return [type(self).__name__, asdict(self)]
+
+    @staticmethod
+    def from_fields(fields: Sequence[Any]) -> RobustSet:
+        """Undo `fields`."""
+        return RobustSet.kinds[fields[0]](**fields[1])
 
     @property
     def label(self) -> str:

@@ -32,7 +32,7 @@ NEGLIGIBLE = 0.005
 # A unit with less leverage is taken to have none, so at most 10,000 for each column are held.
 _SLIGHT = 1e-4
 # Clusters are rotated in batches of about this many numbers.
-_BATCH_CELLS = 2**21
+_BATCH_CELLS = 2**19
 # A Cholesky factor whose pivots differ by more than this has lost digits that 1 - h needs.
 _ILL_CONDITIONED = 100.0
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +11,16 @@ import pandas as pd
 from scipy import linalg, optimize
 
 from mepenal.display.tables import Printable, Report, TextTable, degrees, number, pvalue, statistic
-from mepenal.estimators.iv.strength import instrument_directions, row_products
+from mepenal.estimators.weak.reduced import Reduced, pooled_stage, with_products
+from mepenal.estimators.weak.strength import instrument_directions
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.problem import Problem
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.debias import double_selection
-from mepenal.inference.diagnostics import added_variable_test, pooled_stage
+from mepenal.inference.diagnostics import added_variable_test
 from mepenal.inputs.messages import listing
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.dense import squared_norms
 from mepenal.outcomes.outcome import Outcome
 from mepenal.variance.wald import Statistic, check_alpha, wald_pvalue
 
@@ -52,7 +51,7 @@ class AndersonRubin(Printable):
         self.alpha, self.value = alpha, _null_values(value, names)
         self._linear = None
         if results.model.family.linear:
-            self._linear = LinearTest(reduced, robust=not results.sampling.model_based)
+            self._linear = LinearTest(Reduced(reduced), robust=not results.sampling.model_based)
             test = self._linear.test(self.value.to_numpy())
         elif self.value.any():
             raise ValueError(
@@ -120,16 +119,7 @@ def _reduced_form(fit: Coefficients) -> FirstStage:
     elif fit.estimate.separate:
         exact = stage.exact
     outcome = design.exog.width + design.instruments.width
-    instruments = np.arange(design.exog.width, outcome)
-    uninstrumented = [
-        values for column, values in roles.modifiers.items() if column not in roles.instrumented
-    ]
-    if uninstrumented:
-        # The fit's own instruments for an interaction are estimated, and so share the errors.
-        given = design.instruments.take()
-        products = np.hstack([given * values[:, None] for values in uninstrumented])
-        instruments = np.append(instruments, stage.sample.width + np.arange(products.shape[1]))
-        stage = replace(stage, sample=stage.sample.extended(products))
+    stage, instruments = with_products(design, stage, np.arange(design.exog.width, outcome))
     units = fit.sampling.n_clusters or design.nobs
     if len(exact) + len(instruments) >= design.nobs or len(instruments) >= units:
         raise EstimationError(
@@ -149,23 +139,14 @@ class LinearTest:
     hypothesis, and it is chi-squared (Stock and Wright 2000). The set for one of several
     coefficients minimises over the others, each of which costs a degree of freedom (Guggenberger,
     Kleibergen, Mavroeidis and Chen 2012).
-
-    A *contrast* weights the outcome and the mismeasured columns, each scaled to unit spread.
     """
 
-    def __init__(self, reduced: FirstStage, robust: bool) -> None:
-        sample, (projection,) = reduced.sample, reduced.projections
-        directions = instrument_directions(reduced)
-        restricted = reduced.residuals + directions @ projection.loadings
-        self.scale = np.sqrt(squared_norms(sample.values(restricted)))
-        restricted, self.moments = restricted / self.scale, projection.loadings / self.scale
-        self.count, width = self.moments.shape
-        values = sample.values(restricted)
-        self.products = values.T @ values
-        self.robust = robust
-        self.df = np.inf if self.robust else sample.nobs - len(projection.predictors)
-        if not self.robust:
-            errors = sample.values(reduced.residuals / self.scale)
+    def __init__(self, reduced: Reduced, robust: bool) -> None:
+        self.reduced, self.moments, self.products = reduced, reduced.moments, reduced.products
+        self.robust, (self.count, width), sample = robust, self.moments.shape, reduced.sample
+        self.df = np.inf if robust else sample.nobs - len(reduced.stage.exact) - self.count
+        if not robust:
+            errors = sample.values(reduced.swept - reduced.directions @ self.moments)
             self.noise = errors.T @ errors / self.df
             return
         if self.moments.size > _MOST_MOMENTS:
@@ -173,19 +154,16 @@ class LinearTest:
                 f"{self.count} instruments for {width - 1} mismeasured columns are too many for a "
                 "robust Anderson-Rubin test. Fit with fewer, or with 'nonrobust' errors."
             )
-        # Taking out the exact columns shrinks the residuals.
-        squares = sample.meat([directions, restricted], row_products)
-        squares /= sample.nobs * (sample.nobs - len(reduced.exact))
-        self.noise = squares.reshape(width, self.count, width, self.count).transpose(1, 3, 0, 2)
+        self.noise = reduced.noise
 
     def test(self, value: Floats) -> Statistic:
         """Test that the mismeasured coefficients equal `value`."""
-        contrast = np.append(1.0, -value) * self.scale
+        contrast = self.reduced.contrast(value)
         return Statistic.f(self._statistic(contrast)[0], self.count, self.df)
 
     def confidence_set(self, index: int, alpha: float) -> list[tuple[float, float]]:
         """Return, as intervals in order, the values of one coefficient that are not rejected."""
-        place, width = index + 1, len(self.scale)
+        place, width = index + 1, len(self.products)
         others = np.delete(np.arange(width), [0, place])
 
         def excess(value: float) -> float:
@@ -201,24 +179,23 @@ class LinearTest:
             for i in np.flatnonzero(inside[:-1] != inside[1:])
         ]
         ends = [-np.inf] * int(inside[0]) + ends + [np.inf] * int(inside[-1])
-        unit = self.scale[0] / self.scale[place]
-        return [(float(a * unit), float(b * unit)) for a, b in np.reshape(ends, (-1, 2))]
+        pieces = self.reduced.naive[index] + self.reduced.units[index] * np.reshape(ends, (-1, 2))
+        return [(float(lower), float(upper)) for lower, upper in pieces]
 
     def _grid(self, index: int) -> Floats:
         """Spread values round the naive estimate, and round the one that is least rejected."""
-        naive = np.linalg.lstsq(self.products[1:, 1:], self.products[1:, 0], rcond=None)[0]
         inverse = np.linalg.pinv(self.moments[:, 1:].T @ self.moments[:, 1:])
         two_stage = inverse @ self.moments[:, 1:].T @ self.moments[:, 0]
         contrast = np.append(1.0, -two_stage)
         noise = np.mean(np.atleast_2d(self.noise @ contrast @ contrast).diagonal())
         se = np.sqrt(noise * inverse[index, index])
-        best = self._minimise(np.eye(len(self.scale)))[1]
+        best = self._minimise(np.eye(len(self.products)))[1]
         centres = [-best[index + 1] / best[0]] if abs(best[0]) > 1 / _FAR else []
-        around = [naive[index] + _STEPS, two_stage[index] + se * _STEPS, centres, [-_FAR, _FAR]]
+        around = [_STEPS, two_stage[index] + se * _STEPS, centres, [-_FAR, _FAR]]
         return np.unique(np.concatenate(around))
 
     def _profile(self, place: int, value: float, others: Ints) -> float:
-        span = np.eye(len(self.scale))[:, np.append(0, others)]
+        span = np.eye(len(self.products))[:, np.append(0, others)]
         span[[0, place], 0] = np.array([1.0, -value]) / np.hypot(1.0, value)
         return self._minimise(span)[0] if len(others) else self._statistic(span[:, 0])[0]
 

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from mepenal.display.tables import Printable, Report, TextTable, degrees, number, pvalue, statistic
-from mepenal.estimators.iv.strength import (
+from mepenal.estimators.weak.reduced import pooled_stage
+from mepenal.estimators.weak.strength import (
     effective_f,
     f_tests,
     first_stage_errors,
@@ -20,7 +21,7 @@ from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import last_columns, regress
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.dense import squared_norms
+from mepenal.linalg.dense import independent, orthonormalize, squared_norms
 from mepenal.linalg.matrix import combined, cross_products
 from mepenal.linalg.table import Table
 from mepenal.sampling.design import weights_of
@@ -132,14 +133,6 @@ class FirstStageResults(Printable):
         return pd.DataFrame(values[self._predictors], self._names, self._targets)
 
 
-def pooled_stage(stage: FirstStage, columns: Ints, exact: Ints, instruments: Ints) -> FirstStage:
-    """Regress some of a stage's sample on one set of predictors, less any that others imply."""
-    predictors = np.concatenate([exact, instruments])
-    usable = stage.sample.independent(predictors, np.ones(len(predictors), dtype=bool))
-    exact, instruments = exact[usable[: len(exact)]], instruments[usable[len(exact) :]]
-    return FirstStage.fit(stage.sample, stage.names, columns, exact, instruments)
-
-
 def cragg_donald(stage: FirstStage) -> Statistic:
     """Return the smallest classical F of any combination of the mismeasured columns.
 
@@ -200,11 +193,36 @@ def wu_hausman(fit: Coefficients) -> Statistic:
     stage = _equation(fit)
     if stage is None or not len(stage.columns):
         return Statistic()
-    columns = fit.model.design.exog.columns(np.union1d(fit.estimate.reported.support, stage.exact))
+    design, support = fit.model.design, np.union1d(fit.estimate.reported.support, stage.exact)
+    if fit.model.family.linear:
+        return _linear_added(stage, design.exog.width + design.instruments.width, support)
+    columns = design.exog.columns(support)
     try:
         return added_variable_test(fit, columns, stage.sample.row_values(stage.residuals))
     except EstimationError:
         return Statistic()
+
+
+def _linear_added(stage: FirstStage, outcome: int, columns: Ints) -> Statistic:
+    """Test a stage's residuals in a linear regression, by sums over rows that may be anywhere."""
+    sample, sampling = stage.sample, stage.sample.sampling
+    combinations = np.hstack([sample.unit(columns), stage.residuals])
+    values = sample.values(combinations)
+    # Columns that differ by exact ones, such as schooling and experience, share a residual.
+    shares = np.repeat([1e-12, 1e-7], [len(columns), len(stage.columns)])
+    usable = independent(values, shares * np.sqrt(squared_norms(values)))
+    span, upper = orthonormalize(values[:, usable])
+    directions, coef = combinations[:, usable] @ upper, span.T @ sample.root[:, [outcome]]
+    residual, width = sample.unit(np.array([outcome])) - directions @ coef, len(coef)
+    count, df = int(usable[len(columns) :].sum()), sampling.df(width)
+    if not 0 < count <= df:
+        return Statistic()
+    if sampling.model_based:
+        cov = np.eye(count) * np.sum(sample.values(residual) ** 2) / df
+    else:
+        cov = sample.meat([directions[:, -count:], residual])
+        cov *= sampling.factor(width) / sample.nobs**2
+    return Statistic.f(wald(coef[-count:, 0], cov), count, df)
 
 
 def added_variable_test(fit: Coefficients, columns: Table, added: Floats) -> Statistic:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, Unpack
 from mepenal.design import build
 from mepenal.estimators.iv.first_stage import MODES
 from mepenal.estimators.iv.linear import TwoStageLeastSquares
+from mepenal.estimators.weak.slopes import METHODS
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
 from mepenal.models.base import Model, RowArguments
@@ -44,7 +45,10 @@ class RIV(Model):
 
     Notes
     -----
-    For other families than the Gaussian, `fit` takes two more keywords:
+    For a Gaussian outcome, `fit` takes ``method="2sls"``, ``"liml"`` or ``"fuller"``. The default
+    is 2SLS, unless the instruments are :doc:`many and weak </methods/riv>`.
+
+    For other families, `fit` takes two more keywords:
 
     ``weighting`` : {"iterated", "identity", "two-step"}
         How the moment conditions are weighted. The last two are Xue's, and can be unstable.
@@ -133,10 +137,26 @@ class RIV(Model):
 
             choices = Choices.of(design, options, self.family, self.first_stage, self.latent)
             return InstrumentedGLM(problem, choices)
-        for name, value in options.settings.items():
-            if value != self.settings[name]:
-                raise ValueError(
-                    f"{name}={value!r} is for other families: a Gaussian model is fitted by "
-                    "two-stage least squares."
-                )
-        return TwoStageLeastSquares(problem, self.first_stage)
+        if (weighting := options.settings["weighting"]) != self.settings["weighting"]:
+            raise ValueError(
+                f"weighting={weighting!r} is for other families: a Gaussian model is fitted by "
+                "two-stage least squares."
+            )
+        return TwoStageLeastSquares(problem, self.first_stage, self._linear_method(problem))
+
+    def _linear_method(self, problem: Problem) -> str | None:
+        if (method := problem.options.settings["method"]) == self.settings["method"]:
+            return None
+        if not isinstance(method, str) or method not in METHODS:
+            raise ValueError(
+                f"For a Gaussian outcome, method must be one of {', '.join(METHODS)}; not "
+                f"{method!r}. The other methods are for other families."
+            )
+        if method != "2sls" and not problem.options.refit:
+            raise ValueError(f"method={method!r} has no penalised form. Use refit=True.")
+        if method != "2sls" and self.first_stage == "instruments":
+            raise ValueError(
+                f"method={method!r} needs the exact terms in the first stage. Leave out "
+                "first_stage='instruments'."
+            )
+        return method

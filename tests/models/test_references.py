@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from mepenal import RIV, PenalizedGLM
 from mepenal.criteria import BIC
-from mepenal.estimators.iv.strength import f_statistics
+from mepenal.estimators.weak.strength import f_statistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
 

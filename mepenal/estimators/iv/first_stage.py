@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from mepenal.estimators.iv.screening import has_many_instruments, screen
-from mepenal.estimators.iv.strength import WEAK_F, strength_floor
+from mepenal.estimators.weak.review import Working, given_instruments, slope_set
+from mepenal.estimators.weak.strength import WEAK_F, effective_floor, strength_floor, trusted_f
 from mepenal.exceptions import IdentificationError, Note, WeakInstrumentWarning
-from mepenal.fitting.estimate import Details
+from mepenal.fitting.estimate import Details, Estimate
 from mepenal.fitting.estimator import Solution
 from mepenal.fitting.problem import Problem
 from mepenal.inputs.messages import listing
@@ -49,15 +51,23 @@ class Plan:
     refits: bool
     notes: list[Note]
 
-    def annotated(self, solution: Solution, stage: FirstStage) -> Solution:
-        """Add to a solution its first stage, and what the reader should know of that."""
+    def annotated(
+        self, solution: Solution, stage: FirstStage, working: Callable[[], Working] | None = None
+    ) -> Solution:
+        """Add to a solution its first stage, and the intervals and notes that go with that.
+
+        `working` gives a nonlinear fit's linear form. It is called only if the instruments need it.
+        """
         solution.details.first_stage = stage
         solution.details.notes += self._notes(stage, solution.support)
-        solution.reviews.append(lambda _: Details(notes=self._doubts(stage)))
+        solution.reviews.append(partial(self._review, stage, working))
         return solution
 
     def _notes(self, stage: FirstStage, columns: Ints) -> list[Note]:
         problem, notes = self.problem, list(self.notes)
+        if len(given := given_instruments(problem, stage)) < len(problem.instruments):
+            kept = f"{len(given)} of the {len(problem.instruments)} instruments"
+            notes.append(Note(f"A penalised first stage kept {kept}: {problem.listing(given)}."))
         if problem.is_exact[columns].all():
             notes.append(Note("No mismeasured term is in the model, so nothing is corrected."))
         elif not self.refits and len(dropped := np.setdiff1d(stage.exact, columns)):
@@ -65,9 +75,23 @@ class Plan:
             notes.append(Note(f"{text}: {problem.listing(dropped)}."))
         return notes
 
-    def _doubts(self, stage: FirstStage) -> list[Note]:
-        problem, notes = self.problem, []
-        strength = self.strength if stage is self.stage else judge(problem, stage)
+    def _review(
+        self, stage: FirstStage, working: Callable[[], Working] | None, fit: Estimate
+    ) -> Details:
+        problem, found = self.problem, Details()
+        conditional = self.strength if stage is self.stage else strength_floor(stage)
+        columns = fit.support[~problem.is_exact[fit.support]]
+        wanted = problem.options.robust_sets and fit.cov is not None and len(columns)
+        if wanted and (working is not None or problem.outcome.family.linear):
+            strength = discounted(problem, stage, effective_floor(stage, conditional))
+            if (weak := strength < trusted_f(len(stage.instruments))).any():
+                # A nonlinear fit's stage holds the variables, and not their interactions.
+                weak = (
+                    weak if np.array_equal(stage.columns, columns) else np.ones(len(columns), bool)
+                )
+                own = slope_set(problem, stage, fit, weak, working() if working else None)
+                found.sets += [] if own is None else [own]
+        strength = discounted(problem, stage, conditional)
         if (weak := strength < WEAK_F).any():
             figures = [
                 f"{stage.names[c]} (F = {f:.3g})"
@@ -75,25 +99,23 @@ class Plan:
             ]
             picked = len(stage.instruments) < len(problem.instruments)
             allowing = ", allowing for their selection" if picked else ""
+            advice = "Wald intervals do not allow for that; see anderson_rubin()."
+            if found.sets:
+                advice = f"The intervals ({found.sets[0].label}) and p-values allow for that."
             text = (
-                f"The instruments are weak for {listing(figures)}{allowing}: with a conditional F "
-                f"below {WEAK_F:g}, estimates and intervals are unreliable. See anderson_rubin()."
+                f"The instruments are weak for {listing(figures)}{allowing}, so the estimates are "
+                f"imprecise and may be biased. {advice}"
             )
-            notes.append(Note(text, WeakInstrumentWarning))
-        return notes
+            found.notes.append(Note(text, WeakInstrumentWarning))
+        return found
 
 
 def plan(problem: Problem, mode: str) -> Plan:
     """Fit the first stage that selection starts from, and guard against weak instruments."""
-    options, given = problem.options, problem.instruments
+    options = problem.options
     stage, screened = opening_stage(problem, mode)
-    strength, notes = judge(problem, stage), []
-    if len(stage.instruments) < len(given):
-        kept = f"{len(stage.instruments)} of the {len(given)} instruments"
-        notes.append(
-            Note(f"A penalised first stage kept {kept}: {problem.listing(stage.instruments)}.")
-        )
-    weak = strength < WEAK_F
+    strength, notes = strength_floor(stage), []
+    weak = discounted(problem, stage, strength) < WEAK_F
     if options.penalty is not None and weak.any():
         # Otherwise a dropped predictor of x would stand in for the useless instrument.
         roles = problem.design.mismeasured
@@ -194,11 +216,10 @@ def checked_stage(
     return stage
 
 
-def judge(problem: Problem, stage: FirstStage) -> Floats:
-    """Return each column's conditional F, less what picking the best instruments adds to it.
+def discounted(problem: Problem, stage: FirstStage, strength: Floats) -> Floats:
+    """Return each column's F, less what picking the best instruments adds to it.
 
     The largest of m chi-squared statistics is about 2 log m, even if no instrument is relevant.
     """
-    strength = strength_floor(stage)
     picked = len(problem.instruments) / max(len(stage.instruments), 1)
     return np.maximum(strength - 2 * math.log(picked), 0.0) if picked > 1 else strength

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mepenal.estimators.glm import OrdinaryLeastSquares
 from mepenal.estimators.iv.first_stage import (
     checked_stage,
+    discounted,
     fit_stage,
     opening_stage,
     plan,
     variables_of,
 )
 from mepenal.estimators.iv.screening import screen
+from mepenal.estimators.weak.reduced import Reduced, pooled_stage
+from mepenal.estimators.weak.slopes import (
+    METHODS,
+    Slopes,
+    best_instrument,
+    instrumented_by,
+    k_class,
+)
+from mepenal.estimators.weak.strength import effective_floor, strength_floor, trusted_f
 from mepenal.fitting.estimator import Solution
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
@@ -27,15 +38,55 @@ from mepenal.selection.linear import LeastSquares
 from mepenal.selection.loss import Loss
 from mepenal.selection.select import Selection
 from mepenal.selection.validation import Fold, squares_fold
+from mepenal.variance.equations import Equations
+
+# From this many instruments, and below this F for each, the bias of 2SLS outweighs its precision.
+_MANY_INSTRUMENTS, _F_EACH = 10, 10.0
+_NAMES = METHODS | {
+    "hful": "HFUL, as the instruments are many and weak",
+    "selected": "instrumental variables, with instruments selected free of the error",
+}
 
 
 class TwoStageLeastSquares(OrdinaryLeastSquares):
-    """Least squares on the first stage's fits; `mode` says what that stage holds."""
+    """Least squares on the first stage's fits; `mode` says what that stage holds.
 
-    def __init__(self, problem: Problem, mode: str) -> None:
+    Terms are always selected that way. `method` names the estimator that then fits them, and None
+    leaves the choice to the instruments' number and strength.
+    """
+
+    def __init__(self, problem: Problem, mode: str, method: str | None = None) -> None:
         self.plan, self.mode = plan(problem, mode), mode
         super().__init__(self.plan.problem)
         self.stage = _with_interactions(self.problem, self.plan.stage, problem.regressors)
+        self.method = method
+        if method is None and problem.options.robust_sets and mode != "instruments":
+            self._choose_method()
+        if self.method is not None:
+            self.details.facts["Estimator"] = _NAMES[self.method]
+
+    def _choose_method(self) -> None:
+        """Leave 2SLS where it is biased, judging by the model as written."""
+        problem, stage, count = self.problem, self.stage, len(self.stage.instruments)
+        picked = len(self.plan.stage.instruments) < len(problem.instruments)
+        lone = len(stage.columns) == 1 and not problem.design.mismeasured.modifiers
+        if not (lone if picked else count >= _MANY_INSTRUMENTS):
+            return
+        exact = problem.exact(problem.regressors) if problem.fits_all_terms else stage.exact
+        written = pooled_stage(stage, stage.columns, exact, stage.instruments)
+        if len(written.instruments) < len(written.columns):
+            return
+        strength = discounted(problem, written, effective_floor(written, strength_floor(written)))
+        if not picked:
+            self.method = "hful" if strength.min() < _F_EACH * count else None
+        elif strength[0] < trusted_f(count):
+            reduced = self._reduced(stage, np.append(exact, stage.columns), stage.instruments)
+            if not reduced.is_perfect:
+                self.method, self._best = "selected", best_instrument(reduced, problem.instruments)
+                self.stage = fit_stage(problem, stage.columns, stage.exact, self._best[0])
+                self.plan = replace(
+                    self.plan, stage=self.stage, strength=strength_floor(self.stage)
+                )
 
     def loss(self) -> Loss:
         return LeastSquares(self.problem.basis(self.stage), self.problem.response)
@@ -50,7 +101,32 @@ class TwoStageLeastSquares(OrdinaryLeastSquares):
             if not np.array_equal(exact, stage.exact) or len(variables) < len(stage.columns):
                 stage = fit_stage(problem, variables, exact, self.plan.stage.instruments)
                 stage = _with_interactions(problem, stage, reported)
-        return self.plan.annotated(self.fitted(columns, stage), stage)
+        plain = self.method in (None, "2sls") or problem.is_exact[columns].all()
+        solution = self.fitted(columns, stage) if plain else self._less_biased(columns, stage)
+        return self.plan.annotated(solution, stage)
+
+    def _reduced(self, stage: FirstStage, columns: Ints, instruments: Ints) -> Reduced:
+        problem = self.problem
+        targets = np.append(problem.response, columns[~problem.is_exact[columns]])
+        return Reduced(pooled_stage(stage, targets, problem.exact(columns), instruments))
+
+    def _less_biased(self, columns: Ints, stage: FirstStage) -> Solution:
+        """Fit by `method`. Its scores are taken as those of 2SLS, with its own Jacobian."""
+        instruments = np.append(np.setdiff1d(stage.exact, columns), stage.instruments)
+        reduced = self._reduced(stage, columns, instruments)
+        if reduced.is_perfect:
+            return self.fitted(columns, stage)
+        assert self.method is not None
+        selected = self.method == "selected"
+        slopes = (
+            instrumented_by(reduced, *self._best) if selected else k_class(reduced, self.method)
+        )
+        params = -reduced.swept @ reduced.contrast(slopes.values) * reduced.scale[0]
+        params[~np.isin(np.arange(len(params)), columns)] = 0.0
+        solution = self.fitted(columns, stage, params)
+        places = ~self.problem.is_exact[columns]
+        solution.equations = partial(_bent, solution.equations, places, slopes, stage.sample.nobs)
+        return solution
 
     def penalised(self, selection: Selection) -> Solution:
         solution = self.fitted(selection.columns, self.stage, selection.params)
@@ -68,6 +144,13 @@ class TwoStageLeastSquares(OrdinaryLeastSquares):
         # Predictions from a first stage with every exact column would reward needless terms.
         kept = stage.exact if screened else screen(train)[0]
         return squares_fold(loss, test, partial(_refit_residuals, train, loss.basis, kept))
+
+
+def _bent(plain: Any, places: Flags, slopes: Slopes, nobs: int) -> Equations:
+    """Return the equations of 2SLS with another estimator's Jacobian."""
+    equations = plain()
+    axes = equations.axes[places]
+    return replace(equations, jacobian=equations.jacobian + nobs * axes.T @ slopes.excess @ axes)
 
 
 def _with_interactions(problem: Problem, stage: FirstStage, columns: Ints) -> FirstStage:

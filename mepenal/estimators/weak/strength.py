@@ -38,6 +38,23 @@ def strength_floor(stage: FirstStage) -> Floats:
     return f_statistics(stage, conditional=True)
 
 
+def effective_floor(stage: FirstStage, conditional: Floats) -> Floats:
+    """Return the effective F of a lone column, and else the `strength_floor` that is given."""
+    if len(stage.columns) > 1 or len(stage.instruments) == 1:
+        return conditional
+    if not stage.sample.sampling.n_clusters and conditional[0] > _PLAINLY_STRONG:
+        return conditional
+    return effective_f(stage)
+
+
+def trusted_f(count: int) -> float:
+    """Return the F from which Wald's 95% intervals cover 92% with so many instruments.
+
+    That is so even if the errors of the two stages are almost perfectly correlated.
+    """
+    return 100.0 + 10.0 * count
+
+
 def _f_statistics(
     stage: FirstStage, projection: Projection, conditional: bool, classical: bool
 ) -> Floats:

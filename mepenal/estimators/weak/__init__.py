@@ -1,0 +1,1 @@
+"""Estimates and intervals that hold with weak, many or selected instruments."""

@@ -1,0 +1,125 @@
+"""Which intervals a fit with instruments needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mepenal.estimators.weak.reduced import Reduced, pooled_stage, with_products
+from mepenal.estimators.weak.scores import JackknifeScore, likelihood_ratio
+from mepenal.estimators.weak.selected import SelectedScore
+from mepenal.estimators.weak.sets import QuadricSet, SlopeSet, TabulatedSet, tabulate
+from mepenal.fitting.estimate import Estimate
+from mepenal.fitting.problem import Problem
+from mepenal.least_squares.first_stage import FirstStage
+from mepenal.least_squares.moments import SampleMoments
+from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.table import Table
+from mepenal.sampling.design import weights_of
+
+# The likelihood ratio estimates a covariance of all the instruments' moments, so it needs them to
+# be few, and this many rows or clusters for each.
+_FEW_INSTRUMENTS = _UNITS_EACH = 10
+
+
+class Working(NamedTuple):
+    """A nonlinear fit, as the weighted linear one that matches it at the solution.
+
+    Attributes
+    ----------
+    eta : ndarray
+        The linear predictor at the fitted first stage, with any offset.
+    score, information : ndarray
+        Each row's, in `eta`, without sampling weights.
+    ratio, bend : float
+        A binary outcome's attenuation changes with the slope, so that the linear fit's b stands
+        for ``b sqrt(ratio / (1 - bend ratio b))``.
+    """
+
+    eta: Floats
+    score: Floats
+    information: Floats
+    ratio: float = 1.0
+    bend: float = 0.0
+
+    def sample(self, problem: Problem, sample: SampleMoments) -> SampleMoments:
+        """Append the working outcome to a sample, and weight the rows by their information."""
+        information, offset = np.maximum(self.information, 1e-12), problem.design.offset
+        outcome = self.eta + self.score / information - (0.0 if offset is None else offset)
+        weights = information * weights_of(sample.rows)
+        rows = sample.rows.under(replace(sample.sampling, weights=weights / weights.mean()))
+        table = Table(rows.nobs, [*rows.table.blocks, outcome])
+        return SampleMoments.of(replace(rows, table=table), sample.intercept, sample.nobs)
+
+    def slopes(self, linear: Floats) -> Floats:
+        """Return what the linear fit's slopes stand for."""
+        room = 1 - self.bend * self.ratio * linear
+        return linear * np.sqrt(self.ratio / np.maximum(room, 1e-100))
+
+
+def given_instruments(problem: Problem, stage: FirstStage) -> Ints:
+    """Return those of a stage's instruments that are the user's, and not generated."""
+    return stage.instruments[stage.instruments < problem.response]
+
+
+def slope_set(
+    problem: Problem, stage: FirstStage, fit: Estimate, weak: Flags, working: Working | None
+) -> SlopeSet | None:
+    """Return the set for a fit's slopes, of which `weak` marks those that need one."""
+    assert fit.cov is not None
+    assert fit.cov.axes is not None
+    places = (~problem.is_exact[fit.support]).nonzero()[0]
+    columns, given = fit.support[places], given_instruments(problem, stage)
+    offered = len(problem.instruments)
+    exact = np.union1d(problem.exact(fit.support), stage.exact[stage.exact < problem.response])
+    stage, instruments = with_products(problem.design, stage, given)
+    outcome = problem.response
+    if working is not None:
+        outcome = stage.sample.width
+        stage = replace(stage, sample=working.sample(problem, stage.sample))
+    reduced = Reduced(pooled_stage(stage, np.append(outcome, columns), exact, instruments))
+    if reduced.is_perfect:
+        return None
+    # The swept columns are the mismeasured ones less their fits on the exact ones.
+    moves = (reduced.swept * reduced.scale)[:, 1:]
+    moves = reduced.sample.unshift(moves.T).T[fit.support]
+    moves[places] = np.eye(len(places))
+    common: dict[str, Any] = {"moves": moves, "axes": fit.cov.axes[places]}
+    if len(columns) > 1 or (len(given) < offered and len(instruments) > len(given)):
+        return QuadricSet(
+            "Anderson-Rubin",
+            holds_wald=True,
+            weak=weak,
+            share=1 / math.comb(offered, len(given)),
+            **common,
+            **QuadricSet.forms(reduced, fit.params[columns]),
+        )
+    name, test = _test(reduced, problem.instruments if len(given) < offered else None)
+    slope, unit = fit.params[columns[0]], 2 * fit.cov.bse[places[0]]
+    unit = unit if unit > 0 else reduced.units[0]
+    angles, deviates = tabulate(test, reduced, slope, unit)
+    if working is not None:
+        name = f"{name} and Wald"
+        angles = np.arctan((working.slopes(slope + unit * np.tan(angles)) - slope) / unit)
+        angles[[0, -1]] = -np.pi / 2, np.pi / 2
+        place = angles.searchsorted(0.0)
+        deviates = np.insert(deviates, place, np.interp(0.0, angles, deviates))
+        angles = np.insert(angles, place, 0.0)
+    table = {"unit": float(unit), "angles": angles, "deviates": deviates}
+    return TabulatedSet(name, holds_wald=working is not None, **common, **table)
+
+
+def _test(reduced: Reduced, candidates: Ints | None) -> tuple[str, Callable[[Floats], Floats]]:
+    """Return the name and the test that suit the number of instruments."""
+    if candidates is not None:
+        return "score test with selected instruments", SelectedScore(reduced, candidates)
+    count, units = len(reduced.moments), reduced.sample.sampling.n_clusters or reduced.sample.nobs
+    if count > _FEW_INSTRUMENTS or units < _UNITS_EACH * count:
+        return "jackknife score", JackknifeScore(reduced)
+    name = "Anderson-Rubin" if count == 1 else "conditional likelihood ratio"
+    return name, partial(likelihood_ratio, reduced.moments, reduced.noise)

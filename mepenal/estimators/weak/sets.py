@@ -1,0 +1,232 @@
+"""Confidence sets for the mismeasured slopes, and the intervals that they give any contrast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mepenal.estimators.weak.reduced import Reduced
+from mepenal.linalg.arrays import Flags, Floats
+from mepenal.variance.intervals import Claim, RobustSet, envelope
+from mepenal.variance.wald import critical_value
+
+#: Evenly spaced angles, whose tangents reach any slope.
+ANGLES = np.linspace(-np.pi / 2, np.pi / 2, 121)
+# At these levels a set's ends are solved for. At others they are interpolated.
+_USUAL_LEVELS, _REFINEMENTS = np.array([0.1, 0.05, 0.01]), 4
+_LEAST_PVALUE = 1e-300
+
+
+class _Split(NamedTuple):
+    """A claim's contrasts: how they move with the slopes, and their errors with those held."""
+
+    claim: Claim
+    slopes: Floats
+    held: Floats
+
+
+@dataclass(frozen=True)
+class SlopeSet(RobustSet):
+    """A set for the mismeasured slopes.
+
+    On each side, a contrast's margin joins in quadrature its Wald margin with the slopes held, and
+    its move as they go to the edge of the set.
+
+    Attributes
+    ----------
+    name : str
+        The test that was inverted.
+    moves : ndarray
+        The derivative of every coefficient (rows) in the slopes, as the exact ones are refitted.
+    axes : ndarray
+        The slopes' rows in the axes of the fit's covariance.
+    holds_wald : bool
+        Whether each interval also holds Wald's.
+    """
+
+    name: str
+    moves: Floats
+    axes: Floats
+    holds_wald: bool
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def reach(self, slopes: Floats, alpha: Floats) -> tuple[Floats, Floats]:
+        """Return how far below and above its estimate each combination of slopes goes."""
+        raise NotImplementedError
+
+    def limits(self, claim: Any, alpha: Any) -> tuple[Floats, Floats]:
+        claim, slopes, held = claim if isinstance(claim, _Split) else self._split(claim)
+        alpha = np.broadcast_to(alpha, held.shape)
+        critical, moved = critical_value(alpha, claim.cov.df), self._moved(slopes)
+        below, above = np.zeros((2, len(held)))
+        below[moved], above[moved] = self.reach(slopes[moved], alpha[moved])
+        below, above = np.hypot(below, critical * held), np.hypot(above, critical * held)
+        wald = critical * claim.cov.bse * (self.holds_wald | ~moved)
+        below, above = envelope([(-below, above), (-wald, wald)])
+        return claim.effect + below, claim.effect + above
+
+    def pvalues(self, claim: Claim, null: Floats) -> Floats:
+        split: Any = self._split(claim)
+        return super().pvalues(split, null)
+
+    def _moved(self, slopes: Floats) -> Flags:
+        return slopes.any(axis=1)
+
+    def _split(self, claim: Claim) -> _Split:
+        assert claim.cov.axes is not None
+        slopes, lengths = claim.rows @ self.moves, np.linalg.norm(claim.cov.axes, axis=1)
+        # In a balanced design a move is only rounding error, which an infinite end would magnify.
+        slopes *= np.abs(slopes) * np.linalg.norm(self.axes, axis=1) > 1e-10 * lengths[:, None]
+        held = replace(claim.cov, axes=claim.cov.axes - slopes @ self.axes).bse
+        return _Split(claim, slopes, np.where(np.isnan(held), claim.cov.bse, held))
+
+
+@dataclass(frozen=True)
+class TabulatedSet(SlopeSet):
+    """The set for one slope, from a table of a test's p-values.
+
+    Attributes
+    ----------
+    unit : float
+        A slope is its estimate plus this times the tangent of an angle.
+    angles : ndarray
+        Increasing from -pi/2 to pi/2, with 0 among them.
+    deviates : ndarray
+        The p-value at each, as a normal deviate.
+    """
+
+    unit: float
+    angles: Floats
+    deviates: Floats
+
+    def reach(self, slopes: Floats, alpha: Floats) -> tuple[Floats, Floats]:
+        edges = _edges(self.angles, self.deviates, critical_value(alpha))
+        ends = np.where(edges < np.pi / 2, self.unit * np.tan(edges), np.inf)
+        below, above = np.where(slopes[:, 0] > 0, ends, ends[::-1]) * np.abs(slopes[:, 0])
+        return below, above
+
+
+def _edges(angles: Floats, deviates: Floats, levels: Floats) -> Floats:
+    """Return the furthest angles below and above 0 that are kept at some levels."""
+    edges = []
+    for side in (-1, 1):
+        own = (side * angles >= 0).nonzero()[0][::side]
+        least = np.minimum.accumulate(deviates[own[::-1]])[::-1]
+        edges.append(np.interp(levels, least, side * angles[own]))
+    return np.array(edges)
+
+
+def tabulate(
+    test: Callable[[Floats], Floats], reduced: Reduced, slope: float, unit: float
+) -> tuple[Floats, Floats]:
+    """Return a `TabulatedSet`'s angles and deviates, for a test of contrasts."""
+    naive, scale = reduced.naive[0], reduced.units[0]
+
+    def deviates_at(angles: Floats) -> Floats:
+        turned = np.arctan((slope + unit * np.tan(angles) - naive) / scale)
+        return critical_value(test(contrasts_at(turned)).clip(_LEAST_PVALUE, 1.0))
+
+    # One grid is fine near the estimate, and the other in every direction that the data can take.
+    slopes = np.append(naive + scale * np.tan(ANGLES[1:-1:2]), 0.0)
+    angles = np.unique(np.concatenate([ANGLES[::2], [0.0], np.arctan((slopes - slope) / unit)]))
+    deviates = deviates_at(angles)
+    for _ in range(_REFINEMENTS):
+        added = (_edges(angles, deviates, critical_value(_USUAL_LEVELS)) * [[-1], [1]]).ravel()
+        angles, order = np.unique(np.append(angles, added), return_index=True)
+        deviates = np.append(deviates, deviates_at(added))[order]
+    return angles, deviates
+
+
+def contrasts_at(angles: Floats) -> Floats:
+    """Return the contrasts of a reduced form whose scaled slopes are the tangents of angles."""
+    return np.column_stack([np.cos(angles), -np.sin(angles)])
+
+
+@dataclass(frozen=True)
+class QuadricSet(SlopeSet):
+    """The Anderson-Rubin set for a combination of several slopes, the others being free.
+
+    The statistic divides the squared moments by their average variance, so the set is a quadric,
+    and its ends have a closed form for any contrast. Unequal variances enter through the critical
+    value, by Satterthwaite's rule. Each free slope costs a degree of freedom (Guggenberger,
+    Kleibergen, Mavroeidis and Chen 2012).
+
+    Attributes
+    ----------
+    weak : ndarray
+        Marks the slopes that need the set.
+    turn : ndarray
+        Gives the slopes' errors from coordinates in which both quadratic forms are diagonal.
+    signal, noise : ndarray
+        The squared moments and their average variance, over the residual and those coordinates.
+    along : ndarray
+        The covariance of the residual's moments along each coordinate, relative to the average.
+    spare : ndarray
+        In the other directions, the trace of that covariance, and of its square.
+    share : float
+        One over the number of ways to select the instruments, which divides the level.
+    """
+
+    weak: Flags
+    turn: Floats
+    signal: Floats
+    noise: Floats
+    along: Floats
+    spare: Floats
+    share: float
+
+    @staticmethod
+    def forms(reduced: Reduced, slopes: Floats) -> dict[str, Floats]:
+        """Return the fields that come from the data."""
+        from scipy.linalg import eigh
+
+        residual, moments = reduced.contrast(slopes), reduced.moments
+
+        def sums(shares: Floats, _: Floats) -> list[Floats]:
+            own = residual @ shares
+            return [np.tensordot(shares, shares, ([0, 2], [0, 2])), own.T @ own]
+
+        noise, own = reduced.over_units(sums)
+        noise, own = noise * (reduced.factor / len(own)), own * (len(own) / np.trace(own))
+        noise += 1e-14 * np.diag(noise.diagonal())
+        turn = eigh(moments[:, 1:].T @ moments[:, 1:], noise[1:, 1:])[1]
+        contrasts = np.column_stack([residual, np.vstack([np.zeros(len(turn)), -turn])])
+        moments, count = moments @ contrasts, len(turn)
+        basis, upper = np.linalg.qr(moments[:, 1:], mode="complete")
+        basis[:, :count] *= np.sign(upper.diagonal())
+        own = basis.T @ own @ basis
+        return {
+            "turn": turn * reduced.units[:, None],
+            "signal": moments.T @ moments,
+            "noise": contrasts.T @ noise @ contrasts,
+            "along": own[:count, :count],
+            "spare": np.array([np.trace(own[count:, count:]), np.sum(own[count:, count:] ** 2)]),
+        }
+
+    def reach(self, slopes: Floats, alpha: Floats) -> tuple[Floats, Floats]:
+        from scipy.special import chdtri
+
+        turned, strengths = slopes @ self.turn, self.signal.diagonal()[1:]
+        direction = turned / np.sqrt(strengths)
+        # A weak fit's residual is not the true one, so a variance below the average is not trusted.
+        own = np.maximum((direction @ self.along * direction).sum(1) / (direction**2).sum(1), 1.0)
+        mean, squares = own + self.spare[0], own**2 + self.spare[1]
+        critical = squares / mean * chdtri(mean**2 / squares, alpha * self.share)
+        bounded = critical < strengths.min()
+        critical = np.where(bounded, critical, 0.0)[:, None]
+        first, curvature = self.signal[0] - critical * self.noise[0], strengths - critical
+        centre = -first[:, 1:] / curvature
+        radius = (centre**2 * curvature).sum(axis=1) - first[:, 0]
+        half = np.sqrt(np.maximum(radius, 0.0) * (turned**2 / curvature).sum(axis=1))
+        middle = (turned * centre).sum(axis=1)
+        below, above = np.where(bounded, np.maximum([half - middle, half + middle], 0.0), np.inf)
+        return below, above
+
+    def _moved(self, slopes: Floats) -> Flags:
+        return slopes[:, self.weak].any(axis=1)

@@ -144,7 +144,7 @@ class LinearTest:
     def __init__(self, reduced: Reduced, robust: bool) -> None:
         self.reduced, self.moments, self.products = reduced, reduced.moments, reduced.products
         self.robust, (self.count, width), sample = robust, self.moments.shape, reduced.sample
-        self.df = np.inf if robust else sample.nobs - len(reduced.stage.exact) - self.count
+        self.df = np.inf if robust else sample.sampling.spare(len(reduced.stage.exact) + self.count)
         if not robust:
             errors = sample.values(reduced.swept - reduced.directions @ self.moments)
             self.noise = errors.T @ errors / self.df

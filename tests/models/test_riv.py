@@ -37,9 +37,10 @@ def interacting(nobs=500, seed=0):
 def test_default_is_the_unpenalised_fit_of_the_selected_terms(rows, terms):
     data = interacting()
     results = RIV.from_formula(f"y ~ {terms} | w + v + a + b + c", data, **rows).fit()
+    results = results.given_selection()
     exact = [name for name in results.selected if "x" not in name]
     formula = f"y ~ {' + '.join(results.selected)} | {' + '.join(['w', 'v', *exact])}"
-    plain = RIV.from_formula(formula, data, **rows).fit(penalty=None)
+    plain = RIV.from_formula(formula, data, **rows).fit(penalty=None).given_selection()
     assert len(results.selected) < len(results.params) - 1
     assert_allclose(results.params[plain.params.index], plain.params, rtol=1e-9)
     assert_allclose(results.bse[plain.params.index], plain.bse, rtol=1e-9)
@@ -54,7 +55,7 @@ def test_interaction_matches_linearmodels(given):
     )
     peer = IV2SLS(data.y, data[["one", "a"]], data[["x", "xa"]], data[["w", "v", "extra"]]).fit()
     formula = "y ~ a + x + x:a | a + w + v" + (" + w:a" if given else "")
-    results = RIV.from_formula(formula, data).fit(penalty=None)
+    results = RIV.from_formula(formula, data).fit(penalty=None, cov_type="HC0")
     assert_allclose(results.params, peer.params, rtol=1e-9)
     assert_allclose(results.bse, peer.std_errors, rtol=1e-9)
 
@@ -100,7 +101,10 @@ def test_consistent_where_the_naive_fit_is_not(name):
 
 
 def test_intervals_cover():
-    scores = sim.run(["leak-active"], {"default": sim.riv()}, 400, n_jobs=1)
+    def given(draw):
+        return RIV(*blocks(draw)).fit(protect=False).given_selection()
+
+    scores = sim.run(["leak-active"], {"given": given}, 400, n_jobs=1)
     assert 0.925 < scores.query("metric == 'coverage'").value.iloc[0] < 0.975
 
 
@@ -189,6 +193,7 @@ def test_integer_weights_are_repeated_rows_and_an_offset_is_subtracted():
 def test_no_intercept_matches_linearmodels():
     data = interacting().assign(a=lambda d: d.a + 3)
     peer = IV2SLS(data.y, data[["a"]], data[["x"]], data[["w", "v"]]).fit()
-    results = RIV(data.y, data[["a"]], data.x, data[["w", "v"]], intercept=False).fit(penalty=None)
+    model = RIV(data.y, data[["a"]], data.x, data[["w", "v"]], intercept=False)
+    results = model.fit(penalty=None, cov_type="HC0")
     assert_allclose(results.params[["a", "x"]], peer.params, rtol=1e-9)
     assert_allclose(results.bse[["a", "x"]], peer.std_errors, rtol=1e-9)

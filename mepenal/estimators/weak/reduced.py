@@ -83,7 +83,9 @@ class Reduced:
         turn /= self.scale
         self.swept, self.moments, values = swept @ turn, projection.loadings @ turn, values @ turn
         self.products = values.T @ values
-        self.factor = self.sample.nobs / (self.sample.nobs - len(stage.exact))
+        sampling, nobs = self.sample.sampling, self.sample.nobs
+        lost = sampling.unnested if sampling.n_clusters else sampling.absorbed or 0
+        self.factor = nobs / max(nobs - len(stage.exact) - lost, 1)
 
     @property
     def units(self) -> Floats:
@@ -122,12 +124,12 @@ class Reduced:
         exact = projection.combinations(np.eye(n_exact + count)[:, :n_exact], sample.width)
         both, sparse = np.hstack([self.directions, self.swept]), sample.stays_sparse(exact)
         used = occupied(np.hstack([exact, both]).T)
-        exact, both = exact[used], both[used]
+        exact, both, most = exact[used], both[used], 1 - (sample.sampling.absorbed or 0) / nobs
 
         def of_tile(tile: Tile) -> Any:
             weights = (np.ones(len(tile.values)) if tile.weights is None else tile.weights) / nobs
             spanned = tile.values @ exact if sparse else combined(tile.values, exact)
-            spare = np.maximum(1 - weights * row_squares(spanned), NO_RESIDUAL)
+            spare = np.maximum(most - weights * row_squares(spanned), NO_RESIDUAL)
             values = combined(tile.values, both)
             shares = (values[:, count:] * weights[:, None])[:, :, None] * values[:, None, :count]
             return np.fromiter(function(shares, spare), object)

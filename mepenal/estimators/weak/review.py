@@ -90,7 +90,10 @@ def slope_set(
     moves = reduced.sample.unshift(moves.T).T[fit.support]
     moves[places] = np.eye(len(places))
     common: dict[str, Any] = {"moves": moves, "axes": fit.cov.axes[places]}
-    if len(columns) > 1 or (len(given) < offered and len(instruments) > len(given)):
+    picked, chosen = len(given) < offered, None
+    if len(columns) == 1 and not (picked and len(instruments) > len(given)):
+        chosen = _test(reduced, problem.instruments if picked else None)
+    if chosen is None:
         return QuadricSet(
             "Anderson-Rubin",
             holds_wald=True,
@@ -99,7 +102,7 @@ def slope_set(
             **common,
             **QuadricSet.forms(reduced, fit.params[columns]),
         )
-    name, test = _test(reduced, problem.instruments if len(given) < offered else None)
+    name, test = chosen
     slope, unit = fit.params[columns[0]], 2 * fit.cov.bse[places[0]]
     unit = unit if unit > 0 else reduced.units[0]
     angles, deviates = tabulate(test, reduced, slope, unit)
@@ -110,16 +113,20 @@ def slope_set(
         place = angles.searchsorted(0.0)
         deviates = np.insert(deviates, place, np.interp(0.0, angles, deviates))
         angles = np.insert(angles, place, 0.0)
-    table = {"unit": float(unit), "angles": angles, "deviates": deviates}
-    return TabulatedSet(name, holds_wald=working is not None, **common, **table)
+    table: dict[str, Any] = {"unit": float(unit), "angles": angles, "deviates": deviates}
+    holds_wald = working is not None or problem.sampling.is_conventional
+    return TabulatedSet(name, holds_wald=holds_wald, **common, **table)
 
 
-def _test(reduced: Reduced, candidates: Ints | None) -> tuple[str, Callable[[Floats], Floats]]:
-    """Return the name and the test that suit the number of instruments."""
+def _test(
+    reduced: Reduced, candidates: Ints | None
+) -> tuple[str, Callable[[Floats], Floats]] | None:
+    """Return the name and the test that suit the number of instruments, if any does."""
     if candidates is not None:
         return "score test with selected instruments", SelectedScore(reduced, candidates)
     count, units = len(reduced.moments), reduced.sample.sampling.n_clusters or reduced.sample.nobs
     if count > _FEW_INSTRUMENTS or units < _UNITS_EACH * count:
-        return "jackknife score", JackknifeScore(reduced)
+        independent = reduced.sample.sampling.clustering is None
+        return ("jackknife score", JackknifeScore(reduced)) if independent else None
     name = "Anderson-Rubin" if count == 1 else "conditional likelihood ratio"
     return name, partial(likelihood_ratio, reduced.moments, reduced.noise)

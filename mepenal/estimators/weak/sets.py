@@ -10,8 +10,8 @@ import numpy as np
 
 from mepenal.estimators.weak.reduced import Reduced
 from mepenal.linalg.arrays import Flags, Floats
-from mepenal.variance.intervals import Claim, RobustSet, envelope
-from mepenal.variance.wald import critical_value
+from mepenal.variance.intervals import Claim, RobustSet
+from mepenal.variance.wald import critical_value, wald_pvalue
 
 #: Evenly spaced angles, whose tangents reach any slope.
 ANGLES = np.linspace(-np.pi / 2, np.pi / 2, 121)
@@ -25,7 +25,7 @@ class _Split(NamedTuple):
 
     claim: Claim
     slopes: Floats
-    held: Floats
+    held: Floats  # As a share of the whole standard error.
 
 
 @dataclass(frozen=True)
@@ -63,20 +63,18 @@ class SlopeSet(RobustSet):
     def limits(self, claim: Any, alpha: Any) -> tuple[Floats, Floats]:
         claim, slopes, held = claim if isinstance(claim, _Split) else self._split(claim)
         alpha = np.broadcast_to(alpha, held.shape)
-        critical, moved = critical_value(alpha, claim.cov.df), self._moved(slopes)
-        below, above = np.zeros((2, len(held)))
-        below[moved], above[moved] = self.reach(slopes[moved], alpha[moved])
-        below, above = np.hypot(below, critical * held), np.hypot(above, critical * held)
-        wald = critical * claim.cov.bse * (self.holds_wald | ~moved)
-        below, above = envelope([(-below, above), (-wald, wald)])
-        return claim.effect + below, claim.effect + above
+        wald, moved = claim.wald_limits(alpha)[1] - claim.effect, self._moved(slopes)
+        margins = np.zeros((2, len(held)))
+        margins[:, moved] = self.reach(slopes[moved], alpha[moved])
+        below, above = np.maximum(np.hypot(margins, wald * held), wald * (self.holds_wald | ~moved))
+        return claim.effect - below, claim.effect + above
 
     def pvalues(self, claim: Claim, null: Floats) -> Floats:
         split: Any = self._split(claim)
         return super().pvalues(split, null)
 
     def _moved(self, slopes: Floats) -> Flags:
-        return slopes.any(axis=1)
+        return np.count_nonzero(slopes, axis=1) > 0
 
     def _split(self, claim: Claim) -> _Split:
         assert claim.cov.axes is not None
@@ -84,7 +82,7 @@ class SlopeSet(RobustSet):
         # In a balanced design a move is only rounding error, which an infinite end would magnify.
         slopes *= np.abs(slopes) * np.linalg.norm(self.axes, axis=1) > 1e-10 * lengths[:, None]
         held = replace(claim.cov, axes=claim.cov.axes - slopes @ self.axes).bse
-        return _Split(claim, slopes, np.where(np.isnan(held), claim.cov.bse, held))
+        return _Split(claim, slopes, np.nan_to_num(held / (claim.cov.bse + 1e-300), nan=1.0))
 
 
 @dataclass(frozen=True)
@@ -126,11 +124,14 @@ def tabulate(
     test: Callable[[Floats], Floats], reduced: Reduced, slope: float, unit: float
 ) -> tuple[Floats, Floats]:
     """Return a `TabulatedSet`'s angles and deviates, for a test of contrasts."""
-    naive, scale = reduced.naive[0], reduced.units[0]
+    naive, scale, sampling = reduced.naive[0], reduced.units[0], reduced.sample.sampling
+    # A survey's variance is centred, so unlike the others it does not grow with the score.
+    df = np.inf if sampling.clustering is None else sampling.df(len(reduced.moments))
 
     def deviates_at(angles: Floats) -> Floats:
         turned = np.arctan((slope + unit * np.tan(angles) - naive) / scale)
-        return critical_value(test(contrasts_at(turned)).clip(_LEAST_PVALUE, 1.0))
+        deviates = critical_value(test(contrasts_at(turned)).clip(_LEAST_PVALUE, 1.0))
+        return critical_value(wald_pvalue(deviates**2, 1, df).clip(_LEAST_PVALUE, 1.0))
 
     # One grid is fine near the estimate, and the other in every direction that the data can take.
     slopes = np.append(naive + scale * np.tan(ANGLES[1:-1:2]), 0.0)
@@ -192,8 +193,12 @@ class QuadricSet(SlopeSet):
             own = residual @ shares
             return [np.tensordot(shares, shares, ([0, 2], [0, 2])), own.T @ own]
 
-        noise, own = reduced.over_units(sums)
-        noise, own = noise * (reduced.factor / len(own)), own * (len(own) / np.trace(own))
+        if reduced.sample.sampling.clustering is None:
+            noise, own = reduced.over_units(sums)
+            noise *= reduced.factor
+        else:
+            noise, own = np.trace(reduced.noise), reduced.noise @ residual @ residual
+        noise, own = noise / len(own), own * (len(own) / np.trace(own))
         noise += 1e-14 * np.diag(noise.diagonal())
         turn = eigh(moments[:, 1:].T @ moments[:, 1:], noise[1:, 1:])[1]
         contrasts = np.column_stack([residual, np.vstack([np.zeros(len(turn)), -turn])])
@@ -229,4 +234,4 @@ class QuadricSet(SlopeSet):
         return below, above
 
     def _moved(self, slopes: Floats) -> Flags:
-        return slopes[:, self.weak].any(axis=1)
+        return super()._moved(slopes[:, self.weak])

@@ -37,7 +37,7 @@ def k_class(reduced: Reduced, method: str) -> Slopes:
         share = (least - (1 - least) / nobs) / (1 - (1 - least) / nobs)
         products = through - share * reduced.products
     else:
-        spare = nobs - len(reduced.stage.projections[0].predictors)
+        spare = reduced.sample.sampling.spare(len(reduced.stage.projections[0].predictors))
         kappa = 1 / (1 - least) - (method == "fuller") / spare
         products = (1 - kappa) * reduced.products + kappa * explained
     values = reduced.naive + reduced.units * np.linalg.solve(products[1:, 1:], products[1:, 0])

@@ -41,12 +41,11 @@ def jackknife(
         influence = laid_out(sums @ bread.T)
     inflation, hidden = np.eye(width), np.zeros((width, width))
     floor = np.zeros((2, directions.shape[1]))
-    batches: list[tuple[Units, Floats]] = []
+    batches: list[Units] = []  # A lone batch is kept; more are found again if they are needed.
     work = 0
     for units in leverage.units():
-        rows, spare = units.rows, 1 - row_squares(units.rows)
-        lost = spare <= NO_RESIDUAL
-        gain = np.where(lost, 0.0, 1 / np.maximum(spare, NO_RESIDUAL))
+        rows, gain = units.rows, _gain(units.rows)
+        lost = gain == 0
         scaled = rows * np.sqrt(np.maximum(gain - 1, 0))[:, None]
         inflation += scaled.T @ scaled
         hidden += rows[lost].T @ rows[lost] if lost.any() else 0.0
@@ -56,7 +55,7 @@ def jackknife(
             influence[places] += units.sums(rows * (along * (gain - lost))[:, None])
         floor += _floor_sums(units, gain, directions[:, :width])
         work += rows.size * width
-        batches = [*batches, (units, gain)] if work < _MOST_WORK else []
+        batches = [] if work > rows.size * width else [units]
     inflation -= hidden
     if sampling.n_clusters:
         inner = influence.T @ influence
@@ -67,13 +66,19 @@ def jackknife(
     traces = np.einsum("kd,kd->d", inflation @ directions, directions)
     # By the triangle inequality, the heavy units add at most their trace to the norm of M.
     df = _satterthwaite(traces, (np.sqrt(floor[0]) + floor[1]) ** 2)
-    if batches:
-        exact = (df < _FEW_DF) | (work * width < _LITTLE_WORK)
-        if 0 < work * exact.sum() < _MOST_WORK:
-            df[exact] = _satterthwaite(traces[exact], _squares(batches, directions[:, exact]))
+    exact = (df < _FEW_DF) | (work * width < _LITTLE_WORK)
+    if 0 < work * exact.sum() < _MOST_WORK:
+        squares = _squares(batches or list(leverage.units()), directions[:, exact])
+        df[exact] = _satterthwaite(traces[exact], squares)
     n_units = sampling.n_clusters or sampling.nobs
     adjustment = Adjustment(inflation, hidden if hidden.any() else None, df[width:], n_units)
     return Covariance((inner + inner.T) / 2, axes, df[:width], adjustment)
+
+
+def _gain(rows: Floats) -> Floats:
+    """Return the diagonal of ``pinv(I - H_gg)``."""
+    spare = 1 - row_squares(rows)
+    return np.where(spare <= NO_RESIDUAL, 0.0, 1 / np.maximum(spare, NO_RESIDUAL))
 
 
 def _satterthwaite(traces: Floats, squares: Floats) -> Floats:
@@ -98,12 +103,12 @@ def _floor_sums(units: Units, gain: Floats, contrasts: Floats) -> Floats:
     return np.hstack(sums)
 
 
-def _squares(batches: list[tuple[Units, Floats]], directions: Floats) -> Floats:
+def _squares(batches: list[Units], directions: Floats) -> Floats:
     """Return ``sum(M**2)`` for each direction. Off the diagonal, ``M_gh`` is ``-b_g'b_h``."""
-    rows = np.concatenate([units.rows for units, _ in batches])
-    gain = np.concatenate([gain for _, gain in batches])
-    sizes = np.concatenate([np.diff(units.starts, append=len(units.rows)) for units, _ in batches])
-    units = Units(rows, sizes.cumsum() - sizes, batches[0][0].codes)
+    rows = np.concatenate([units.rows for units in batches])
+    gain = _gain(rows)
+    sizes = np.concatenate([np.diff(units.starts, append=len(units.rows)) for units in batches])
+    units = Units(rows, sizes.cumsum() - sizes, batches[0].codes)
     heavy, totals = units.sums(gain > 1 / (1 - _HEAVY)) > 0, []
     for some in np.array_split(
         directions.T, min(rows.size * directions.shape[1] // 2**18 + 1, directions.shape[1])

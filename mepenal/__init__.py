@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mepenal import criteria, datasets, errors, exceptions, penalties
+from mepenal.formula.survival import Surv
 from mepenal.models.penalized_glm import PenalizedGLM
 from mepenal.models.riv import RIV
 from mepenal.report.results import Results, load
@@ -30,6 +31,7 @@ __all__ = [
     "OrthogonalQuantile",
     "PenalizedGLM",
     "Results",
+    "Surv",
     "compare",
     "criteria",
     "datasets",

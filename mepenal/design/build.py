@@ -15,6 +15,7 @@ from mepenal.design.builder import Builder, outcome_values
 from mepenal.design.dask_rows import refuse
 from mepenal.design.dask_scan import from_partitions
 from mepenal.design.design import NO_TERMS, Design, Measurement
+from mepenal.design.follow_up import Survival, add_columns, as_surv
 from mepenal.design.measurement import check_identified
 from mepenal.exceptions import DataError
 from mepenal.formula.coding import INTERCEPT, factor_names
@@ -47,16 +48,23 @@ def from_formula(
     if is_partitioned(data) and hasattr(data, "columns"):
         if not partitioned:
             refuse("This model")
+        if builder.family.survival:
+            refuse("A Cox model")
         return from_partitions(builder, formula, instruments, data)
     frame = Frame(data)
     parsed = builder.parse(formula, frame.names, instruments)
     fields = builder.finish(builder.read(frame, parsed.used, parsed.transforms, copy=True))
-    outcome, index = outcome_values(parsed, frame)[0], frame.index
-    endog, event = read_outcome(outcome, parsed.outcome, builder.family, index)
+    index, survival = frame.index, None
+    if parsed.survival:
+        survival = Survival.of_formula(parsed, frame, builder.ties)
+        endog, fields["event"] = survival.endog, survival.event
+    else:
+        outcome = outcome_values(parsed, frame)[0]
+        endog, fields["event"] = read_outcome(outcome, parsed.outcome, builder.family, index)
     names = factor_names(parsed, frame)
     learnt = {name: learn_factor(parsed.factor(name), frame, index) for name in names}
-    fields |= {"event": event, "formula": formula}
-    return absorbing(builder.assemble(parsed, frame, learnt, endog, fields), builder.family)
+    design = builder.assemble(parsed, frame, learnt, endog, fields | {"formula": formula})
+    return survival.attached(design) if survival else absorbing(design, builder.family)
 
 
 def from_arrays(
@@ -86,13 +94,19 @@ def from_arrays(
     for role, value in builder.per_row.items():
         if isinstance(value, str):
             raise TypeError(f"{role}={value!r} names a column, which needs a formula's data.")
+    if surv := as_surv(endog, builder.family):
+        endog, intercept = surv.columns["event"], False
     given = (endog, mismeasured, exog, instruments, *builder.per_row.values())
     labels = next((e.index for e in given if isinstance(e, pd.Series | pd.DataFrame)), None)
     column, endog_name = read_column(endog, "endog"), name_of(endog) or "y"
     labelled = labels is not None and len(labels) == len(column.values)
     index: Any = labels if labelled else pd.RangeIndex.from_range(range(len(column.values)))
     outcome = Frame({}, index)
-    outcome.add([endog_name], column)
+    if surv:
+        add_columns(surv, outcome, labelled)
+        endog_name = f"Surv({', '.join(surv.columns)})"
+    else:
+        outcome.add([endog_name], column)
 
     prefix = "x" if mismeasured is None else "z"
     exact = read_argument(exog, "exog", prefix, index, labelled, bool(builder.carried))
@@ -105,11 +119,17 @@ def from_arrays(
         each.frame.load(each.names)
     beside = [outcome, measured.frame, excluded.frame]
     fields = builder.finish(builder.read(exact.frame, exact.names, transforms, beside, copy=True))
-    endog, event = read_outcome(outcome[endog_name], endog_name, builder.family, outcome.index)
+    survival = None
+    if surv:
+        survival = Survival({r: outcome[r] for r in surv.columns}, outcome.index, builder.ties)
+        endog, fields["event"] = survival.endog, survival.event
+    else:
+        values = outcome[endog_name]
+        endog, fields["event"] = read_outcome(values, endog_name, builder.family, outcome.index)
     _lay_out({"mismeasured": measured, "exog": exact, "instruments": excluded}, endog)
 
     first: tuple[str, ...] = (INTERCEPT,) if intercept else ()
-    if (constant := _find_column(exact.blocks)) is not None:
+    if (constant := None if survival else _find_column(exact.blocks)) is not None:
         first, notes = _take_intercept(exact, constant)
         fields["notes"] += notes
         constant += len(measured.names)
@@ -141,13 +161,12 @@ def from_arrays(
         Table(nobs, excluded.blocks),
         excluded.names,
         Terms.single(excluded.names) if excluded.names else NO_TERMS,
-        event=event,
         encoder=Encoder(
             bool(first), regressors, {}, builder.means, offsets, True, constant, transforms
         ),
         **fields,
     )
-    return absorbing(design, builder.family)
+    return survival.attached(design) if survival else absorbing(design, builder.family)
 
 
 def _with_means(names: Sequence[str], builder: Builder) -> tuple[str, ...]:

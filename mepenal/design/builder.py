@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.design.design import Design, Measurement
+from mepenal.design.follow_up import check_family
 from mepenal.design.measurement import Splitter, instrumented_roles, stated_roles
 from mepenal.exceptions import FormulaError
 from mepenal.formula.coding import INTERCEPT, lay_out
@@ -34,6 +35,7 @@ from mepenal.inputs.rows import (
 )
 from mepenal.linalg.arrays import Floats
 from mepenal.outcomes.families import Family
+from mepenal.outcomes.risk_sets import TIES
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Builder:
         Columns for `Design.extra`, which holds the readings too. They may have missing values.
     required : sequence of str
         Those of `extra` in which a missing value makes the row incomplete.
+    ties : str or None
+        A Cox model's rule for tied events.
     """
 
     family: Family
@@ -72,6 +76,15 @@ class Builder:
     truth: Mapping[str, str] = field(default_factory=dict)
     extra: Sequence[str] = ()
     required: Sequence[str] = ()
+    ties: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.ties is not None and not self.family.survival:
+            raise ValueError("ties= is for tied event times, and needs family='cox'.")
+        if self.ties not in (None, *TIES):
+            raise ValueError(f"ties must be 'efron' or 'breslow', not {self.ties!r}.")
+        if self.family.survival and "exposure" in self.per_row:
+            raise ValueError("A Cox model has no exposure=, as Surv() holds the time at risk.")
 
     @classmethod
     def of(cls, **arguments: Any) -> Builder:
@@ -97,6 +110,7 @@ class Builder:
         transforms = find_transforms([*self.means, *self.truth], columns)
         averaged = {name: transforms[name] for name in transforms if name in self.means}
         formula = parse_formula(text, available, instruments, reserved, averaged)
+        check_family(self.family, formula.survival)
         formula.transforms = transforms
         return formula
 
@@ -180,6 +194,7 @@ class Builder:
             encoder=replace(
                 regressors.encoder, means=self.means, per_row=offsets, transforms=formula.transforms
             ),
+            data={c: frame[c] for f in regressors.encoder.factors.values() for c in f.columns},
             **{**fields, "notes": fields["notes"] + notes},
         )
 

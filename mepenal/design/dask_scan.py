@@ -286,6 +286,7 @@ def _without_rows(first: Design, counts: Counter[str]) -> dict[str, Any]:
             roles, values=remote, modifiers=dict.fromkeys(roles.modifiers, remote)
         ),
         "extra": dict.fromkeys(first.extra, remote),
+        "data": {},
         "index": None,
         "n_dropped": counts["dropped"],
         "notes": unused_notes(counts) + first.notes,

@@ -17,6 +17,7 @@ from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.runtime import blas_threads
 from mepenal.linalg.table import Table
+from mepenal.outcomes.risk_sets import FollowUp
 from mepenal.sampling.clusters import Strata, TwoWay
 from mepenal.selection.blocks import Terms
 
@@ -182,6 +183,10 @@ class Design:
         Lines for the summary.
     encoder : Encoder
         Turns new data into regressors.
+    data : mapping
+        The columns that the encoder's factors read, as they came.
+    follow_up : FollowUp or None
+        The times and strata of a survival outcome, whose `endog` marks the events.
     """
 
     endog: Floats
@@ -207,6 +212,8 @@ class Design:
     event: str | None = None
     notes: tuple[str, ...] = ()
     encoder: Any = None
+    data: Mapping[str, Any] = field(default_factory=dict)
+    follow_up: FollowUp | None = None
 
     @property
     def nobs(self) -> int:
@@ -354,6 +361,8 @@ class Design:
             absorbed=self.absorbed and self.absorbed.take(rows),
             offset=None if self.offset is None else self.offset[rows],
             extra={name: values[rows] for name, values in self.extra.items()},
+            follow_up=self.follow_up and self.follow_up.take(rows),
+            data={},
             index=None,
             positions=None,
         )

@@ -13,16 +13,18 @@ import numpy as np
 from mepenal.criteria import CV
 from mepenal.design.dask_rows import PartitionedRows
 from mepenal.design.design import Design
-from mepenal.exceptions import DataError, EstimationError, Note
+from mepenal.exceptions import DataError, EstimationError, MepenalWarning, Note
 from mepenal.inputs.messages import listing
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.least_squares.moments import SampleMoments
 from mepenal.least_squares.rows import Rows
 from mepenal.linalg.arrays import Flags, Floats, Ints
-from mepenal.linalg.table import Table
+from mepenal.linalg.table import Table, require_room
+from mepenal.outcomes.cox import CoxOutcome
 from mepenal.outcomes.families import Family
 from mepenal.outcomes.outcome import Outcome
-from mepenal.sampling.design import Sampling, rows_by_label
+from mepenal.outcomes.risk_sets import FollowUp
+from mepenal.sampling.design import Sampling, rows_by_label, weights_of
 from mepenal.selection.basis import Basis
 from mepenal.selection.blocks import Blocks
 from mepenal.selection.options import Options
@@ -63,6 +65,13 @@ class Problem:
         """Summarise a design's rows."""
         rows, variables = rows_of(design, options.sampling(design))
         outcome = Outcome(family, design.endog, design.offset)
+        if design.follow_up is not None:
+            outcome = CoxOutcome.of(design.follow_up, design.endog, design.offset, rows.weights)
+            rows = _beside_baseline(
+                rows, design.follow_up, design.exog.width + design.instruments.width
+            )
+            if not outcome.n_events:
+                raise DataError("There are no events among these rows.")
         return cls(design, options, outcome, SampleMoments.of(rows, design.intercept), variables)
 
     @property
@@ -115,7 +124,7 @@ class Problem:
     def notes(self) -> list[Note]:
         """What the summary says of the columns that were set aside."""
         if self.sample.well_conditioned:
-            return []
+            return _idle_strata(self.design)
         given = np.arange(len(self.design.names), self.response)
         lost = {
             "Left out": np.setdiff1d(self._wanted, self.regressors, assume_unique=True),
@@ -125,7 +134,7 @@ class Problem:
             Note(f"{what} as constant, or collinear with other columns: {self.listing(columns)}.")
             for what, columns in lost.items()
             if len(columns)
-        ]
+        ] + _idle_strata(self.design)
 
     @property
     def fits_all_terms(self) -> bool:
@@ -167,7 +176,8 @@ class Problem:
         blocks = Blocks.of(design.terms, self.regressors, design.intercept, self.options)
         basis, penalty = Basis.of(sample, blocks, stage), self.options.penalty
         dense = penalty is not None and not penalty.selects
-        return basis.rotated() if dense and basis.width > sample.nobs else basis
+        basis = basis.rotated() if dense and basis.width > sample.nobs else basis
+        return replace(basis, n_events=self.outcome.n_events)
 
     def support(self, selection: Selection | None) -> Ints:
         """Return the columns of the model to report: those selected, or else all."""
@@ -194,7 +204,8 @@ class Problem:
     def without(self, held_out: Ints) -> tuple[Problem, Rows]:
         """Return the problem in which some rows have a weight of zero, and those rows."""
         sample, test = self.sample.without(held_out)
-        return replace(self, sample=sample), test
+        outcome = self.outcome.weighted(sample.sampling.weights)
+        return replace(self, sample=sample, outcome=outcome), test
 
     def unshift(self, params: Floats) -> Floats:
         """Convert coefficients on the sample's shifted columns (the last axis) to the user's."""
@@ -219,6 +230,30 @@ class Problem:
         terms, exclude = self.design.terms, self.options.exclude
         columns = np.arange(len(self.design.names))
         return columns[~np.isin(terms.of_column, exclude)] if exclude else columns
+
+
+def _beside_baseline(rows: Rows, follow_up: FollowUp, count: int) -> Rows:
+    """Centre the columns, and clear those of the first `count` that the baseline hazard absorbs."""
+    require_room(rows.nobs, rows.width)
+    values, codes = rows.table.take(), follow_up.codes
+    member = np.zeros(codes.max() + 1, dtype=int)
+    member[codes] = np.arange(rows.nobs)
+    # Some rows show nearly every column to vary within a stratum, and the others are read whole.
+    same = (values[:64, :count] == values[member[codes[:64]], :count]).all(axis=0).nonzero()[0]
+    same = same[(values[:, same] == values[:, same][member[codes]]).all(axis=0)]
+    values -= weights_of(rows) @ values / rows.nobs
+    values[:, same] = 0.0
+    return replace(rows, table=Table(rows.nobs, [values]))
+
+
+def _idle_strata(design: Design) -> list[Note]:
+    """Name the strata that have no events."""
+    if design.follow_up is None or design.follow_up.strata is None:
+        return []
+    idle = (np.bincount(design.follow_up.strata, design.endog) == 0).nonzero()[0]
+    names = listing([repr(design.encoder.strata.levels[code]) for code in idle.tolist()], 5)
+    text = f"Strata with no events say nothing of the hazard ratios. There are {len(idle):,}: "
+    return [Note(f"{text}{names}.", MepenalWarning)] if len(idle) else []
 
 
 def rows_of(design: Design, sampling: Sampling) -> tuple[Rows, Ints]:

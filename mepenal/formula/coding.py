@@ -97,18 +97,18 @@ def _code(
     factors = {name: each.factor for name, each in learnt.items()}
     built = formula.derived.union(learnt).__contains__
     regressors = list(filter(built, formula.regressors))
-    coded = _Coder(factors, formula.spans_constant).code(regressors)
+    coded = _Coder(factors, formula.intercept).code(regressors)
 
     def is_exact(term: Term) -> bool:
         return formula.mismeasured.isdisjoint(formula.columns([term]))
 
     categorical = [t for t in coded if all(factors[f].levels is not None for f in factors_of(t))]
     constant = formula.constant_instrument
-    if categorical and not formula.spans_constant:
+    if categorical and not formula.intercept:
         # The first of them spans the constant, and so stands in for it unless it is mismeasured.
         constant = not is_exact(categorical[0]) and (constant or any(map(is_exact, categorical)))
     if instruments := list(filter(built, formula.instruments)):
-        coder = _Coder(factors, formula.spans_constant or constant)
+        coder = _Coder(factors, formula.intercept or constant)
         coder.code(filter(is_exact, regressors))
         coded |= coder.code(instruments)
     # A numeric column's own term bears on how its interactions are coded, but needs no building.

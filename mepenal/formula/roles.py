@@ -69,11 +69,6 @@ class Formula:
         """Whether the outcome is a call of ``Surv``."""
         return self.calls("Surv", self.outcome)
 
-    @property
-    def spans_constant(self) -> bool:
-        """Whether an intercept, or a baseline hazard, makes a factor's first level redundant."""
-        return self.intercept or self.survival
-
     def calls(self, function: str, name: str) -> bool:
         """Whether a factor is a call of some function."""
         return name in self.expressions and name.startswith(f"{function}(")
@@ -128,8 +123,8 @@ def assign_roles(formula: Formula, instruments: bool) -> Formula:
             f"The formula must name the instruments, in one of three ways: {_SPELLINGS}, "
             "where x is mismeasured and w is its instrument."
         )
-    if formula.survival:
-        formula.intercept = formula.constant_instrument = False
+    if formula.survival:  # The baseline hazard spans the constant, so factors take contrasts.
+        formula.intercept, formula.constant_instrument = True, False
     _find_used(formula)
     return formula
 

@@ -19,18 +19,28 @@ class PenalizedGLM(Model):
     Parameters
     ----------
     endog : array-like
-        The outcome.
+        The outcome; for a Cox model, a `Surv` or a table of its columns.
     exog : array-like
         The covariates. A constant column is taken as the intercept.
     family : str or statsmodels family, default "gaussian"
-        ``"gaussian"``, ``"binomial"``, ``"poisson"`` or ``"gamma"`` (log link). For probit, give
-        statsmodels' ``Binomial(link=Probit())``.
+        ``"gaussian"``, ``"binomial"``, ``"probit"``, ``"poisson"``, ``"gamma"`` (log link) or
+        ``"cox"``.
     intercept : bool, default True
         Whether to fit one.
     weights : array-like, optional
         Sampling weights.
     groups : array-like, optional
-        Cluster labels.
+        Cluster labels, or a list of two columns for two-way clusters; with `strata`, the PSUs.
+    strata : array-like, optional
+        A survey's strata.
+    lonely_psu : {"fail", "adjust", "certainty", "remove", "average"}
+        What to do with a stratum of one PSU, as in R's survey.
+    subset : array-like of bool, optional
+        The rows to use. The others still count in a survey's design.
+    absorb : list, optional
+        Factors whose fixed effects are swept out.
+    ties : {"efron", "breslow"}
+        A Cox model's rule for tied events.
     offset, exposure : array-like, optional
         The offset, and the log of the exposure, are added to the linear predictor.
     missing : {"drop", "raise"}

@@ -123,19 +123,20 @@ class RiskSets:
         """Sum values, times a factor for each row, over each slot's risk set."""
         factor = self._ones if factor is None else factor
         sums = _sum_at_risk(_by_column(values), factor, self._last, self._before, self._opens)
-        sums = sums.reshape(*values.shape[1:], -1)
+        sums = sums.reshape(*values.shape[1:], sums.shape[1])
         if self._efron:
-            sums -= self._gone * self._means(values.T.take(self.rows, -1) * factor[self.rows])
+            sums -= self._gone * self.tied(values, factor).T
         return sums.T
 
-    def tied(self, values: Floats) -> Floats:
-        """Average the rows' values over the events that are tied with each slot."""
-        return self._means(values.T.take(self.rows, -1)).T
+    def tied(self, values: Floats, factor: Floats | None = None) -> Floats:
+        """Average the rows' values, times a factor, over the events tied with each slot."""
+        values = values.T.take(self.rows, -1)
+        return self._means(values if factor is None else values * factor[self.rows]).T
 
     def cum(self, values: Floats) -> Floats:
         """Sum the slots' values over those where each row is at risk: the transpose of `risk`."""
         sums = _sum_while_at_risk(_by_column(values), self._last, self._before, self._opens)
-        sums = sums.reshape(*values.shape[1:], -1)
+        sums = sums.reshape(*values.shape[1:], sums.shape[1])
         if self._efron:
             sums[..., self.rows] -= self._means(self._gone * values.T)
         return sums.T

@@ -14,7 +14,7 @@ from mepenal.outcomes.families import RowLoss
 from mepenal.outcomes.outcome import Outcome
 from mepenal.selection.basis import Basis
 from mepenal.selection.loss import VarianceRatios
-from mepenal.selection.smooth import SmoothLoss
+from mepenal.selection.smooth import EXACT, Minimum, SmoothLoss
 from mepenal.solvers.newton import Point
 
 _ROWS_PER_COLUMN = 5
@@ -68,6 +68,19 @@ class GLMLoss(SmoothLoss):
 
     def origin(self) -> Floats:
         return self._origin.copy()
+
+    def minimize(
+        self,
+        coordinates: Ints,
+        start: Floats,
+        tolerance: float = EXACT,
+        hessian: Floats | None = None,
+    ) -> Minimum:
+        found = super().minimize(coordinates, start, tolerance, hessian)
+        if self.family.survival and not found.converged and found.runaway is None:
+            # The loss is convex, but hazards that run off can underflow before it is flat.
+            return found._replace(runaway=found.coef)
+        return found
 
     def first_hessian(self, coordinates: Ints, point: Point) -> Floats:
         assert isinstance(point, GLMPoint)

@@ -81,6 +81,16 @@ _G1 = MeasurementError(
     error_var=2,
 )
 _STEEP: dict[str, Any] = {"x_params": (3,), "z_params": (1.5, 0, 0, 2, 0, 0, 0)}
+_COX = MeasurementError(
+    n=5000,
+    family="cox",
+    intercept=0.75,
+    z_params=(0.5,),
+    leak=(0.4,),
+    loadings=0.42**0.5,
+    u_var=0.42,
+    error_var=2 / 3,
+)
 _L1 = replace(_G1, family="binomial", intercept=1, u_var=1, error_var=5)
 
 DESIGNS: Mapping[str, MeasurementError | DependentError] = MappingProxyType(
@@ -118,6 +128,9 @@ DESIGNS: Mapping[str, MeasurementError | DependentError] = MappingProxyType(
             u_var=0.5,
             error_var=2,
         ),
+        "cox": _COX,
+        "cox-rare": replace(_COX, intercept=-2.7),
+        "cox-selection": replace(_COX, n=2000, z_params=(0.5, -0.4, 0.3), n_exact=19),
         "song": MeasurementError(
             family="poisson", intercept=None, n_instruments=0, error_var=0.5, error_dist="laplace"
         ),
@@ -146,6 +159,9 @@ def design(name: str, **changes: Any) -> MeasurementError | DependentError:
             G1 where x also depends on an exact covariate that is, or is not, in the model.
         ``"wide"``
             500 rows, 5,000 exact covariates and three mismeasured ones.
+        ``"cox"``, ``"cox-rare"``, ``"cox-selection"``
+            Survival times with a reliability of 0.6 and about 70% or 10% events; and the first
+            with 20 candidates, of which four matter.
         ``"song"``
             The Poisson model with Laplace error of Song (2016).
         ``"S1-exogenous"``, ``"S1-setting1"``, ``"S1-setting2"``, and the same for ``S2``

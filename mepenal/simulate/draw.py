@@ -24,7 +24,7 @@ class Draw:
     Attributes
     ----------
     endog : ndarray
-        The outcome.
+        The outcome; for a Cox model, the time and the event side by side.
     params : ndarray
         The true coefficients: intercept, mismeasured, exact.
     exog : ndarray, optional
@@ -80,7 +80,10 @@ class Draw:
         return _side_by_side(self.latent, self.exog)
 
     def frame(self) -> pd.DataFrame:
-        """Return the data as ``y``, ``x1``, ``z1``, ``w1``, ``true_x1``, ``group`` and so on."""
+        """Return the data as ``y``, ``x1``, ``z1``, ``w1``, ``true_x1``, ``group`` and so on.
+
+        A survival outcome is ``time`` and ``event``.
+        """
         blocks = {
             "x": self.mismeasured,
             "z": self.exog,
@@ -88,7 +91,8 @@ class Draw:
             "true_x": self.latent,
         }
         names = [name for prefix, block in blocks.items() for name in _numbered(prefix, block)]
-        frame = pd.DataFrame(_side_by_side(self.endog, *blocks.values()), columns=["y", *names])
+        names[:0] = ["time", "event"] if np.shape(self.endog)[1:] == (2,) else ["y"]
+        frame = pd.DataFrame(_side_by_side(self.endog, *blocks.values()), columns=names)
         return frame if self.groups is None else frame.assign(group=self.groups)
 
 

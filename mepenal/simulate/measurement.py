@@ -37,6 +37,9 @@ class MeasurementError:
         x* = x + error
         E(y | x, z) = g(intercept + x @ x_params + z @ z_params)
 
+    For ``family="cox"`` that mean is a constant hazard, rows are censored uniformly between 0.5
+    and 1, and the intercept only sets the share of events.
+
     Under Berkson error the first line gives x*, and ``x = x* + error``.
 
     Parameters
@@ -119,8 +122,8 @@ class MeasurementError:
             "clusters must lie between 1 and n": self.clusters is None
             or 1 <= self.clusters <= self.n,
             "dispersion must not be negative": (self.dispersion or 0) >= 0,
-            "binary outcomes have no dispersion": self.dispersion is None
-            or _OUTCOMES[get_family(self.family).name] is not _binary,
+            "binary and survival outcomes have no dispersion": self.dispersion is None
+            or _OUTCOMES[get_family(self.family).name] not in (_binary, _survival),
             "z_params and leak need at most n_exact entries": k
             >= max(len(self.z_params), len(np.asarray(self.leak))),
             "loadings needs at most n_instruments rows": np.ndim(self.loadings) == 0
@@ -159,7 +162,8 @@ class MeasurementError:
         if self.berkson:
             latent, measured = measured, latent
         eta = (self.intercept or 0) + latent @ self.x_params + _effect(z, self.z_params)[:, 0]
-        constant = [] if self.intercept is None else [self.intercept]
+        fitted = self.intercept is not None and not get_family(self.family).survival
+        constant = [self.intercept or 0] * fitted
         padding = np.zeros(k - len(self.z_params))
         return Draw(
             endog=self._outcome(rng, groups, eta),
@@ -171,7 +175,7 @@ class MeasurementError:
             error_var=(error_root**2).sum(axis=0),
             groups=groups,
             family=self.family,
-            intercept=self.intercept is not None,
+            intercept=fitted,
         )
 
     def _noise(
@@ -238,11 +242,17 @@ def _count(rng: Generator, mean: Floats, normal: Floats | None, dispersion: floa
     return stats.nbinom.ppf(ndtr(normal), 1 / dispersion, 1 / (1 + mean * dispersion))
 
 
+def _survival(rng: Generator, mean: Floats, normal: Floats | None) -> Floats:
+    time, end = _gamma(rng, 1 / mean, normal, 1), rng.uniform(0.5, 1, len(mean))
+    return np.column_stack([np.minimum(time, end), time <= end])
+
+
 _OUTCOMES: dict[str, Callable[..., Floats]] = {
     "gaussian": _gaussian,
     "binomial": _binary,
     "poisson": _count,
     "gamma": _gamma,
+    "cox": _survival,
 }
 
 

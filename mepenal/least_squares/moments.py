@@ -13,7 +13,7 @@ from mepenal.exceptions import DataError
 from mepenal.least_squares.factoring import GRAM_SHARE, factor_from_rows, trusted_factor
 from mepenal.least_squares.rows import Rows, Tile
 from mepenal.linalg.arrays import Flags, Floats, Ints
-from mepenal.linalg.dense import independent, occupied, squared_norms
+from mepenal.linalg.dense import independent, occupied, orthonormalize, squared_norms
 from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, RowVectors, combined, read
 from mepenal.linalg.table import Table
 from mepenal.sampling.design import Sampling, weights_of
@@ -78,6 +78,15 @@ class SampleMoments:
         """The number of columns."""
         return len(self.shift)
 
+    @property
+    def room(self) -> int:
+        """The number of rows, less the degrees of freedom of any absorbed effects."""
+        return self.nobs - (self.sampling.absorbed or 0)
+
+    def spare(self, n_params: int) -> int:
+        """Return the residual degrees of freedom of a fit, and at least one."""
+        return max(self.room - n_params, 1)
+
     @cached_property
     def spread(self) -> Floats:
         """Each column's standard deviation, or root mean square if there is no intercept."""
@@ -86,7 +95,7 @@ class SampleMoments:
     @cached_property
     def well_conditioned(self) -> bool:
         """Whether no column is close to a combination of the others."""
-        square = self.width < self.nobs and self.width == len(self.root)
+        square = self.width < self.room and self.width == len(self.root)
         floor = GRAM_SHARE * self.spread + _ROUNDING_SHARE * np.abs(self.shift)
         return square and bool((np.abs(self.root.diagonal()) > floor).all())
 
@@ -114,7 +123,7 @@ class SampleMoments:
         spread = self.spread[columns]
         floors = _ROUNDING_SHARE * (np.abs(self.shift[columns]) + spread)
         varies = spread > floors
-        if varies.sum() >= self.nobs:
+        if varies.sum() >= self.room:
             return varies
         share = (
             _COLLINEAR_SHARE if products is None else np.where(products, 1e-12, _COLLINEAR_SHARE)
@@ -128,6 +137,17 @@ class SampleMoments:
         if self.rows.is_sparse:
             return convert(read(self.rows.table, used, self.shift[used]))
         return self.converted(convert, used, combinations.shape[1])
+
+    def swept_leverage(self, columns: Ints) -> Floats:
+        """Return each row's leverage on absorbed effects and some columns, less an intercept's."""
+        assert self.rows.sweep is not None
+        squares = np.zeros(self.rows.nobs)
+        if len(columns):
+            whiten = orthonormalize(self.root[:, columns])[1]
+            squares = self.converted(
+                lambda tile: squared_norms(whiten.T @ tile.T)[:, None], columns, 1
+            )[:, 0]
+        return self.rows.sweep.leverage + (squares - 1) * weights_of(self.rows) / self.nobs
 
     def converted(self, convert: Callable[[Floats], Floats], columns: Ints, width: int) -> Floats:
         """Turn some shifted columns into `width` others, a tile of rows at a time."""
@@ -227,8 +247,10 @@ class SampleMoments:
         )
 
     def extended(self, columns: Floats) -> SampleMoments:
-        """Append columns to rows that are in memory."""
-        table = Table(self.rows.nobs, [*self.rows.table.blocks, columns])
+        """Append columns to rows that are in memory, and sweep them as the others were."""
+        added, sweep = Table(self.rows.nobs, [columns]), self.rows.sweep
+        added = added if sweep is None else sweep.table(added)
+        table = Table(self.rows.nobs, [*self.rows.table.blocks, *added.blocks])
         return SampleMoments.of(replace(self.rows, table=table), self.intercept, self.nobs)
 
     def without(self, held_out: Ints) -> tuple[SampleMoments, Rows]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mepenal.least_squares.absorbed import Absorbed
+from mepenal.least_squares.sweeping import Sweep
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import Matrix, cross_products, read
 from mepenal.linalg.products import Scaled, products
@@ -34,11 +36,20 @@ class Rows:
     """A table with its sampling design.
 
     Linear models read their rows through `reduce` and `products` alone, so any object with
-    these members can stand in for rows that are held elsewhere.
+    these members can stand in for rows that are held elsewhere. `sweep` is what took absorbed
+    effects out of the table, if anything did.
     """
 
     table: Table
     sampling: Sampling
+    sweep: Sweep | None = None
+
+    def swept(self, absorbed: Absorbed | None, weights: Floats | None) -> Rows:
+        """Take any absorbed effects out of every column."""
+        if absorbed is None:
+            return self
+        sweep = absorbed.sweep(weights)
+        return Rows(sweep.table(self.table), self.sampling, sweep)
 
     @property
     def nobs(self) -> int:

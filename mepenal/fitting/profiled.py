@@ -1,0 +1,146 @@
+"""Counts whose absorbed effects are fitted afresh at each value of the slopes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from mepenal.design.design import Design
+from mepenal.least_squares.absorbed import Absorbed
+from mepenal.least_squares.sweeping import Sweep
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import Matrix, laid_out
+from mepenal.outcomes.families import Family, RowLoss
+from mepenal.outcomes.outcome import Outcome
+from mepenal.solvers.newton import MOST_HALVINGS, MOST_STEPS
+
+# A fall in the deviance, for each count, that counts as nothing.
+_SETTLED = 1e-19
+# The equations of the effects are set up afresh when a step fails to cut the gain to this share.
+_GOOD_PROGRESS = 0.01
+# In place of a mean of zero, which separated rows tend to.
+_TINY = 1e-100
+
+
+@dataclass
+class _Start:
+    """Where the last search for the effects ended, which is near where the next will."""
+
+    effects: Floats
+    sweep: Sweep
+
+
+@dataclass(frozen=True)
+class ProfiledCounts(Outcome):
+    """Poisson counts with absorbed effects, which `predictor` fits and adds.
+
+    The profile's derivatives are the usual ones, of columns swept with the means as weights.
+    """
+
+    absorbed: Absorbed = field(kw_only=True)
+    weights: Floats | None = field(kw_only=True)
+
+    @classmethod
+    def of(cls, design: Design, family: Family) -> ProfiledCounts:
+        """Bind a family to the rows of a design with absorbed effects."""
+        assert design.absorbed is not None
+        return cls(
+            family, design.endog, design.offset, absorbed=design.absorbed, weights=design.weights
+        )
+
+    def predictor(self, values: Floats) -> Floats:
+        """Add the offset and the best effects: the first factor's exactly, the rest by Newton."""
+        given = super().predictor(values)
+        if len(self.absorbed.codes) == 1:
+            return self._levelled(given)[0]
+        start, total = self._start, self._counts.sum()
+        effects, last = start.effects, np.inf
+        eta, means = self._levelled(given + start.sweep.spread(effects))
+        for _ in range(MOST_STEPS):
+            scores = start.sweep.sums(self._counts - means)
+            step = start.sweep.solve(scores, 0.1 * np.sqrt(_SETTLED * total), 1e-3)
+            if not (gain := float(step @ scores)) > _SETTLED * total:
+                break
+            if gain > _GOOD_PROGRESS * last:
+                start.sweep, last = self.absorbed.sweep(means + _TINY), np.inf
+                continue
+            move, last = start.sweep.spread(step), gain
+            for halvings in range(MOST_HALVINGS):
+                reached = self._levelled(eta + move / 2**halvings)
+                # The means keep their total, so this is all that the likelihood gains.
+                if self._counts @ (reached[0] - eta) >= -1e-13 * total:
+                    (eta, means), effects = reached, effects + step / 2**halvings
+                    break
+        start.effects = effects
+        return eta
+
+    def hessian(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
+        return super().hessian(rows, self.swept(rows, exog), weights)
+
+    def curvatures(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
+        return super().curvatures(rows, self.swept(rows, exog), weights)
+
+    def score_products(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
+        return super().score_products(rows, self.swept(rows, exog), weights)
+
+    def scores(self, rows: RowLoss, exog: Matrix) -> Matrix:
+        return super().scores(rows, self.swept(rows, exog))
+
+    def information(self, eta: Floats, exog: Matrix, weights: Floats) -> tuple[Floats, float]:
+        return super().information(eta, self.swept(self.loss(eta), exog), weights)
+
+    def swept(self, rows: RowLoss, exog: Matrix) -> Floats:
+        """Return what the effects leave of some columns, with the fitted means as weights."""
+        sweep, columns = self.absorbed.sweep(self._weighted(rows.curvature) + _TINY), laid_out(exog)
+        swept = np.empty(columns.shape, order="F")
+        for out, column in zip(swept.T, columns.T, strict=True):
+            out[:] = sweep.fit(column)[1]
+        return swept
+
+    def _levelled(self, eta: Floats) -> tuple[Floats, Floats]:
+        """Fit the first factor's totals. Return the predictor, and the weighted means."""
+        codes = self.absorbed.codes[self.absorbed.order[0]]
+        means = self._weighted(np.exp(eta.clip(-300, 300)))
+        ratios = self._totals / np.maximum(np.bincount(codes, means), 1e-200)
+        means *= ratios[codes]
+        return eta + np.log(ratios)[codes], means
+
+    def _weighted(self, values: Floats) -> Floats:
+        return values if self.weights is None else self.weights * values
+
+    @cached_property
+    def _counts(self) -> Floats:
+        return self._weighted(self.endog)
+
+    @cached_property
+    def _totals(self) -> Floats:
+        return np.bincount(self.absorbed.codes[self.absorbed.order[0]], self._counts) + _TINY
+
+    @cached_property
+    def _start(self) -> _Start:
+        means = self._levelled(super().predictor(np.zeros(len(self.endog))))[1]
+        sweep = self.absorbed.sweep(means + _TINY)
+        return _Start(np.zeros_like(sweep.sums(means)), sweep)
+
+
+def with_effects(design: Design, family: Family, params: Floats) -> Absorbed:
+    """Return a design's absorbed factors with the effects that go with some slopes."""
+    absorbed = design.absorbed
+    assert absorbed is not None
+    if absorbed.effects is not None:
+        return absorbed
+    outcome, fitted = ProfiledCounts.of(design, family), design.exog.dot(params)
+    eta = design.endog if family.linear else outcome.predictor(fitted)
+    sweep = absorbed.sweep(design.weights)
+    found = sweep.fit(eta - Outcome.predictor(outcome, fitted))[0]
+    rng = np.random.default_rng(0)
+    drawn = [rng.normal(size=len(each)) for each in found]
+    seen = sweep.fit(np.sum([d[c] for d, c in zip(drawn, sweep.codes, strict=True)], axis=0))[0]
+    effects = [np.full(len(labels), np.nan) for labels in absorbed.levels]
+    slack = [each.copy() for each in effects]
+    for place, j in enumerate(absorbed.order):
+        used = np.bincount(absorbed.codes[j]).nonzero()[0]
+        effects[j][used], slack[j][used] = found[place][used], (drawn[place] - seen[place])[used]
+    return replace(absorbed, effects=effects, slack=slack)

@@ -1,0 +1,167 @@
+"""Weighted least squares on the indicators of some factors, which are never laid out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+
+from mepenal.exceptions import EstimationError
+from mepenal.linalg.arrays import Floats, Ints, Sparse
+from mepenal.linalg.table import Table, require_room
+
+# The normal equations are solved to this share of a column's length.
+_PRECISION = 1e-12
+# What keeps less than this share of its spread, or of its size, is explained by the effects.
+_EXPLAINED, _ROUNDING = 1e-7, 1e-13
+# Random directions put the total leverage within sqrt(levels / 16), far inside sampling error.
+_PROBES = 32
+# Without rounding, conjugate gradients would need at most one.
+_STEPS_PER_LEVEL = 100
+
+
+class Sweep:
+    """The projection on the effects of some factors.
+
+    The largest factor is removed by its means. That leaves normal equations for the other levels
+    alone, the Schur complement, which conjugate gradients solve.
+
+    Parameters
+    ----------
+    codes : sequence of ndarray
+        Each factor's level in each row. The first factor should have the most levels.
+    weights : ndarray or None
+        Positive weights.
+    """
+
+    def __init__(self, codes: Sequence[Ints], weights: Floats | None) -> None:
+        self.codes, self.weights = codes, weights
+        self._totals = [np.bincount(each, weights) for each in codes]
+        self._starts = np.cumsum([0, *map(len, self._totals[1:])])
+        self._inverse = 1 / np.where(self._totals[0] > 0, self._totals[0], np.inf)
+
+    def fit(self, values: Floats) -> tuple[list[Floats], Floats]:
+        """Return each factor's effects on a column, and the residuals."""
+        means, left = self._centred(values)
+        if len(self.codes) == 1:
+            return [means], left
+        weighted = self._weighted(left)
+        others = self.solve(self.sums(weighted), _PRECISION * np.sqrt(weighted @ left))
+        moved = self._cells @ others * self._inverse
+        left += moved[self.codes[0]]
+        left -= self.spread(others)
+        return [means - moved, *np.split(others, self._starts[1:-1])], left
+
+    def table(self, table: Table) -> Table:
+        """Return the residuals of some columns; those that the effects explain are exactly zero."""
+        if table.sparse is not None:
+            require_room(table.nobs, table.width)
+        swept = np.empty((table.width, table.nobs))
+        for column, out in enumerate(swept):
+            values = table.take(np.array([column]))[:, 0]
+            values -= (mean := values.mean())
+            out[:] = self.fit(values)[1]
+            floor = _EXPLAINED * np.linalg.norm(values) + _ROUNDING * abs(mean) * len(out) ** 0.5
+            if np.linalg.norm(out) <= floor < np.inf:
+                out[:] = 0.0
+        return Table(table.nobs, [swept.T])
+
+    def sums(self, values: Floats) -> Floats:
+        """Add up values in each level of the factors after the first."""
+        return np.concatenate([np.bincount(each, values) for each in self.codes[1:]])
+
+    def spread(self, effects: Floats) -> Floats:
+        """Return each row's total of the effects of those levels."""
+        total = effects[self.codes[1]]
+        for start, each in zip(self._starts[1:], self.codes[2:], strict=False):
+            total += effects[start:][each]
+        return total
+
+    def solve(self, sums: Floats, tolerance: float, share: float = 0.0) -> Floats:
+        """Solve the Schur complement's equations, to a tolerance or a `share` of their size."""
+        residual = self._scales * sums
+        solution, direction, squares = np.zeros(len(sums)), residual.copy(), residual @ residual
+        enough = max(tolerance**2, share**2 * squares)
+        for _ in range(_STEPS_PER_LEVEL * len(sums)):
+            if not squares > enough:
+                return self._scales * solution
+            pushed = self._product(direction)
+            length = squares / (direction @ pushed)
+            solution += length * direction
+            residual -= length * pushed
+            before, squares = squares, residual @ residual
+            direction = residual + squares / before * direction
+        raise EstimationError(
+            "The absorbed effects could not be found, as their levels are linked by too little "
+            "weight. Absorb fewer factors, or trim the most extreme weights."
+        )
+
+    @cached_property
+    def leverage(self) -> Floats:
+        """Each row's leverage; the part of many levels outside the first factor is estimated."""
+        total = self._inverse[self.codes[0]]
+        for effects in self._directions():
+            total += self._centred(self.spread(effects))[1] ** 2
+        return self._weighted(total)
+
+    def _directions(self) -> Iterator[Floats]:
+        """Yield effects whose squares add up to the Schur complement's inverse, on average."""
+        size, nobs = self._starts[-1], len(self.codes[0])
+        if size > 2 * _PROBES:
+            rng, root = np.random.default_rng(0), np.sqrt(self._weighted(np.ones(nobs)))
+            for _ in range(_PROBES):
+                left = self._centred(rng.choice([-1.0, 1.0], nobs) / root)[1]
+                yield self.solve(self.sums(self._weighted(left)), 1e-6) / np.sqrt(_PROBES)
+        elif size:
+            roots, vectors = np.linalg.eigh([self._product(unit) for unit in np.eye(size)])
+            kept = roots > 1e-9
+            yield from (vectors[:, kept] / np.sqrt(roots[kept])).T * self._scales
+
+    def _weighted(self, values: Floats) -> Floats:
+        return values if self.weights is None else self.weights * values
+
+    def _centred(self, values: Floats) -> tuple[Floats, Floats]:
+        means = np.bincount(self.codes[0], self._weighted(values)) * self._inverse
+        return means, values - means[self.codes[0]]
+
+    def _product(self, vector: Floats) -> Floats:
+        effects = self._scales * vector
+        between = self._transposed @ (self._cells @ effects * self._inverse)
+        return self._scales * (self._among @ effects - between)
+
+    def _crossed(self, first: int, second: int, height: int, start: int = 0) -> Sparse:
+        """Return the weight that each level of one factor shares with each of a later one."""
+        from scipy.sparse import csr_array
+
+        places = self.codes[first] + start, self.codes[second] + self._starts[second - 1]
+        weights = np.ones(len(places[0])) if self.weights is None else self.weights
+        return csr_array((weights, places), shape=(height, self._starts[-1]))
+
+    @cached_property
+    def _cells(self) -> Sparse:
+        first, *more = (self._crossed(0, j, len(self._inverse)) for j in range(1, len(self.codes)))
+        return sum(more, first)
+
+    @cached_property
+    def _transposed(self) -> Sparse:
+        return self._cells.T
+
+    @cached_property
+    def _among(self) -> Sparse:
+        from scipy.sparse import dia_array
+
+        totals = np.concatenate(self._totals[1:], dtype=float)
+        among = dia_array((totals, 0), shape=(len(totals),) * 2)
+        for j, k in combinations(range(1, len(self.codes)), 2):
+            pairs = self._crossed(j, k, self._starts[-1], self._starts[j - 1])
+            among = among + pairs + pairs.T
+        return among
+
+    @cached_property
+    def _scales(self) -> Floats:
+        """What gives the equations a unit diagonal; zero for levels that the first factor spans."""
+        totals = self._among.diagonal()
+        diagonal = totals - self._transposed.power(2) @ self._inverse
+        return np.where(diagonal > 1e-11 * totals, diagonal, np.inf) ** -0.5

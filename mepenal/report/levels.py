@@ -1,0 +1,78 @@
+"""The absorbed effects of a fit, for predicting and for saving."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mepenal.exceptions import DataError
+from mepenal.fitting.profiled import with_effects
+from mepenal.inference.coefficients import Coefficients
+from mepenal.inputs.frame import Frame
+from mepenal.inputs.levels import match_levels, plain_level
+from mepenal.inputs.messages import listing, row_label
+from mepenal.least_squares.absorbed import Absorbed
+from mepenal.linalg.arrays import Flags, Floats, Ints
+
+
+def absorbed_part(results: Coefficients, data: Any = None, complete: Flags | None = None) -> Any:
+    """Return what absorbed effects add to the linear predictor, or zero if there are none.
+
+    The rows are the fit's, or the `complete` ones of new `data`. A missing label gives NaN.
+    """
+    if results.model.design.absorbed is None:
+        return 0.0
+    absorbed = _fitted(results)
+    if data is None:
+        return _total(absorbed.effects, absorbed.codes)
+    named = results.model.design.encoder._named(data)
+    frame = Frame(named)
+    if lacking := [name for name in absorbed.names if name not in frame.names]:
+        raise DataError(
+            f"To predict, the new data need a column for each absorbed factor: {listing(lacking)}."
+        )
+    rows = np.arange(len(frame.index))[slice(None) if complete is None else complete]
+    codes = [_codes(absorbed, j, frame, rows) for j in range(len(absorbed.names))]
+    if (loose := np.abs(_total(absorbed.slack, codes)) > 1e-5).any():
+        raise DataError(
+            f"Row {row_label(frame.index, int(rows[loose.argmax()]))} joins levels of "
+            f"{listing(absorbed.names)} that no rows of the fit link, so the sum of their effects "
+            "is unknown. Remove such rows."
+        )
+    return _total(absorbed.effects, codes)
+
+
+def absorbed_fields(results: Coefficients, include_data: bool) -> dict[str, Any] | None:
+    """Return the arguments of an `Absorbed` with a fit's effects, as a saved file holds them."""
+    if results.model.design.absorbed is None:
+        return None
+    absorbed = _fitted(results)
+    return {
+        "names": list(absorbed.names),
+        "codes": [each if include_data else each[:0] for each in absorbed.codes],
+        "levels": [list(map(plain_level, labels)) for labels in absorbed.levels],
+        "effects": absorbed.effects,
+        "slack": absorbed.slack,
+    }
+
+
+def _fitted(results: Coefficients) -> Absorbed:
+    return with_effects(results.model.design, results.model.family, results.estimate.params)
+
+
+def _codes(absorbed: Absorbed, j: int, frame: Frame, rows: Ints) -> Ints:
+    assert absorbed.slack is not None
+    name, labels = absorbed.names[j], absorbed.levels[j]
+    codes = match_levels(frame.read(name).values[rows], labels, name)
+    if (dropped := np.isnan(absorbed.slack[j][codes]) & (codes >= 0)).any():
+        raise DataError(
+            f"{name} has the level {labels[codes[dropped.argmax()]]!r}, whose rows the fit "
+            "dropped, so it has no effect to predict with. Remove those rows."
+        )
+    return codes
+
+
+def _total(values: Any, codes: Any) -> Floats:
+    parts = [np.append(each, np.nan)[places] for each, places in zip(values, codes, strict=True)]
+    return np.sum(parts, axis=0)

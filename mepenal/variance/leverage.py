@@ -32,7 +32,7 @@ NEGLIGIBLE = 0.005
 # A unit with less leverage is taken to have none, so at most 10,000 for each column are held.
 _SLIGHT = 1e-4
 # Clusters are rotated in batches of about this many numbers.
-_BATCH_CELLS = 2**19
+_BATCH_CELLS = 2**18
 # A Cholesky factor whose pivots differ by more than this has lost digits that 1 - h needs.
 _ILL_CONDITIONED = 100.0
 
@@ -149,7 +149,7 @@ class Leverage:
                 return [values if leverages.min() > _SLIGHT else values[leverages > _SLIGHT]]
 
             for values in self.rows.over_partitions(influential):
-                height = _BATCH_CELLS // values.shape[1] + 1
+                height = max(_BATCH_CELLS // values.shape[1], values.shape[1])
                 for start in range(0, len(values), height):
                     batch = laid_out(values[start : start + height])
                     yield Units(batch, np.arange(len(batch)))

@@ -92,6 +92,7 @@ class FirstStageResults(Printable):
             "Cragg-Donald": cragg_donald(self._stage),
             self._overidentification_name: self._overidentification,
             "Wu-Hausman": wu_hausman(self._fit),
+            **self._fit.estimate.details.tests,
         }
         return pd.DataFrame(list(tests.values()), list(tests), Statistic._fields, dtype=float)
 
@@ -100,9 +101,9 @@ class FirstStageResults(Printable):
         tests = self._by_target("Partial F", self._partial)
         if len(self._targets) > 1:
             tests |= self._by_target("Conditional F", self._conditional)
-        rows = [_row(name, test) for name, test in tests.items()]
-        test = self._overidentification
-        return [*rows, _row(f"Over-identification ({self._overidentification_name})", test)]
+        tests[f"Over-identification ({self._overidentification_name})"] = self._overidentification
+        tests |= self._fit.estimate.details.tests
+        return [_row(name, test) for name, test in tests.items()]
 
     def doubts(self) -> list[str]:
         """Return a note if the over-identification test rejects."""
@@ -242,6 +243,8 @@ def _equation(fit: Coefficients) -> FirstStage | None:
     There is none if the rows are too few for it, as after a ridge fit of many columns.
     """
     stage, roles = fit.estimate.reported.first_stage, fit.model.design.mismeasured
+    if roles.recipe is not None:  # The reduced form of a curve is no generalised linear model.
+        return None
     fitted = fit.estimate.reported.support
     if fit.estimate.reported.separate:
         fitted = np.union1d(stage.exact, stage.columns)

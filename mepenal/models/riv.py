@@ -31,8 +31,7 @@ class RIV(Model):
         Variables that predict their true values, and are unrelated both to their errors and,
         given the true covariates, to the outcome.
     family : str or statsmodels family, default "gaussian"
-        ``"gaussian"``, ``"binomial"``, ``"poisson"`` or ``"gamma"`` (log link). For probit, give
-        statsmodels' ``Binomial(link=Probit())``.
+        ``"gaussian"``, ``"binomial"``, ``"probit"``, ``"poisson"`` or ``"gamma"`` (log link).
     first_stage : {"auto", "full", "instruments"}
         What predicts the mismeasured covariates besides the instruments: the exact covariates
         that are found to matter, all of them, or none. The last is consistent only if they are
@@ -52,8 +51,9 @@ class RIV(Model):
 
     ``weighting`` : {"iterated", "identity", "two-step"}
         How the moment conditions are weighted. The last two are Xue's, and can be unstable.
-    ``method`` : {"moments", "likelihood"}
+    ``method`` : {"moments", "likelihood", "control_function"}
         The likelihood also assumes normal measurement errors, and is more precise if they are.
+        The control function is for omitted causes, and is inconsistent under measurement error.
 
     Examples
     --------
@@ -132,8 +132,8 @@ class RIV(Model):
     def estimator(self, problem: Problem) -> Estimator:
         design, options = problem.design, problem.options
         if not self.family.linear:
-            from mepenal.estimators.iv.choices import Choices
-            from mepenal.estimators.iv.glm import InstrumentedGLM
+            from mepenal.estimators.iv_glm.choices import Choices
+            from mepenal.estimators.iv_glm.glm import InstrumentedGLM
 
             choices = Choices.of(design, options, self.family, self.first_stage, self.latent)
             return InstrumentedGLM(problem, choices)

@@ -1,12 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-import statsmodels.api as sm
 from scipy import special, stats
 
 FAMILIES = {
     "logit": ("binomial", special.expit),
-    "probit": (sm.families.Binomial(sm.families.links.Probit()), special.ndtr),
+    "probit": ("probit", special.ndtr),
     "poisson": ("poisson", np.exp),
     "gamma": ("gamma", np.exp),
 }

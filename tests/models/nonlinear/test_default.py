@@ -6,7 +6,7 @@ from scipy import optimize, stats
 
 from mepenal import RIV, PenalizedGLM, simulate
 from mepenal.criteria import CV
-from mepenal.estimators.iv import alternation
+from mepenal.estimators.iv_glm import alternation
 from mepenal.exceptions import FormulaError, SeparationWarning, WeakInstrumentWarning
 
 ONE = "0.3 + 0.8 * x1 - 0.5 * z"
@@ -102,7 +102,7 @@ def test_matches_the_stacked_equations_and_their_finite_differences(
     model = RIV.from_formula(
         f"y ~ {left} | w1 + w2 + w4 + z", data, families[name][0], groups=groups
     )
-    results = model.fit(penalty=None)
+    results = model.fit(penalty=None, cov_type="cluster")
 
     equations, gamma = stacked_equations(name, families[name][1], data, interaction)
     start = np.r_[results.params, [0.5] if interaction else [0.5, 0.1]]
@@ -185,9 +185,9 @@ def test_a_dropped_predictor_of_x_is_no_instrument(draw):
     # Were z an instrument, its small direct effect would pull the slope by 0.035.
     data = draw("gamma", "0.5 * x1", 2000)
     formula = "y ~ x1 + z | w1 + z"
-    base = RIV.from_formula(formula, data, "gamma").fit(alpha=0.3)
+    base = RIV.from_formula(formula, data, "gamma").fit(alpha=0.3, protect=False)
     data["y"] *= np.exp(0.1 * data.z)
-    moved = RIV.from_formula(formula, data, "gamma").fit(alpha=0.3)
+    moved = RIV.from_formula(formula, data, "gamma").fit(alpha=0.3, protect=False)
     assert base.selected == moved.selected == ["x1"]
     assert abs(moved.params["x1"] - base.params["x1"]) < 0.01
 
@@ -199,7 +199,9 @@ def test_without_a_mismeasured_term_it_is_the_ordinary_glm(name, refit, draw, fa
     plain = PenalizedGLM.from_formula("y ~ z2", data, family).fit(alpha=0.1, refit=refit)
     assert results.selected == ["z2"]
     assert_allclose(results.params.drop("x1"), plain.params, rtol=1e-6)
-    assert_allclose(results.bse.drop("x1"), plain.bse, rtol=1e-5)
+    assert_allclose(
+        results.given_selection().bse.drop("x1"), plain.given_selection().bse, rtol=1e-5
+    )
     assert "nothing is corrected" in str(results.summary())
 
 
@@ -211,7 +213,7 @@ def test_a_vanishing_penalty_gives_the_unpenalised_fit(name, latent, settings, d
     data = draw(name, ONE, 2000)
     model = RIV.from_formula("y ~ x1 + z | w1 + z", data, families[name][0], latent=latent)
     free, penalised = (
-        model.fit(None, **settings),
+        model.fit(None, cov_type="HC0", **settings),
         model.fit("lasso", alpha=1e-9, refit=False, **settings),
     )
     assert_allclose(penalised.params, free.params, atol=2e-3)

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 from mepenal import RIV, simulate
-from mepenal.estimators.iv.latent import Shape
+from mepenal.estimators.iv_glm.latent import Shape
 from mepenal.exceptions import UnstableEstimateWarning
 from mepenal.outcomes.families import Logit, Poisson
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import eigh
 
-from mepenal.estimators.iv.alternation import Iterate, Method
-from mepenal.estimators.iv.problem import LatentProblem, Linearized
+from mepenal.estimators.iv_glm.alternation import Iterate, Method
+from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors
 from mepenal.outcomes.averaged import LARGEST_S2
@@ -109,7 +109,13 @@ class Iterated(Method):
             places = np.eye(len(observed), held.width, k)
             return held.times(slopes[:, j]).plus(-score * multipliers[:, :, j].T, places)
 
-        return Linearized(combine(score, information), np.hstack([by_coef, by_nuisance]), by_fitted)
+        jacobian, shares = np.hstack([by_coef, by_nuisance]), problem.shares
+        s2_gradient = np.r_[
+            shares @ s2_by_slopes @ problem.loadings.reshape(-1, k),
+            shares @ row_dots(crosses, slopes[:, None]),
+        ]
+        s2 = float(shares @ solution.state[:, 0])
+        return Linearized(combine(score, information), jacobian, by_fitted, s2, s2_gradient)
 
 
 def row_dots(left: Floats, right: Floats) -> Floats:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mepenal.estimators.iv.alternation import Held, Iterate
-from mepenal.estimators.iv.iterated import Iterated, row_dots
-from mepenal.estimators.iv.problem import LatentProblem, Linearized, RowInputs
+from mepenal.estimators.iv_glm.alternation import Held, Iterate
+from mepenal.estimators.iv_glm.iterated import Iterated, row_dots
+from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized, RowInputs
 from mepenal.linalg.arrays import Floats
 from mepenal.outcomes.averaged import LARGEST_S2, Averaged, average
 from mepenal.outcomes.families import Family, RowLoss
@@ -191,7 +191,7 @@ class NonNormal(Iterated):
         slopes = self.problem.slopes(coef)
         # A small start keeps clear of the pole in the mean under an exponential tail.
         share = min(s2, 0.5) / max(row_dots(slopes, slopes).max(), 1e-300)
-        return Iterate(self._carry(coef, s2, min(s2, 0.5)), share * slopes * np.abs(slopes), False)
+        return Iterate(self.carry(coef, s2, min(s2, 0.5)), share * slopes * np.abs(slopes), False)
 
     def s2(self, state: Floats) -> Any:
         return super().s2(np.abs(state).sum(axis=1, keepdims=True))
@@ -241,7 +241,8 @@ class NonNormal(Iterated):
             second = held * (residual * at.residuals - cross)
             return gain * np.hstack([problem.multipliers * residual, second])
 
-        return problem.linearize(equations, coef, np.maximum(self.variances(coef, state), 1e-4))
+        variances = np.maximum(self.variances(coef, state), 1e-4)
+        return problem.linearize(equations, coef, variances, lambda at: at.slopes**2 @ at.nuisance)
 
 
 def latent_moments(integrator: Integrator, at: RowInputs) -> tuple[Floats, Floats]:

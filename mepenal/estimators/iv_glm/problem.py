@@ -53,11 +53,18 @@ class Linearized(NamedTuple):
         The derivative of their weighted sum in the coefficients, then the nuisances.
     by_fitted : callable
         Gives, for a variable, each row's derivative in that variable's fitted value.
+    s2, s2_gradient
+        The mean variance that the outcome's mean is averaged over, and its derivatives.
+    floor : float
+        The part of it that a bound added, where the equations allow for that part.
     """
 
     scores: Matrix
     jacobian: Floats
     by_fitted: Callable[[int], Matrix]
+    s2: float = 0.0
+    s2_gradient: Any = None
+    floor: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,11 @@ class LatentProblem:
         products = self.residuals.T * self.weights @ self.residuals / self.weights.sum()
         return products + 1e-10 * np.eye(len(products))
 
+    @cached_property
+    def shares(self) -> Floats:
+        """The share of the sample in each row of `modifiers`."""
+        return self.pool(np.ones(len(self.y))) / self.weights.sum()
+
     def laid_out(self) -> LatentProblem:
         """Return the problem with its columns as arrays, which numerical derivatives need."""
         exog = laid_out(self.exog)
@@ -134,9 +146,13 @@ class LatentProblem:
         return np.einsum("qmp,qpk->mk", np.tensordot(self.modifiers.T, by_slope, 1), self.loadings)
 
     def linearize(
-        self, equations: Callable[[RowInputs], Floats], coef: Floats, nuisance: Floats
+        self,
+        equations: Callable[[RowInputs], Floats],
+        coef: Floats,
+        nuisance: Floats,
+        s2: Callable[[RowInputs], Floats] | None = None,
     ) -> Linearized:
-        """Differentiate equations numerically, in as many passes as a row has inputs."""
+        """Differentiate equations, and s2, numerically, in as many passes as a row has inputs."""
         at = self.point(coef, nuisance)
         by_eta, by_slopes, by_nuisance = row_derivatives(equations, at)
         pooled = np.stack([self.pool(part) for part in by_slopes], axis=2)
@@ -151,7 +167,12 @@ class LatentProblem:
             unit = np.eye(at.slopes.shape[1])[j]
             return by_eta * at.slopes[:, [j]] - difference(equations, at, "residuals", unit)
 
-        return Linearized(equations(at), jacobian, by_fitted)
+        if s2 is None:
+            return Linearized(equations(at), jacobian, by_fitted)
+        _, in_slopes, in_nuisance = row_derivatives(s2, at)
+        in_coef = self.in_coef((np.array(in_slopes) * self.shares).T[:, None])[0]
+        gradient = np.r_[in_coef, np.array(in_nuisance) @ self.shares]
+        return Linearized(equations(at), jacobian, by_fitted, float(self.shares @ s2(at)), gradient)
 
 
 def row_derivatives(

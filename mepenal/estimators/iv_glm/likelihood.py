@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.estimators.iv.alternation import Held, Iterate, Method
-from mepenal.estimators.iv.iterated import quadratic, row_dots
-from mepenal.estimators.iv.problem import LatentProblem, Linearized, RowInputs
+from mepenal.estimators.iv_glm.alternation import Held, Iterate, Method
+from mepenal.estimators.iv_glm.iterated import quadratic, row_dots
+from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized, RowInputs
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import orthonormalize
 from mepenal.outcomes.averaged import LARGEST_S2, Averaged, average
@@ -152,4 +152,5 @@ class Likelihood(Method):
                 ]
             )
 
-        return problem.linearize(equations, coef[: self.width], nuisance)
+        found = problem.linearize(equations, coef[: self.width], nuisance, structural)
+        return found._replace(s2=float(problem.shares @ tau2), floor=problem.shares @ steadying)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mepenal.estimators.iv.problem import LatentProblem, Linearized
+from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import cross_products
 from mepenal.outcomes.averaged import LARGEST_S2, Averaged, average
@@ -118,11 +118,11 @@ class Method:
                 relaxation = min(max(relaxation, 0.02), 2.0) if relaxation > 0 else 1.0
             relaxation = min(relaxation, 1 / np.abs(change).max())
             moved = np.sinh(np.arcsinh(state) + relaxation * change)
-            coef = self._carry(coef, np.mean(self.s2(state)), np.mean(self.s2(moved)))
+            coef = self.carry(coef, np.mean(self.s2(state)), np.mean(self.s2(moved)))
             state, last = moved, change
         return Iterate(coef, state, False)
 
-    def _carry(self, coef: Floats, old: float, new: float) -> Floats:
+    def carry(self, coef: Floats, old: float, new: float) -> Floats:
         """Move the coefficients so that a new s2 leaves the means nearly as they were."""
         if self.flattening:
             return coef * np.sqrt((1 + self.flattening * new) / (1 + self.flattening * old))

@@ -9,18 +9,22 @@ import numpy as np
 
 from mepenal.criteria import CV
 from mepenal.design.design import Design
-from mepenal.estimators.iv.alternation import Iterate, Method
-from mepenal.estimators.iv.iterated import Iterated
-from mepenal.estimators.iv.latent import Integrator, NonNormal, Shape
-from mepenal.estimators.iv.likelihood import Likelihood
-from mepenal.estimators.iv.problem import LatentProblem, StageRows
-from mepenal.estimators.iv.weighted_moments import Objective
+from mepenal.estimators.iv_glm.alternation import Iterate, Method
+from mepenal.estimators.iv_glm.control import ControlFunction
+from mepenal.estimators.iv_glm.iterated import Iterated
+from mepenal.estimators.iv_glm.latent import Integrator, NonNormal, Shape
+from mepenal.estimators.iv_glm.likelihood import Likelihood
+from mepenal.estimators.iv_glm.problem import LatentProblem, StageRows
+from mepenal.estimators.iv_glm.weighted_moments import Objective
 from mepenal.exceptions import FormulaError
 from mepenal.linalg.arrays import Floats
 from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
 
-_CHOICES = {"weighting": ("iterated", "identity", "two-step"), "method": ("moments", "likelihood")}
+_CHOICES = {
+    "weighting": ("iterated", "identity", "two-step"),
+    "method": ("moments", "likelihood", "control_function"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ class Choices:
         The latent error's, if not normal.
     weighting : str
         How the moments are weighted.
-    likelihood : bool
-        Whether the likelihood replaces them.
+    name : str
+        The method: those moments, the likelihood or the control function.
     seed : int
         For importance sampling.
     """
@@ -47,7 +51,7 @@ class Choices:
     mode: str
     shape: Shape | None
     weighting: str
-    likelihood: bool
+    name: str
     seed: int
 
     @classmethod
@@ -66,14 +70,20 @@ class Choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}; not {value!r}.")
         shape = None if latent is None else Shape.of(latent, family)
         weighting = options.settings["weighting"]
-        likelihood = options.settings["method"] == "likelihood"
-        if likelihood and weighting != "iterated":
-            raise ValueError("method='likelihood' has no moments to weight. Leave out weighting=.")
-        if likelihood and shape is not None:
+        name = options.settings["method"]
+        if name != "moments" and weighting != "iterated":
+            raise ValueError(f"method={name!r} has no moments to weight. Leave out weighting=.")
+        if name != "moments" and shape is not None:
+            takes = "as normal" if name == "likelihood" else "from the first stage's residuals"
             raise ValueError(
-                "method='likelihood' takes the latent error as normal. Leave out one or the other."
+                f"method={name!r} takes the latent error {takes}. Leave out one or the other."
             )
-        if likelihood or shape or weighting != "iterated":
+        if name == "control_function" and not options.refit:
+            raise ValueError(
+                "method='control_function' reports the unpenalised fit of the selected terms. "
+                "Use a penalty that selects, and leave out refit=False."
+            )
+        if name != "moments" or shape or weighting != "iterated":
             reason = "The method, weighting or latent error is not the default"
             options.sampling(design).require_robust(reason)
         if weighting != "iterated" and isinstance(options.criterion, CV):
@@ -81,12 +91,19 @@ class Choices:
                 f"Cross-validation compares deviances, and weighting={weighting!r} has none. "
                 "Use criterion='bic', or the default weighting."
             )
-        return cls(family, mode, shape, weighting, likelihood, options.seed)
+        return cls(family, mode, shape, weighting, name, options.seed)
+
+    @property
+    def controls(self) -> bool:
+        """Whether the method is the control function."""
+        return self.name == "control_function"
 
     @property
     def facts(self) -> dict[str, str]:
         """The lines for the head of the summary."""
-        method = "likelihood" if self.likelihood else f"moments, {self.weighting} weights"
+        if self.controls:
+            return {"Method": "control function"}
+        method = f"moments, {self.weighting} weights" if self.name == "moments" else self.name
         return {
             "Method": method,
             "Latent error": "normal" if self.shape is None else self.shape.name,
@@ -94,7 +111,9 @@ class Choices:
 
     def method(self, problem: LatentProblem) -> Method:
         """Return the estimator that alternates. The thesis's objective starts from its solution."""
-        if self.likelihood:
+        if self.controls:
+            return ControlFunction(problem)
+        if self.name == "likelihood":
             return Likelihood(problem.laid_out())
         if self.shape is None:
             return Iterated(problem)

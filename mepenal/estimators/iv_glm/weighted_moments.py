@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.estimators.iv.alternation import Held, Iterate
-from mepenal.estimators.iv.iterated import Iterated, bounded_s2, row_dots
-from mepenal.estimators.iv.latent import Integrator, latent_moments
-from mepenal.estimators.iv.problem import Linearized, RowInputs, difference, row_derivatives
+from mepenal.estimators.iv_glm.alternation import Held, Iterate
+from mepenal.estimators.iv_glm.iterated import Iterated, bounded_s2, quadratic, row_dots
+from mepenal.estimators.iv_glm.latent import Integrator, latent_moments
+from mepenal.estimators.iv_glm.problem import Linearized, RowInputs, difference, row_derivatives
 from mepenal.linalg.arrays import Floats
 from mepenal.outcomes.averaged import average
 from mepenal.outcomes.families import Family, RowLoss
@@ -113,7 +113,10 @@ class Objective:
             total = sum(np.einsum("irk,ir->ik", m, self.residuals(at, side)) for m, side in pairs)
             return np.divide(total, -len(self.sides))
 
-        return self.problem.linearize(equations, solution.coef, solution.state)
+        def s2(at: RowInputs) -> Floats:
+            return quadratic(at.slopes, np.tensordot(at.nuisance, self.basis, 1))
+
+        return self.problem.linearize(equations, solution.coef, solution.state, s2)
 
     def _derivative(self, at: RowInputs, side: Integrator | None) -> Floats:
         problem = self.problem
@@ -147,7 +150,7 @@ class Objective:
             return start.coef + to_coef @ step[:k], start.state + to_state * step[k:]
 
         def objective(step: Floats) -> tuple[float, Floats]:
-            values, (gradient,), _ = problem.linearize(self.rows, *unpack(step))
+            values, (gradient,), *_ = problem.linearize(self.rows, *unpack(step))
             gradient = np.r_[gradient[:k] @ to_coef, gradient[k:] * to_state]
             return problem.weights @ values[:, 0] / noise, gradient / noise
 

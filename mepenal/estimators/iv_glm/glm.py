@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from mepenal.estimators.glm import MaximumLikelihood
-from mepenal.estimators.iv.alternation import Iterate, Method
-from mepenal.estimators.iv.choices import Choices
-from mepenal.estimators.iv.equations import stacked_equations
 from mepenal.estimators.iv.first_stage import fit_stage, opening_stage, plan, variables_of
-from mepenal.estimators.iv.pilot import FIRST_GUESS, Pilot, fit_pilot
-from mepenal.estimators.iv.problem import StageRows
-from mepenal.estimators.iv.weighted_moments import Objective
+from mepenal.estimators.iv_glm.alternation import Iterate, Method
+from mepenal.estimators.iv_glm.choices import Choices
+from mepenal.estimators.iv_glm.control import controlled, omitted_causes
+from mepenal.estimators.iv_glm.equations import Stacked
+from mepenal.estimators.iv_glm.pilot import FIRST_GUESS, Pilot, fit_pilot
+from mepenal.estimators.iv_glm.problem import LatentProblem, StageRows
+from mepenal.estimators.iv_glm.weighted_moments import Objective
+from mepenal.estimators.weak.review import Working
 from mepenal.exceptions import ConvergenceWarning, Note, UnstableEstimateWarning
+from mepenal.fitting.estimate import Details, Estimate
 from mepenal.fitting.estimator import Estimator, Solution
 from mepenal.fitting.fit import conclude
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Ints
+from mepenal.outcomes.averaged import average
 from mepenal.selection.glm import GLMLoss
 from mepenal.selection.loss import Loss
 from mepenal.selection.options import Options
@@ -36,6 +42,11 @@ _UNSOLVED = Note(
 )
 # The thesis's weightings stray when they are this many standard errors from the default.
 _STRAY = 3.0
+
+
+class _Fit(NamedTuple):
+    solution: Solution
+    working: Callable[[], Working]
 
 
 class InstrumentedGLM(Estimator):
@@ -86,9 +97,12 @@ class InstrumentedGLM(Estimator):
     def solve(self, columns: Ints, selection: Selection | None) -> Solution:
         problem, mode, fit = self.problem, self.choices.mode, self.plan.stage
         exact = problem.exact(columns)
-        if len(exact) == len(columns):  # No latent error reaches the outcome.
+        controls = self.choices.controls and len(self.stage.scale)
+        if len(exact) == len(columns) and not controls:  # No latent error reaches the outcome.
             return self._annotated(MaximumLikelihood(problem).solve(columns, selection), fit)
-        variables, stage, narrow = variables_of(problem, columns), self.stage, None
+        # A variable's control stays when the variable is dropped, so the rest keep their meaning.
+        variables = fit.columns if controls else variables_of(problem, columns)
+        stage, narrow = self.stage, None
         wanted = np.union1d(fit.exact, exact) if self.plan.refits else fit.exact
         if len(wanted) > len(fit.exact) or len(variables) < len(fit.columns):
             fit = fit_stage(problem, variables, wanted, fit.instruments, mode == "instruments")
@@ -96,8 +110,8 @@ class InstrumentedGLM(Estimator):
         if self.plan.refits and len(wanted) > len(exact):
             # A dropped term stays in the fitted values, but must not act as an instrument.
             narrow = StageRows(problem, fit_stage(problem, variables, exact, fit.instruments), mode)
-        solution = self._refitted(stage, columns, selection, self.choices, narrow)
-        return self._annotated(solution, fit, selection)
+        solution, working = self._refitted(stage, columns, selection, self.choices, narrow)
+        return self._annotated(solution, fit, selection, working)
 
     def penalised(self, selection: Selection) -> Solution:
         problem, choices, pilot, stage = self.problem, self.choices, self.pilot, self.stage
@@ -112,9 +126,9 @@ class InstrumentedGLM(Estimator):
             coef = np.append(basis.coordinates(selection.params), controls)
             at = pilot.solution._replace(coef=coef)
             if choices.weighting == "iterated":
-                return stacked_equations(stage, basis, method, at)
+                return Stacked(stage, basis, method, at).equations
             objective = choices.objective(method, at, stage, pilot.weight)
-            return stacked_equations(stage, basis, objective, objective.start._replace(coef=coef))
+            return Stacked(stage, basis, objective, objective.start._replace(coef=coef)).equations
 
         solution = self.solution(selection.columns, selection.params, equations=equations)
         solution.converged = pilot.solution.converged
@@ -122,7 +136,7 @@ class InstrumentedGLM(Estimator):
         sound = solution.converged and selection.converged and selection.hessian is not None
         if choices.weighting != "iterated" and sound and problem.options.covariance:
             usual = replace(choices, weighting="iterated")
-            self._compare(solution, self._refitted(stage, selection.columns, selection, usual))
+            self._compare(solution, self._refitted(stage, selection.columns, selection, usual)[0])
         return self._annotated(solution, self.plan.stage, selection)
 
     def _refitted(
@@ -132,7 +146,7 @@ class InstrumentedGLM(Estimator):
         selection: Selection | None,
         choices: Choices,
         narrow: StageRows | None = None,
-    ) -> Solution:
+    ) -> _Fit:
         """Solve the unpenalised equations; `narrow` gives the multipliers, if it is not None."""
         basis, pilot = stage.orthonormal(columns), self.pilot
         latent = stage.latent(basis, basis.matrix(), columns)
@@ -140,12 +154,17 @@ class InstrumentedGLM(Estimator):
             latent = replace(latent, multipliers=narrow.rows_in(basis))
         method, iterated = choices.method(latent), choices.weighting == "iterated"
 
-        def solved(source: Method | Objective, found: Iterate, plain: Iterate) -> Solution:
+        def solved(source: Method | Objective, found: Iterate, plain: Iterate) -> _Fit:
+            stacked = Stacked(stage, basis, source, plain, choices.controls)
+            if choices.controls:
+                return _Fit(*controlled(stacked))
             solution = self.solution(columns, basis.params(found.coef[: basis.width]))
-            solution.equations = partial(stacked_equations, stage, basis, source, plain)
-            solution.converged = found.converged
+            solution.equations, solution.converged = lambda: stacked.equations, found.converged
             solution.details.extras["latent_variance"] = source.mean_s2(found)
-            return solution
+            solution.reviews.append(partial(omitted_causes, stacked, latent))
+            if method.flattening and self.problem.options.robust_sets:
+                solution.reviews.append(partial(_attenuation, stacked, method.flattening))
+            return _Fit(solution, partial(_working, stacked, latent, method.flattening))
 
         # A fit at the pilot's s2 is the start, and also shows any separation.
         s2 = FIRST_GUESS if pilot is None else pilot.method.mean_s2(pilot.solution)
@@ -156,8 +175,9 @@ class InstrumentedGLM(Estimator):
         minimum = loss.minimize(np.arange(len(start)), start, ENOUGH)
         plain = method.start(minimum.coef, s2)
         if minimum.runaway is not None:
-            separating = loss.columns_along(minimum.runaway)
-            return replace(solved(method, plain, plain), separating=separating)
+            stopped = solved(method, plain, plain)
+            stopped.solution.separating = loss.columns_along(minimum.runaway)
+            return stopped
         if selection is None or not len(selection.separating):
             plain = method.solve(plain)
         # The covariance stays that of the plain solution. The prior narrows the estimate's spread
@@ -168,12 +188,14 @@ class InstrumentedGLM(Estimator):
             return default
         objective = choices.objective(method, shrunk, stage)
         found = objective.solve(objective.start)
-        return self._compare(solved(objective, found, found), default)
+        own = solved(objective, found, found)
+        self._compare(own.solution, default.solution)
+        return own
 
-    def _compare(self, solution: Solution, default: Solution) -> Solution:
+    def _compare(self, solution: Solution, default: Solution) -> None:
         """Warn if an estimate is far from the default's on the same terms."""
         if (cov := conclude(self, default, None, self.problem.sampling.textbook()).cov) is None:
-            return solution
+            return
         gap = (np.abs(solution.params - default.params)[default.support] / cov.bse).max()
         if gap > _STRAY:
             text = (
@@ -181,12 +203,34 @@ class InstrumentedGLM(Estimator):
                 "the same terms. It is unstable in small samples; prefer weighting='iterated'."
             )
             solution.details.notes.append(Note(text, UnstableEstimateWarning))
-        return solution
 
     def _annotated(
-        self, solution: Solution, stage: FirstStage, selection: Selection | None = None
+        self,
+        solution: Solution,
+        stage: FirstStage,
+        selection: Selection | None = None,
+        working: Callable[[], Working] | None = None,
     ) -> Solution:
         separated = solution.separating is not None or (selection and len(selection.separating))
         if not (solution.converged or separated):
             solution.details.notes.append(_UNSOLVED)
-        return self.plan.annotated(solution, stage)
+        return self.plan.annotated(solution, stage, working)
+
+
+def _attenuation(stacked: Stacked, flattening: float, fit: Estimate) -> Details:
+    if fit.cov is None:
+        return Details()
+    basis = stacked.basis
+    plain = stacked.stage.problem.unshift(basis.params(stacked.solution.coef[: basis.width]))
+    found = stacked.attenuation(flattening, fit.params[fit.support], plain[fit.support])
+    return Details(sets=[found])
+
+
+def _working(stacked: Stacked, latent: LatentProblem, flattening: float) -> Working:
+    s2 = stacked.method.mean_s2(stacked.solution)
+    family = average(latent.family, s2)
+    eta = latent.predictor(stacked.solution.coef[: stacked.basis.width])
+    score, information = family.loss(latent.y, eta).score, family.information(eta)
+    cross = latent.weights * score @ latent.residuals[:, 0] / (latent.weights @ information)
+    bend = flattening * cross * stacked.stage.scale[0]
+    return Working(eta, score, information, 1 / (1 + flattening * s2), bend)

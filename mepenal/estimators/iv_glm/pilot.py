@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mepenal.estimators.iv.alternation import Held, Iterate, Method
-from mepenal.estimators.iv.choices import Choices
-from mepenal.estimators.iv.iterated import Iterated
-from mepenal.estimators.iv.problem import StageRows
+from mepenal.estimators.iv_glm.alternation import Held, Iterate, Method
+from mepenal.estimators.iv_glm.choices import Choices
+from mepenal.estimators.iv_glm.iterated import Iterated
+from mepenal.estimators.iv_glm.problem import StageRows
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import Matrix, RowVectors, combined, cross_products
@@ -116,7 +116,7 @@ def fit_pilot(problem: Problem, stage: StageRows, choices: Choices) -> Pilot:
         small = _first_selection(problem, stage, guess)
         method = Iterated(stage.latent(small, small.matrix(), columns))
         solution = method.solve(method.start(np.zeros(small.width), FIRST_GUESS), prior=True)
-    if choices.likelihood or choices.shape is not None:
+    if choices.name != "moments" or choices.shape is not None:
         s2, method = method.mean_s2(solution), choices.method(method.problem)
         solution = method.solve(method.start(solution.coef, s2), not complete, tolerance / 100)
     weight = None

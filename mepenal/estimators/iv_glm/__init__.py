@@ -1,0 +1,1 @@
+"""Instruments for binary, count and gamma outcomes."""

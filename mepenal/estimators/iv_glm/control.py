@@ -1,0 +1,202 @@
+"""The control function of Rivers and Vuong (1988), and the test of whether it is needed.
+
+The first stage's residuals v join the measured columns, with coefficients lambda. That is right
+when an omitted cause moves both the variable and the outcome, and wrong under measurement error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from mepenal.estimators.iv_glm.alternation import Held, Iterate, Method
+from mepenal.estimators.iv_glm.equations import Stacked
+from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized
+from mepenal.estimators.weak.review import Working
+from mepenal.exceptions import MepenalWarning, Note
+from mepenal.fitting.estimate import Details, Estimate
+from mepenal.fitting.estimator import Solution
+from mepenal.fitting.structural import Structural
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import Matrix, RowVectors
+from mepenal.outcomes.averaged import average
+from mepenal.variance.covariance import Covariance, NoCovariance
+from mepenal.variance.equations import Equations
+from mepenal.variance.sandwich import covariance
+from mepenal.variance.wald import Statistic, wald_pvalue
+
+_TEST = "Omitted causes (z)"
+# Exact data lie on the test's bound, so one such fit in a thousand is warned.
+_CLEAR = 0.001
+_OMITTED = Note(
+    "Measurement error cannot explain how the first stage's residuals predict the outcome. That "
+    "points to an omitted cause, under which these estimates are biased. If the variable is "
+    "endogenous and well measured, use method='control_function'.",
+    MepenalWarning,
+)
+
+
+class ControlFunction(Method):
+    """The parameters are the coefficients and ``b + lambda``, for the mean slopes b.
+
+    Without interactions, the columns are then the fitted ones and v.
+
+    Attributes
+    ----------
+    slopes, controls : ndarray
+        The maps from the parameters to b and to lambda.
+    """
+
+    def __init__(self, problem: LatentProblem) -> None:
+        residuals, (_, count, width) = problem.residuals, problem.loadings.shape
+        centre = problem.shares @ problem.modifiers
+
+        def widened(columns: Matrix) -> RowVectors:
+            rows = RowVectors.of(columns)
+            if len(problem.modifiers) > 1:
+                products = (problem.modifiers - centre).T[:, None] * residuals.T
+                rows = rows.plus(
+                    products.reshape(-1, len(residuals)), problem.loadings.reshape(-1, width)
+                )
+            return rows.beside(residuals.T)
+
+        exog, loadings = (
+            widened(problem.exog),
+            np.pad(problem.loadings, [(0, 0), (0, 0), (0, count)]),
+        )
+        multipliers = exog if problem.multipliers is problem.exog else widened(problem.multipliers)
+        super().__init__(replace(problem, exog=exog, multipliers=multipliers, loadings=loadings))
+        self.plain, self.width, self.flattening = problem, width, 0.0
+        self.slopes = np.tensordot(centre, loadings, 1)
+        self.controls = np.eye(count, width + count, width) - self.slopes
+
+    def start(self, coef: Floats, s2: float) -> Iterate:
+        coef = Method(self.plain).carry(coef, s2, 0.0)
+        return Iterate(np.pad(coef, (0, len(self.controls))), np.zeros((1, 1)), False)
+
+    def family(self, state: Floats) -> Any:
+        return self.problem.family
+
+    def update(self, coef: Floats, state: Floats) -> Floats:
+        return state
+
+    def hold(self, solution: Iterate) -> Held:
+        problem, coef = self.problem, solution.coef
+        offset = problem.predictor(coef) - self.plain.exog @ coef[: self.width]
+        return Held(problem.family, offset, -(self.controls @ coef)[None])
+
+    def linearize(self, solution: Iterate) -> Linearized:
+        problem, coef = self.problem, solution.coef
+        _, score, curvature = problem.family.loss(problem.y, problem.predictor(coef))
+        columns = RowVectors.of(problem.multipliers)
+
+        def by_fitted(j: int) -> RowVectors:
+            control = self.controls[[j]]
+            return columns.times(curvature * (control @ coef)).plus(-score[None], control)
+
+        jacobian = -columns.products(problem.weights * curvature, RowVectors.of(problem.exog))
+        return Linearized(columns.times(score), jacobian, by_fitted)
+
+    def excess(self, coef: Floats) -> Floats:
+        """Return two contrasts that are both positive only if measurement error cannot explain v.
+
+        Such error puts ``-lambda`` between 0 and b, which is to say that ``b + 2 lambda`` is no
+        longer than b. With one variable the contrasts are lambda and ``b + lambda``, or minus both.
+        """
+        spread = self.problem.correlation
+        outer, inner = (
+            each @ coef @ spread @ each / np.sqrt(each @ coef @ spread @ each @ coef + 1e-300)
+            for each in (self.slopes + 2 * self.controls, self.slopes)
+        )
+        return np.array([outer - inner, outer + inner])
+
+
+def controlled(stacked: Stacked) -> tuple[Solution, Callable[[], Working]]:
+    """Report a control function: for the probit, with v integrated out; else given v."""
+    stage, basis, method, found = stacked.stage, stacked.basis, stacked.method, stacked.solution
+    assert isinstance(method, ControlFunction)
+    problem, coef, weights = stage.problem, found.coef, method.problem.weights
+    family, controls = problem.outcome.family, method.controls @ coef
+    added, pull = method.problem.residuals @ controls, controls @ method.problem.correlation
+    variance = max(pull @ controls, 1e-300)
+    information = partial(family.information, method.problem.predictor(coef))
+    # Only the probit stays a probit when a normal error is averaged over. An offset has no
+    # coefficient to rescale.
+    rescales = family.link == "probit" and problem.design.offset is None
+    scale = 1 / np.sqrt(1 + variance * rescales)
+
+    def equations() -> Equations:
+        jacobian, parts = -stacked.linearized.jacobian, list(stacked.parts)
+        if rescales:  # The parameters become the rescaled ones, and Var(v) is stacked too.
+            error = (variance - added**2) / (2 * weights.sum())
+            parts[0] = RowVectors.of(parts[0]).plus(error[None], (jacobian @ coef)[None])
+            jacobian = (jacobian + np.outer(jacobian @ coef, pull @ method.controls)) / scale
+        own = Equations.of_leading(basis.width, parts, jacobian)
+        return problem.in_basis(own, basis, information)
+
+    def working() -> Working:
+        whole, weight = method.problem.predictor(coef), information()
+        eta = method.plain.predictor(coef[: basis.width])
+        score = family.loss(method.plain.y, whole).score + weight * (whole - eta)
+        return Working(scale * eta, score / scale, weight / scale**2)
+
+    params = problem.unshift(basis.params(scale * coef[: basis.width]))
+    solution = Solution(params, basis.blocks.columns, equations, found.converged)
+    names = [stage.fit.names[column] for column in stage.fit.columns]
+    solution.details.extras["controls"] = dict(zip(names, controls / stage.scale, strict=True))
+    solution.details.facts["Coefficients"] = (
+        "averaged over the omitted causes" if rescales else "given the first stage's residuals"
+    )
+    if found.converged and not rescales:
+        cov = None
+        with suppress(NoCovariance):
+            if problem.options.covariance:
+                rows = block_diag(np.eye(basis.width), pull / variance)
+                cov = _with_controls(stacked, method, information).of(rows)
+        solution.details.structural = Structural.of(family, added, weights, cov)
+    return solution, working
+
+
+def _with_controls(
+    stacked: Stacked, method: ControlFunction, information: Callable[[], Floats]
+) -> Covariance:
+    """Return the covariance of the coefficients and of lambda."""
+    stage, problem = stacked.stage, stacked.stage.problem
+    whole = Equations.of_rows(stacked.parts, -stacked.linearized.jacobian)
+    own = problem.in_basis(whole, stacked.basis, information)
+    assert own.axes is not None
+    assert own.regressors is not None
+    fitted, residuals = own.regressors.combinations, stage.fit.residuals / stage.scale
+    columns = np.c_[fitted, np.pad(residuals, [(0, len(fitted) - len(residuals)), (0, 0)])]
+    axes = np.r_[np.pad(own.axes, [(0, 0), (0, len(stage.scale))]), method.controls]
+    regressors = replace(own.regressors, combinations=columns)
+    return covariance(replace(own, axes=axes, regressors=regressors), problem.sampling)
+
+
+def omitted_causes(default: Stacked, plain: LatentProblem, fit: Estimate) -> Details:
+    """Test that measurement error alone can explain what v adds to a default fit."""
+    coef, s2 = (
+        default.solution.coef[: default.basis.width],
+        default.method.mean_s2(default.solution),
+    )
+    binary, method = plain.family.binary, ControlFunction(plain)
+    if not binary:  # The default's weights keep a few large counts from deciding the test.
+        method.problem, s2 = replace(method.problem, family=average(plain.family, s2)), 0.0
+    found = method.solve(method.start(coef, s2), tolerance=1e-4)
+    stacked = Stacked(default.stage, default.basis, method, found)
+    if fit.cov is None or not found.converged:
+        return Details(tests={_TEST: Statistic()})
+    contrasts, sampling = method.excess(found.coef), default.stage.problem.sampling.robust()
+    influence = stacked.influence(np.linalg.solve(stacked.linearized.jacobian.T, contrasts.T))
+    variances = sampling.meat(influence).diagonal() * sampling.factor(len(found.coef))
+    least = float(np.min(contrasts @ found.coef / np.sqrt(variances + 1e-300)))
+    tail = float(wald_pvalue(least**2, 1, sampling.df(len(found.coef)))) / 2
+    test = Statistic(least, pvalue=tail if least > 0 else 1 - tail)
+    # Under the log link the default's slopes are consistent either way.
+    return Details(notes=[_OMITTED] * (binary and test.pvalue < _CLEAR), tests={_TEST: test})

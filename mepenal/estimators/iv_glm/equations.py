@@ -1,0 +1,134 @@
+"""The stacked equations (Xue 2020, Theorem 4)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from mepenal.estimators.iv_glm.alternation import Iterate, Method
+from mepenal.estimators.iv_glm.attenuation import AttenuationSet
+from mepenal.estimators.iv_glm.iterated import Iterated
+from mepenal.estimators.iv_glm.problem import Linearized, StageRows
+from mepenal.estimators.iv_glm.weighted_moments import Objective
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import Matrix, RowVectors, combined, laid_out
+from mepenal.outcomes.averaged import average
+from mepenal.selection.basis import Basis
+from mepenal.variance.equations import Equations, Nuisance, elimination, stacked
+
+_STEP = 1e-3
+
+
+@dataclass
+class Stacked:
+    """A method's equations at a solution, stacked with those of the first stage.
+
+    With `whole`, none of its parameters is folded away.
+    """
+
+    stage: StageRows
+    basis: Basis
+    method: Method | Objective
+    solution: Iterate
+    whole: bool = False
+
+    @cached_property
+    def linearized(self) -> Linearized:
+        """The method's own equations."""
+        return self.method.linearize(self.solution)
+
+    @cached_property
+    def fold(self) -> Floats:
+        """Their combinations that are free of the latent error's parameters."""
+        jacobian = self.linearized.jacobian
+        return np.eye(len(jacobian)) if self.whole else elimination(jacobian, self.basis.width)
+
+    @cached_property
+    def _first_stage(self) -> list[Nuisance]:
+        stage, by_fitted = self.stage, self.linearized.by_fitted
+        return [stage.nuisance(j, by_fitted(j), self.fold) for j in range(len(stage.scale))]
+
+    @cached_property
+    def parts(self) -> list[Matrix]:
+        """What adds up to each row's folded equations, with the first stage's share."""
+        return stacked(RowVectors.of(self.linearized.scores) @ self.fold, self._first_stage)
+
+    @cached_property
+    def equations(self) -> Equations:
+        """The equations of the coefficients."""
+        stage, basis, method, solution = self.stage, self.basis, self.method, self.solution
+
+        def expected() -> Floats:
+            assert isinstance(method, Iterated)
+            effects = [laid_out(stage.span(j) @ n.effect) for j, n in enumerate(self._first_stage)]
+            return _expected_meat(method, solution, self.fold, np.array(effects) / len(effects[0]))
+
+        jacobian = -self.fold.T @ self.linearized.jacobian[:, : basis.width]
+        family = average(stage.problem.outcome.family, method.mean_s2(solution))
+        information = partial(family.information, method.problem.predictor(solution.coef))
+        equations = Equations.of_rows(self.parts, jacobian, expected)
+        return stage.problem.in_basis(equations, basis, information)
+
+    def influence(self, combinations: Floats) -> Floats:
+        """Return a few combinations of each row's equations, with the first stage's share."""
+        scores, _, by_fitted, *_ = self.linearized
+        total, same = combined(scores, combinations), np.eye(combinations.shape[1])
+        for j in range(len(self.stage.scale)):
+            share = self.stage.nuisance(j, combined(by_fitted(j), combinations), same)
+            total = total + combined(share.influence, share.effect)
+        return total
+
+    def attenuation(self, flattening: float, params: Floats, plain: Floats) -> AttenuationSet:
+        """Return a binary outcome's intervals; `plain` are the coefficients at the solution."""
+        scores, jacobian, _, s2, gradient, floor = self.linearized
+        k, equations, sampling = self.basis.width, self.equations, self.stage.problem.sampling
+        bread, rate = np.linalg.inv(equations.jacobian), flattening / (1 + flattening * s2)
+        through = gradient[k:] @ np.linalg.pinv(jacobian[k:, k:], 1e-13)
+        # This combination of the equations is the error in r, as a share of r.
+        to_r = self.fold @ ((gradient[:k] - through @ jacobian[k:, :k]) @ bread)
+        to_r = -rate * (to_r - np.append(np.zeros(k), through))
+        parts = [RowVectors.of(part) @ np.c_[bread.T, np.zeros(k)] for part in self.parts]
+        parts[0] = parts[0].plus(self.influence(to_r[:, None]).T, np.eye(1, k + 1, k))
+        inner = Equations.of_rows(parts, np.eye(k + 1), n_params=k).variance(sampling.textbook())
+        total = self.method.problem.weights @ scores
+        step = np.append(bread @ (total @ self.fold), total @ to_r)
+        step += rate * floor * np.append(-self.solution.coef[:k] / 2, 1.0)
+        assert equations.axes is not None
+        return AttenuationSet(params, plain, equations.axes, inner, step)
+
+
+def _expected_meat(method: Iterated, solution: Iterate, fold: Floats, effects: Floats) -> Floats:
+    """Return the meat that the model implies if the measurement errors are alike in all rows.
+
+    A row's folded equations are linear in its score s, in ``m = s v - a M1 c`` and in v, whose
+    covariances follow from Stein's lemma. `effects` holds the coefficients on v.
+    """
+    problem, family = method.problem, method.family(solution.state)
+    eta, slopes = problem.predictor(solution.coef), problem.slopes(solution.coef)
+    (nobs, k), weights = problem.exog.shape, problem.weights
+    information, dispersion = family.information(eta), 1.0
+    if family.has_dispersion:
+        dispersion = weights @ family.loss(problem.y, eta).score ** 2 / max(nobs - k, 1)
+    scale = dispersion * family.gain(eta) ** 2
+    low, middle, high = (scale * family.variance(family.mean(eta + h)) for h in (-_STEP, 0, _STEP))
+    slope, bend = (high - low) / (2 * _STEP), (high - 2 * middle + low) / _STEP**2
+
+    multipliers = method.directions(slopes, method.basis(slopes))[1]
+    on_m = np.broadcast_to(multipliers.transpose(2, 0, 1) @ fold[k:], effects.shape)
+    cross = (slopes @ method.latent_covariance(solution.coef, solution.state)).T[:, :, None]
+    on_s = laid_out(problem.multipliers)
+    m_along, v_along = (on_m * cross).sum(0), (effects * cross).sum(0)
+    root = np.linalg.cholesky(problem.correlation).T
+    terms = [
+        (on_s, middle, on_s),
+        (on_s, 2 * slope, m_along),
+        (on_s, 2 * information, v_along),
+        (m_along, bend + information**2, m_along),
+        (m_along, 2 * family.sensitivity(problem.y, eta).bend, v_along),
+        *((part, middle, part) for part in np.tensordot(root, on_m, 1)),
+        *((part, 1.0, part) for part in np.tensordot(root, effects, 1)),
+    ]
+    squares = np.sum([left.T * (weights * moment) @ right for left, moment, right in terms], axis=0)
+    return (squares + squares.T) / 2

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,11 +10,27 @@ import numpy as np
 
 from mepenal.exceptions import Note
 from mepenal.least_squares.first_stage import FirstStage
-from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.table import Table
 from mepenal.selection.select import Path
 from mepenal.variance.covariance import Covariance
 from mepenal.variance.intervals import RobustSet
 from mepenal.variance.wald import Statistic
+
+
+#: Rows that a runaway direction moves by less than this share of the most have settled.
+NOTICEABLE = 1e-3
+
+
+class Limit(NamedTuple):
+    """Under separation: the fit of the other rows, and the directions in which it runs off."""
+
+    params: Floats
+    directions: Floats
+
+    def determined(self, regressors: Table) -> Flags:
+        """Mark the rows whose predictor is finite."""
+        return np.max([np.abs(regressors.dot(d)) for d in self.directions], axis=0) <= NOTICEABLE
 
 
 class SimexCurve(NamedTuple):
@@ -114,6 +130,8 @@ class Estimate:
         terms, or those of double selection, and the default covariance and robust sets.
     comparable : ndarray or None
         In a reference, the map to coefficients that mean what the selected fit's do; or None.
+    limit : Limit or None
+        Present if separation leaves some of `params` NaN.
     """
 
     params: Floats
@@ -127,6 +145,16 @@ class Estimate:
     separate: bool = False
     reference: Estimate | None = None
     comparable: Floats | None = None
+    limit: Limit | None = None
+
+    @property
+    def finite(self) -> Estimate:
+        """The fit with no NaN from separation, which holds for the rows that `limit` determines."""
+        if self.limit is None:
+            return self
+        return replace(
+            self, params=self.limit.params, reference=self.reference and self.reference.finite
+        )
 
     @property
     def reported(self) -> Estimate:

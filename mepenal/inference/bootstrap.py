@@ -63,9 +63,10 @@ class Bootstrap(Printable):
         # Only the columns that some replicate fitted are held.
         self._columns = np.unique(np.concatenate([support for support, _ in fits]))
         params = np.full((len(fits), len(self._columns)), np.nan)
-        for row, (support, values) in zip(params, fits, strict=True):
-            row[self._columns.searchsorted(support)] = values
-        self._names, self._fitted = results.params.index, ~np.isnan(params)
+        self._names, self._fitted = results.params.index, np.zeros(params.shape, dtype=bool)
+        for row, (support, values) in enumerate(fits):
+            places = self._columns.searchsorted(support)
+            params[row, places], self._fitted[row, places] = values, True
         # A column that selection left out is zero. One that a resample made constant is unknown.
         selectable = np.full(len(self._columns), options.penalty is not None)
         if options.keep:
@@ -171,15 +172,15 @@ class _Refit:
             estimate = self.model.redrawn(rng).estimate(self._resample(rng), options)
         except FAILURES as error:
             return str(error)
-        values = estimate.params[estimate.support]
-        if not (estimate.converged and np.isfinite(values).all()):
+        if not (estimate.converged and np.isfinite(estimate.finite.params).all()):
             separated = any(note.category is SeparationWarning for note in estimate.details.notes)
             return (
                 "Some outcomes were predicted perfectly."
                 if separated
                 else "The fit did not converge."
             )
-        return estimate.support, values
+        columns = np.union1d(estimate.support, np.isnan(estimate.params).nonzero()[0])
+        return columns, estimate.params[columns]
 
     def _resample(self, rng: np.random.Generator) -> Design:
         design, (rows, labels, factors) = self.model.design, self.sampling.resample(rng)

@@ -11,8 +11,8 @@ import numpy as np
 from mepenal.design.design import Design
 from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.estimator import Estimator
-from mepenal.fitting.fit import estimate
 from mepenal.fitting.problem import Problem
+from mepenal.fitting.separation import estimate_unseparated
 from mepenal.linalg.arrays import Floats
 from mepenal.models.arguments import check_options
 from mepenal.outcomes.families import Family
@@ -167,7 +167,7 @@ class Model:
 
         This changes nothing and warns of nothing; doubts go in the estimate's notes.
         """
-        return estimate(self.estimator(Problem.of(design, options, self.family)))
+        return estimate_unseparated(self.estimator, Problem.of(design, options, self.family))
 
     def estimator(self, problem: Problem) -> Estimator:
         """Check that this model can fit a problem, and return the estimator that does."""

@@ -17,7 +17,6 @@ from mepenal.variance.covariance import Covariance
 from mepenal.variance.intervals import RobustSet
 from mepenal.variance.wald import Statistic
 
-
 #: Rows that a runaway direction moves by less than this share of the most have settled.
 NOTICEABLE = 1e-3
 
@@ -130,6 +129,8 @@ class Estimate:
         terms, or those of double selection, and the default covariance and robust sets.
     comparable : ndarray or None
         In a reference, the map to coefficients that mean what the selected fit's do; or None.
+    fell_back : bool
+        Whether the reference fit that the rows should allow could not be made.
     limit : Limit or None
         Present if separation leaves some of `params` NaN.
     """
@@ -145,6 +146,7 @@ class Estimate:
     separate: bool = False
     reference: Estimate | None = None
     comparable: Floats | None = None
+    fell_back: bool = False
     limit: Limit | None = None
 
     @property

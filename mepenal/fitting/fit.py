@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mepenal.exceptions import FAILURES, CovarianceWarning, Note, SeparationWarning
+from mepenal.exceptions import FAILURES, CovarianceWarning, EstimationError, Note, SeparationWarning
 from mepenal.fitting.controls import Controls
 from mepenal.fitting.estimate import Details, Estimate
 from mepenal.fitting.estimator import Estimator, Solution
@@ -61,6 +61,7 @@ def estimate(estimator: Estimator) -> Estimate:
             reference.comparable = orthogonalised(problem, reference.support, dropped)
             result.reference = _reviewed(problem, result, reference, whole)
     result.details.notes += notes
+    result.fell_back = reference.separate and (reference.cov is None or problem.fits_all_terms)
     return result
 
 
@@ -128,6 +129,7 @@ def _reviewed(problem: Problem, result: Estimate, reference: Estimate, whole: So
         found.notes.append(Note(text))
     result.details.notes += found.notes
     result.details.facts |= found.facts
+    result.details.tests |= found.tests
     reference.details = replace(reference.details, sets=found.sets)
     return reference
 
@@ -199,10 +201,16 @@ def _report_separation(problem: Problem, result: Estimate, separating: Ints) -> 
     """Name the columns that have no finite estimate, and give no number for those in the model."""
     design = problem.design
     culprits = separating[problem.outcome.separated_by(design.exog.take(separating))]
+    names = problem.listing(culprits if len(culprits) else separating)
+    advice = "Merge sparse levels, remove the term, or use penalty='lasso' with refit=False."
+    if problem.outcome.family.survival:
+        raise EstimationError(
+            f"The likelihood is monotone in {names}, so no finite hazard ratio exists: a level has "
+            f"no events, or the events come in the order of that column. {advice}"
+        )
     text = (
-        f"Separation: some outcomes are predicted perfectly by "
-        f"{problem.listing(culprits if len(culprits) else separating)}, so no finite estimate "
-        "exists. Merge sparse levels, remove the term, or use penalty='lasso' with refit=False."
+        f"Separation: some outcomes are predicted perfectly by {names}, so no finite estimate "
+        f"exists. {advice}"
     )
     result.details.notes.append(Note(text, SeparationWarning))
     result.converged = False

@@ -49,7 +49,7 @@ def test_huge_counts_let_in_few_false_terms_and_warn_of_their_standard_errors():
 def separated():
     rng = np.random.default_rng(0)
     data = pd.DataFrame(rng.normal(size=(300, 2)), columns=["a", "b"])
-    data["rare"] = (np.arange(300) < 40).astype(int)
+    data["rare"] = (np.arange(300) < 70).astype(int)
     data["event"] = (rng.random(300) < 0.5 + 0.3 * np.tanh(data.a)) & (data.rare == 0)
     data["count"] = rng.poisson(2, 300) * (1 - data.rare)
     return data.assign(split=data.b > 0.2)

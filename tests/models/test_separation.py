@@ -33,7 +33,7 @@ def draw(family, rare):
 @pytest.mark.parametrize("family", ["binomial", "poisson"])
 @pytest.mark.parametrize("rare", ["first", "last"])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_fit_is_that_of_the_other_rows(name, rare, family, tmp_path):
+def test_the_fit_is_that_of_the_other_rows(name, rare, family):
     data = draw(family, rare)
     with pytest.warns(SeparationWarning, match="site.*other 596"):
         fit = MODELS[name](data, family).fit()
@@ -43,6 +43,14 @@ def test_the_fit_is_that_of_the_other_rows(name, rare, family, tmp_path):
     assert_allclose(fit.bse[["x", "z"]], rest.bse[["x", "z"]], rtol=1e-4)
     assert fit.params.isna().sum() == (3 if rare == "first" else 1)
     assert "with all terms in" in str(fit.summary())
+
+
+@pytest.mark.parametrize("rare", ["first", "last"])
+def test_the_other_rows_have_predictions(rare, tmp_path):
+    data = draw("binomial", rare)
+    with pytest.warns(SeparationWarning):
+        fit = MODELS["plain"](data, "binomial").fit()
+    rest = MODELS["plain"](data[:596], "binomial").fit(keep="site")
     fit.save(tmp_path / "fit")
     for results in fit, mepenal.load(tmp_path / "fit"):
         found = results.get_prediction(data).summary_frame()

@@ -15,15 +15,14 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.glm import MaximumLikelihood
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.wald import Wald
-from mepenal.exceptions import ConvergenceWarning, EstimationError, Note, SeparationWarning
-from mepenal.fitting.estimate import Details
+from mepenal.exceptions import ConvergenceWarning, EstimationError, Note
 from mepenal.fitting.estimator import Estimator, Solution
 from mepenal.fitting.problem import Problem
+from mepenal.fitting.separation import unseparated
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import squared_norms
 from mepenal.selection.basis import Basis
 from mepenal.selection.loss import Loss
-from mepenal.selection.options import Options
 from mepenal.selection.select import MANY_COLUMNS, Selection
 from mepenal.selection.validation import Fold
 from mepenal.variance.equations import Equations
@@ -50,12 +49,9 @@ class Corrector(NamedTuple):
         """Return the estimator for a problem, whose error has this size."""
         whole = ErrorProblem(problem, size, problem.regressors)
         self.require_rows(whole)
-        rest, separating = self.unseparated(whole)
-        if not rest.has_naive_fit:
+        if not whole.has_naive_fit:
             return _NoFiniteFit(replace(problem, options=problem.options.unpenalised()))
-        if rest is not whole:
-            self.require_rows(rest)
-        return CorrectedEstimator(self, rest, separating, len(rest.columns) < len(whole.columns))
+        return CorrectedEstimator(self, whole)
 
     def require_rows(self, problem: ErrorProblem) -> None:
         """Refuse more columns than selection can start from, or the reported fit can bear."""
@@ -72,46 +68,20 @@ class Corrector(NamedTuple):
         if not self.allows_for_columns(problem):
             require_few_columns(design, kept if options.refit else count)
 
-    def unseparated(self, problem: ErrorProblem) -> tuple[ErrorProblem, Ints]:
-        """Leave out the rows that exact columns predict perfectly, and return those columns.
-
-        That is the limit of the fit as their coefficients grow, so their terms must be kept.
-        """
-        columns = problem.columns[:0]
-        while (found := problem.separated()) is not None:
-            columns, options = np.union1d(columns, found[1]), problem.options
-            keep = {*options.keep, *problem.design.terms.of_column[columns].tolist()}
-            options = replace(options, keep=tuple(sorted(keep)))
-            problem = self.without(problem, found[0].nonzero()[0], options)
-        return problem, columns
-
-    def without(self, problem: ErrorProblem, rows: Ints, options: Options) -> ErrorProblem:
-        """Pose the problem afresh on all but some rows."""
+    def without(self, problem: Problem, rows: Ints) -> ErrorProblem:
+        """Pose the problem afresh on all but some rows, and those that are then separated."""
         design = problem.design.take(np.delete(np.arange(problem.design.nobs), rows))
-        whole = Problem.of(design, options, problem.family)
-        return ErrorProblem(whole, self.measure(design), whole.regressors)
+        rest = Problem.of(design, problem.options, problem.outcome.family)
+        rest = unseparated(rest, rest.regressors).problem
+        return ErrorProblem(rest, self.measure(rest.design), rest.regressors)
 
 
 class CorrectedEstimator(Estimator):
-    """Selects by the Wald distance from the corrected fit of all the columns.
+    """Selects by the Wald distance from the corrected fit of all the columns."""
 
-    `separating` columns predict the rows that were left out of `full`. They are `undetermined`
-    unless the other rows give them a finite estimate.
-    """
-
-    def __init__(
-        self, method: Corrector, full: ErrorProblem, separating: Ints, undetermined: bool
-    ) -> None:
+    def __init__(self, method: Corrector, full: ErrorProblem) -> None:
         super().__init__(full.whole)
         self.method, self.full = method, full
-        self.undetermined = separating if undetermined else separating[:0]
-        if len(separating):
-            names = self.problem.listing(separating[separating >= full.design.intercept])
-            text = (
-                f"Separation: some outcomes are predicted perfectly by {names}. Those rows say "
-                f"nothing of the other terms, so the fit is of the other {full.design.nobs:,}."
-            )
-            self.details.notes.append(Note(text, SeparationWarning))
 
     @cached_property
     def correction(self) -> Correction:
@@ -140,7 +110,8 @@ class CorrectedEstimator(Estimator):
         def equations() -> Equations:
             return part.in_basis(found)
 
-        return self._solution(columns, part.basis.params(found.coef), equations, found.details)
+        params = part.basis.params(found.coef)
+        return self.solution(columns, params, equations=equations, details=found.details)
 
     def penalised(self, selection: Selection) -> Solution:
         def equations() -> Equations:
@@ -148,12 +119,14 @@ class CorrectedEstimator(Estimator):
             return self.problem.in_basis(self.wald.equations(basis), basis)
 
         details = self.correction.details
-        return self._solution(selection.columns, selection.params, equations, details)
+        return self.solution(
+            selection.columns, selection.params, equations=equations, details=details
+        )
 
     def fold(self, held_out: Ints) -> Fold:
         """Score a fold by the distance from the estimate that its own rows imply."""
         method, full, whole = self.method, self.full, self.wald
-        train = method.unseparated(method.without(full, held_out, full.options))[0]
+        train = method.without(self.problem, held_out)
         found = method.solve(train)
         loss, weight = Wald(train, found), full.weights[held_out].sum()
 
@@ -170,13 +143,6 @@ class CorrectedEstimator(Estimator):
             return squared_norms((place(loss.basis.params(coefs)) - implied).T)
 
         return Fold(loss, weight, error)
-
-    def _solution(
-        self, columns: Ints, params: Floats, equations: Callable[[], Equations], details: Details
-    ) -> Solution:
-        solution = self.solution(columns, params, equations=equations, details=details)
-        solution.params[self.undetermined] = np.nan
-        return solution
 
 
 class _NoFiniteFit(MaximumLikelihood):

@@ -15,7 +15,7 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.exceptions import EstimationError, IdentificationError
 from mepenal.fitting.estimate import Details
 from mepenal.fitting.problem import Problem
-from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import cholesky, cholesky_solve
 from mepenal.linalg.matrix import Matrix, RowVectors
 from mepenal.sampling.design import weights_of
@@ -33,10 +33,6 @@ NO_SCATTER = (
     "The measurement error accounts for all the scatter about the line, and leaves none for the "
     "equation's error."
 )
-# Rows that a runaway step moves by less than this share of the most have settled.
-_NOTICEABLE = 1e-3
-# Beyond this share, the rows that remain no longer stand for the sample.
-_MOST_SEPARATED = 0.2
 
 
 @dataclass
@@ -196,18 +192,6 @@ class ErrorProblem:
     def _naive_fit(self) -> Minimum:
         return self.glm(self.exog)
 
-    def separated(self) -> tuple[Flags, Ints] | None:
-        """Return a few rows that exact columns alone predict perfectly, and those columns."""
-        if self.family.linear or (runaway := self._naive_fit.runaway) is None:
-            return None
-        loss = GLMLoss(self.basis, self.whole.outcome, self.exog)
-        columns, moves = loss.columns_along(runaway), np.abs(self.exog @ runaway)
-        rows = moves > _NOTICEABLE * moves.max()
-        exact = len(columns) and self.whole.is_exact[columns].all()
-        if self.design.intercept and abs(self.params(runaway)[0]) > _NOTICEABLE * moves.max():
-            columns = np.append(0, columns)
-        return (rows, columns) if exact and rows.mean() <= _MOST_SEPARATED else None
-
     def naive_equations(self) -> Equations:
         """Return the equations that they solve."""
         outcome = self.whole.outcome
@@ -327,14 +311,14 @@ class Readings:
         What makes the residuals' mean square unbiased.
     """
 
-    def __init__(self, problem: ErrorProblem) -> None:
+    def __init__(self, problem: ErrorProblem, exact: RowVectors | None = None) -> None:
         self.problem, self.size = problem, problem.error
         self.weights, self.nobs = problem.weights, problem.design.nobs
         self.centre = problem.measured @ self.weights / self.nobs
         self.values = problem.measured - self.centre[:, None]
         self.scale = np.sqrt(self.values**2 @ self.weights / self.nobs)
         self.values /= self.scale[:, None]
-        self.exact = _exact_basis(problem)
+        self.exact = exact_basis(problem) if exact is None else exact
         self.fitted = projection(self.exact, self.values, self.weights)
         self.residual = self.values - self.fitted
         lost = self.exact.width + 1.0
@@ -368,7 +352,8 @@ def orthonormal(columns: RowVectors, weights: Floats) -> RowVectors:
     return columns @ (vectors[:, kept] / np.sqrt(values[kept]))
 
 
-def _exact_basis(problem: ErrorProblem) -> RowVectors:
+def exact_basis(problem: ErrorProblem) -> RowVectors:
+    """Return a centred orthonormal basis of what is known exactly."""
     design, here, weights = problem.design, problem.involved[0], problem.weights
     exact = np.delete(np.arange(len(problem.columns)), here)[int(design.intercept) :]
     basis = RowVectors.of(problem.exog) @ np.linalg.qr(np.linalg.inv(problem.whiten)[:, exact])[0]

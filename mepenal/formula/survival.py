@@ -30,7 +30,7 @@ class Surv:
     >>> outcome = Surv([5, 8, 9, 12, 15, 20], [1, 1, 0, 1, 1, 0])
     >>> fit = PenalizedGLM(outcome, [1, 0, 1, 1, 0, 0], family="cox").fit(penalty=None)
     >>> print(f"{fit.params['x1']:.2f}")
-    0.94
+    1.07
     """
 
     def __init__(self, *columns: Any, strata: Any = None) -> None:

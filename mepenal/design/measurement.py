@@ -5,12 +5,16 @@ A formula with instruments says which variables are mismeasured. Otherwise their
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from mepenal.design.design import Measurement
+from mepenal.design.dask_rows import PartitionedDesign
+from mepenal.design.design import Design, Measurement
+from mepenal.design.steps import refuse_steps
 from mepenal.exceptions import DataError, FormulaError, IdentificationError
 from mepenal.formula.coding import Layout
 from mepenal.formula.expression import Expression, column_of
@@ -22,7 +26,7 @@ from mepenal.formula.roles import Formula
 from mepenal.formula.syntax import factors_of
 from mepenal.inputs.frame import Frame
 from mepenal.inputs.messages import listing
-from mepenal.linalg.arrays import Flags, Floats
+from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.table import Table
 
 
@@ -107,6 +111,7 @@ def instrumented_roles(splitter: Splitter, instruments: Layout) -> Measurement:
     mismeasured.update(
         name for name in code if not formula.mismeasured.isdisjoint(code[name].columns)
     )
+    refuse_steps(map(splitter.factor, sorted(mismeasured)), splitter.frame, formula.mismeasured)
     roles = splitter.split(mismeasured)
     if not roles.names:
         raise DataError(
@@ -202,6 +207,8 @@ def stated_roles(splitter: Splitter, names: Sequence[str]) -> Measurement:
         raise _not_a_regressor(names[position[min(unused)]])
 
     values = _values(variables, frame)
+    columns = {column for each in variables for column in each.columns}
+    refuse_steps(map(splitter.factor, sorted(mismeasured - same.keys())), frame, columns)
     roles = splitter.split(mismeasured)
     transform = next((name for name in roles.names if name not in same), None)
     if transform is None:
@@ -251,3 +258,44 @@ def _not_a_regressor(name: str) -> FormulaError:
     return FormulaError(
         f"An error is stated for {name}, but no regressor uses it. Add it to the formula."
     )
+
+
+def places_of(design: Design, variables: Sequence[str]) -> Ints:
+    """Return the positions of some variables in `Design.measured`."""
+    position = {name: j for j, name in enumerate(design.head.mismeasured.stated)}
+    return np.array([position[name] for name in variables], dtype=np.int64)
+
+
+def measured_in(design: Design, variables: Sequence[str]) -> Floats:
+    """Return the measured values of some variables, one a column."""
+    return design.measured.take(places_of(design, variables))
+
+
+def remeasured(design: Design, change: Callable[[Design], Mapping[str, Floats]]) -> Design:
+    """Rebuild the regressors at the values of some variables that `change` finds for any rows."""
+    if isinstance(design, PartitionedDesign):
+        import dask
+
+        read = dask.delayed(partial, pure=False)(_read_remeasured, design.read, change)
+        return replace(design, read=read, first=remeasured(design.first, change))
+    roles, values = design.mismeasured, change(design)
+    blocks, start = [], 0
+    for column, moved in zip(roles.columns, roles.columns_at(values).T, strict=True):
+        if not np.isfinite(moved).all():
+            raise DataError(
+                f"{design.names[column]} is not defined at the readings less their drift. "
+                "Describe the error on that term's scale, or give drift=False."
+            )
+        blocks += [*design.exog.columns(np.arange(start, column)).blocks, moved]
+        start = column + 1
+    blocks += design.exog.columns(np.arange(start, design.exog.width)).blocks
+    table = Table(design.nobs, {**roles.stated, **values}.values())
+    if roles.recipe is None:
+        roles = replace(roles, values=table)
+    else:
+        roles = replace(roles, recipe=replace(roles.recipe, values=table))
+    return replace(design, exog=Table(design.nobs, blocks), mismeasured=roles)
+
+
+def _read_remeasured(read: Callable[[Any], Design | None], change: Any, frame: Any) -> Any:
+    return None if (part := read(frame)) is None else remeasured(part, change)

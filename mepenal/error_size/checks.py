@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from mepenal.design.design import Design
+from mepenal.design.measurement import measured_in
 from mepenal.error_size.freedom import size_left
+from mepenal.error_size.occasions import CRITICAL_VALUE
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors import ErrorModel, Validation
-from mepenal.exceptions import IdentificationError, Note, UnstableEstimateWarning
+from mepenal.exceptions import DataError, IdentificationError, Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details
 from mepenal.fitting.problem import Problem
 from mepenal.inputs.messages import listing
@@ -24,21 +28,47 @@ from mepenal.selection.select import MANY_COLUMNS
 # Among this many mismeasured variables, chance alone can use up the variance in some direction.
 _MANY_VARIABLES = 10
 _MOST_LISTED = 5
-# A squared z statistic that chance exceeds once in 2,000 samples.
-_CRITICAL_VALUE = 12.0
+_FIRST_ROWS = 20
 _LAWS = {"normal": "normal", "laplace": "Laplace", "multivariate_laplace": "multivariate Laplace"}
 
 
-def check_spread(regression: Problem, size: ErrorSize, sparse: bool = False) -> Details:
+def refuse_binary(errors: ErrorModel, design: Design, size: ErrorSize) -> None:
+    """Refuse a classical error in a variable whose readings are all 0 or 1."""
+
+    def others(part: Design, name: str) -> int:
+        readings = [part.extra[column] for column in means.get(name, ())]
+        values = np.array(readings or part.mismeasured.stated[name])
+        return int((np.abs(values * (values - 1)) > 0).sum())
+
+    means = {name: own for part in errors.parts for name, own in part.means.items()}
+    first = design.head.measured.take(rows=slice(_FIRST_ROWS))
+    # A mean of binary readings is a share, so a few rows rule out nearly every other variable.
+    suspect = ((first >= 0) & (first <= 1)).all(axis=0) & (size.params[: first.shape[1]] > 0)
+    for name in [] if size.berkson else compress(size.names, suspect):
+        if not design.reduce(partial(others, name=name)):
+            raise DataError(
+                f"{name} is always 0 or 1, so its error depends on its true value and cannot be "
+                "additive. Describe it with errors.Misclassified."
+            )
+
+
+def check_spread(
+    regression: Problem, size: ErrorSize, sparse: bool = False, referenced: Collection[str] = ()
+) -> Details:
     """Refuse an error that leaves no variance; otherwise describe it.
 
-    With `sparse`, the model needs no fit with all the columns.
+    With `sparse`, the model needs no fit with all the columns. The `referenced` variables have no
+    error variance to describe.
     """
     design, sample, places = regression.design, regression.sample, regression.variables
     if design.mismeasured.nonlinear:
         places = sample.width + np.arange(len(size.names))
         sample = sample.extended(design.measured.take())
     error, spread = size.params[: len(places)], _variances(sample, places)
+    if design.absorbed is not None:  # The reliability is that of the variable before the sweep.
+        values = design.measured.take()
+        values = values - np.average(values, 0, design.weights)
+        spread = np.average(values**2, 0, design.weights)
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = spread / (spread + error) if size.berkson else 1 - error / spread
     ratios[error == 0] = 1.0
@@ -48,7 +78,7 @@ def check_spread(regression: Problem, size: ErrorSize, sparse: bool = False) -> 
     used = used[error[used] > 0]
     if not size.berkson and len(used):
         _require_variance(size.subset(used), spread[used], "")
-        if len(regression.regressors) - design.intercept <= MANY_COLUMNS * design.nobs:
+        if len(regression.regressors) - design.intercept <= MANY_COLUMNS * sample.room:
             exact = orthonormalize(sample.root[:, regression.exact(regression.regressors)])[0]
             left = sample.root[:, places[used]]
             left = left - exact @ (exact.T @ left)
@@ -57,6 +87,11 @@ def check_spread(regression: Problem, size: ErrorSize, sparse: bool = False) -> 
             _require_variance(size.subset(used), squared_norms(left), " given the exact columns")
             if len(used) > 1 and not (sparse and len(used) >= _MANY_VARIABLES):
                 _require_joint_variance(size.subset(used), left)
+    if referenced:
+        sized = np.flatnonzero([name not in referenced for name in size.names])
+        size, ratios = size.subset(sized), ratios[sized]
+    if not len(ratios):
+        return Details({"Error": "as found against the references"})
     reliability = dict(zip(size.names, ratios.tolist(), strict=True))
     return Details(_facts(size, ratios), reliability=reliability)
 
@@ -88,7 +123,10 @@ def validation_warnings(errors: ErrorModel, design: Design) -> list[Note]:
 
     def moments(part: Design, centre: Any) -> Floats:
         truth = np.column_stack([part.extra[column] for column in errors.columns])
-        error, present = np.nan_to_num(part.measured.take() - truth), ~np.isnan(truth)
+        error, present = (
+            np.nan_to_num(measured_in(part, errors.variables) - truth),
+            ~np.isnan(truth),
+        )
         weights = present if part.weights is None else present * part.weights[:, None]
         terms = np.array(
             [error, error * np.nan_to_num(truth - centre), np.nan_to_num(truth), present]
@@ -103,7 +141,7 @@ def validation_warnings(errors: ErrorModel, design: Design) -> list[Note]:
         "is biased. The default method of Calibration allows for that."
     )
     departures = ("off centre", "correlated with the true value")
-    found = np.nonzero(totals[:2] ** 2 > _CRITICAL_VALUE * squares[:2])
+    found = np.nonzero(totals[:2] ** 2 > CRITICAL_VALUE * squares[:2])
     return [
         Note(text.format(errors.variables[j], departures[kind]), UnstableEstimateWarning)
         for kind, j in zip(*found, strict=True)
@@ -147,7 +185,7 @@ def _require_joint_variance(size: ErrorSize, residuals: Floats) -> None:
 
 def _facts(size: ErrorSize, ratios: Floats) -> dict[str, str]:
     kind = "Berkson" if size.berkson else "classical"
-    source = "given" if size.influence is None else "estimated"
+    source = "given" if size.influence is None and size.outside is None else "estimated"
     return {
         "Error": f"{kind}, {_LAWS[size.dist]}, of {source} size",
         "Error variance": _describe(size.names, size.params[: len(ratios)]),

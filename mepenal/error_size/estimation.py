@@ -5,18 +5,35 @@ Rows are read through `Design.reduce` alone, so they need never be held at once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import singledispatch
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from mepenal.design.design import Design
-from mepenal.error_size.size import ErrorSize
-from mepenal.errors import Berkson, ErrorModel, Known, Reliability, Replicates, Validation
+from mepenal.design.design import NO_TERMS, Design, Measurement
+from mepenal.design.measurement import measured_in, places_of
+from mepenal.error_size.occasions import Drift, by_occasion, scatter
+from mepenal.error_size.regression import Regression, linearised, predictors
+from mepenal.error_size.size import ErrorSize, joined
+from mepenal.errors import (
+    Attenuation,
+    Berkson,
+    ErrorModel,
+    Known,
+    Reference,
+    Reliability,
+    Replicates,
+    Resurvey,
+    Validation,
+)
+from mepenal.errors.base import Several
+from mepenal.errors.stated import Stated
 from mepenal.exceptions import DataError, IdentificationError
 from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.table import Table
+from mepenal.sampling.design import weights_of
 
 #: From some of a design's rows to the size there, as estimated from all of them.
 Sizer = Callable[[Design], ErrorSize]
@@ -35,6 +52,14 @@ class Rescaled(ErrorModel):
             )
         super().__init__(errors.variables, errors.dist)
         self.errors, self.ratios = errors, Reliability(ratios).ratios
+        self.berkson = errors.berkson
+
+    @property
+    def parts(self) -> Sequence[ErrorModel]:
+        return self.errors.parts
+
+    def redrawn(self, rng: np.random.Generator) -> Self:
+        return self.replaced(errors=self.errors.redrawn(rng))
 
 
 class _Contributions(NamedTuple):
@@ -66,6 +91,9 @@ def _sizer(errors: ErrorModel, design: Design) -> Sizer:
 @_sizer.register(Berkson)
 def _given(errors: Known | Berkson, design: Design) -> Sizer:
     unit = _unit_size(errors, None if errors.cov is None else errors.cov != 0)
+    if errors.se:
+        numbers = np.array([errors.sizes[name] for name in errors.se], dtype=float)
+        unit = _published(unit, errors, errors.power * numbers ** (errors.power - 1))
     if errors.columns:
 
         def contributions(part: Design) -> _Contributions:
@@ -82,45 +110,108 @@ def _given(errors: Known | Berkson, design: Design) -> Sizer:
 
 
 @_sizer.register
+def _several(errors: Several, design: Design) -> Sizer:
+    sizers = [_sizer(each, design) for each in errors.parts]
+    return lambda part: joined([sizer(part) for sizer in sizers], part.nobs)
+
+
+@_sizer.register
+def _from_reference(errors: Reference, design: Design) -> Sizer:
+    # Such an error has no one variance. The calibration equation takes its place.
+    return lambda part: no_error(errors)
+
+
+@_sizer.register
 def _from_reliability(errors: Reliability, design: Design) -> Sizer:
     unit = _unit_size(errors)
-    return _at_reliability(lambda part: unit, errors, design, berkson=False)
+    return _at_reliability(lambda part: unit, errors, design)
 
 
 @_sizer.register
 def _rescaled(errors: Rescaled, design: Design) -> Sizer:
-    given = errors.errors
-    while isinstance(given, Rescaled):
-        given = given.errors
-    return _at_reliability(
-        _sizer(errors.errors, design), errors, design, isinstance(given, Berkson)
-    )
+    return _at_reliability(_sizer(errors.errors, design), errors, design)
+
+
+@_sizer.register
+def _from_attenuation(errors: Attenuation, design: Design) -> Sizer:
+    """Take a share of each reading's variance given the exact columns and the other readings."""
+    design.require_rows("Attenuation")
+    places, share = places_of(design, errors.variables), 1 - np.array([*errors.ratios.values()])
+    fit = Regression(predictors(design), design.measured.take().T, weights_of(design))
+    precision = np.linalg.inv(fit.cov)[places]
+    variances = 1 / precision[:, places].diagonal()
+    squares = (precision * variances[:, None] @ fit.residual).T ** 2
+    unit = _unit_size(errors).at(share * variances)
+    size = replace(unit, influence=(squares - variances) * (share / design.nobs))
+    size = _published(size, errors, -variances[_with_se(errors)])
+    return lambda part: size
+
+
+@_sizer.register
+def _from_resurvey(errors: Resurvey, design: Design) -> Sizer:
+    """Take ``(I - L) Var(w | z, y)``; L is the later readings' slope on w, given z and y."""
+    design.require_rows("Resurvey")
+    unit, places = _unit_covariances(errors, design), places_of(design, errors.variables)
+    later, measured = np.array([design.extra[c] for c in errors.columns]), design.measured.take()
+    rows, weights = np.flatnonzero(~np.isnan(later.sum(axis=0))), weights_of(design)
+    given, k = predictors(design, design.endog[:, None]), measured.shape[1]
+    spread = Regression(given, measured.T, weights)
+    centre, scale = measured.mean(axis=0), measured.std(axis=0)
+    columns = np.hstack([given[rows], (measured[rows] - centre) / np.where(scale > 0, scale, 1)])
+    again = Regression(columns, later[:, rows], weights[rows], "resurveyed rows", needed=k)
+
+    def entries(slopes: Floats, cov: Floats) -> Floats:
+        error = (cov[places] - slopes[:, -k:] / scale @ cov)[:, places]
+        return (error + error.T)[unit.first, unit.second] / 2
+
+    def of(first: Floats, second: Floats) -> Floats:
+        return entries(again.split(first)[0], spread.split(second)[1])
+
+    params, (by_again, by_spread) = linearised(of, [again.value, spread.value])
+    if (params[: len(places)] < 0).any():
+        raise IdentificationError(
+            f"The later reading of {errors.variables[params[: len(places)].argmin()]} has a slope "
+            "above 1 on the baseline one, which implies a negative error variance. Either the "
+            "error is too small for this resurvey to show, or the two are in different units."
+        )
+    influence = spread.influence(by_spread)
+    influence[rows] += again.influence(by_again)
+    size = replace(unit, params=params, influence=influence)
+    return lambda part: size
 
 
 @_sizer.register
 def _from_replicates(errors: Replicates, design: Design) -> Sizer:
-    unit, occasions = _unit_covariances(errors, design), max(map(len, errors.readings.values()))
-    first, second = unit.first, unit.second
+    unit = _unit_covariances(errors, design)
+    first, second, study = unit.first, unit.second, design
+    if errors.outside:
+        study = _as_design(errors.outside)
+    drift = Drift(errors, study) if errors.drift else None
 
     def contributions(part: Design) -> _Contributions:
-        readings = np.full((occasions, len(errors.variables), part.nobs), np.nan)
-        for j, columns in enumerate(errors.readings.values()):
-            readings[: len(columns), j] = [part.extra[c] for c in columns]
-        present = ~np.isnan(readings)
-        if errors.dist == "multivariate_laplace" and (present != present[:, :1]).any():
+        readings = by_occasion(errors.readings, part.extra)
+        absent = np.isnan(readings)
+        if errors.dist == "multivariate_laplace" and (absent != absent[:, :1]).any():
             raise DataError(
                 "Multivariate Laplace errors need every variable at each reading. Set the "
                 "incomplete readings to missing for all the variables, or use dist='laplace'."
             )
-        counts, deviations = present.sum(axis=0, dtype=float), readings - part.measured.take().T
-        deviations = np.fmax(deviations, 0) + np.fmin(deviations, 0)  # Absent ones become zero.
-        products = np.einsum("oei,oei->ei", deviations[:, first], deviations[:, second])
-        shared = (present[:, first] & present[:, second]).sum(axis=0, dtype=float)
-        overlap = shared / (counts[first] * counts[second])
-        freedom = overlap * ((counts[first] - 1) * (counts[second] - 1) + (shared - 1))
-        return _Contributions(products.T, freedom.T, overlap.T, counts.T)
+        if drift is not None:
+            readings -= drift.shifts[..., None]
+        products, freedom, overlap, counts = scatter(readings, first, second)
+        if drift is not None:
+            freedom *= np.minimum(drift.spare[first], drift.spare[second])
+        if errors.outside:
+            return _Contributions(products, freedom)
+        return _Contributions(products, freedom, overlap, counts)
 
-    return _pooled(unit, design, contributions, "two or more readings")
+    sizer = _pooled(unit, study, contributions, "two or more readings")
+    if not errors.outside:
+        return sizer
+    found = sizer(study)
+    assert found.influence is not None
+    size = replace(found, influence=None, outside=np.asarray(np.linalg.qr(found.influence, "r")))
+    return lambda part: size
 
 
 @_sizer.register
@@ -129,7 +220,8 @@ def _from_validation(errors: Validation, design: Design) -> Sizer:
     first, second = unit.first, unit.second
 
     def differences_in(part: Design) -> tuple[Floats, Flags]:
-        differences = part.measured.take() - np.array([part.extra[c] for c in errors.columns]).T
+        truth = np.array([part.extra[c] for c in errors.columns]).T
+        differences = measured_in(part, errors.variables) - truth
         return np.nan_to_num(differences), ~np.isnan(differences)
 
     def sums(part: Design) -> Floats:
@@ -187,18 +279,17 @@ def _pooled(
     return sizer
 
 
-def _at_reliability(
-    given: Sizer, errors: Reliability | Rescaled, design: Design, berkson: bool
-) -> Sizer:
+def _at_reliability(given: Sizer, errors: Reliability | Rescaled, design: Design) -> Sizer:
     """Scale the errors of some variables to a share of their measured variance."""
     position = {name: j for j, name in enumerate(errors.variables)}
     variables = np.array([position[name] for name in errors.ratios])
     ratio = np.array(list(errors.ratios.values()), dtype=float)
-    share, nobs = 1 / ratio - 1 if berkson else 1 - ratio, design.nobs
-    origin = design.head.measured.take(variables, rows=slice(1))[0]
+    share, nobs = 1 / ratio - 1 if errors.berkson else 1 - ratio, design.nobs
+    places = places_of(design, list(errors.ratios))
+    origin = design.head.measured.take(places, rows=slice(1))[0]
 
     def sums(part: Design) -> Floats:
-        values = part.measured.take(variables, origin)
+        values = part.measured.take(places, origin)
         return np.array([_total(values, part), _total(values**2, part)])
 
     mean, square = design.reduce(sums) / nobs
@@ -211,11 +302,36 @@ def _at_reliability(
         size = size.scaled_to(targets)
         shape = (len(size.params), part.nobs)
         influence = np.zeros(shape).T if size.influence is None else size.influence
-        squares = part.measured.take(variables, origin + mean) ** 2
+        squares = part.measured.take(places, origin + mean) ** 2
         influence[:, variables] = (squares - variances) * (share / nobs)
-        return replace(size, influence=influence)
+        if size.outside is not None:
+            size.outside[:, variables] = 0.0
+        size = replace(size, influence=influence)
+        if isinstance(errors, Rescaled):
+            return size
+        return _published(size, errors, -variances[_with_se(errors)])
 
     return sizer
+
+
+def _published(size: ErrorSize, errors: Stated, slopes: Floats) -> ErrorSize:
+    """Add the stated numbers' standard errors, given the variances' slopes in those numbers."""
+    if not errors.se:
+        return size
+    outside = np.zeros((len(errors.se), len(size.params)))
+    outside[np.arange(len(outside)), _with_se(errors)] = slopes * [*errors.se.values()]
+    return replace(size, outside=outside)
+
+
+def _with_se(errors: Stated) -> list[int]:
+    return [errors.variables.index(name) for name in errors.se]
+
+
+def _as_design(columns: Mapping[str, Floats]) -> Design:
+    """Return unweighted rows that hold nothing but some readings."""
+    nobs = len(next(iter(columns.values())))
+    blank = Table(nobs), (), NO_TERMS
+    return Design(np.zeros(nobs), "", *blank, False, Measurement.none(nobs), *blank, extra=columns)
 
 
 def _unit_size(errors: ErrorModel, linked: Flags | None = None) -> ErrorSize:
@@ -224,8 +340,8 @@ def _unit_size(errors: ErrorModel, linked: Flags | None = None) -> ErrorSize:
     second = first
     if linked is not None:
         first, second = np.hstack([[first, second], np.nonzero(np.triu(linked, 1))])
-    berkson = isinstance(errors, Berkson)
-    return ErrorSize(errors.variables, first, second, np.ones(len(first)), errors.dist, berkson)
+    ones = np.ones(len(first))
+    return ErrorSize(errors.variables, first, second, ones, errors.dist, errors.berkson)
 
 
 def _unit_covariances(errors: ErrorModel, design: Design) -> ErrorSize:

@@ -43,6 +43,8 @@ def require_few_columns(design: Design, count: int) -> None:
 def leverage(regression: Problem, columns: Ints) -> Callable[[Design], Floats]:
     """Return what finds some rows' leverage on independent columns, the intercept aside."""
     sample, columns = regression.sample, columns[columns >= regression.design.intercept]
+    if regression.design.absorbed is not None:
+        return lambda _: sample.swept_leverage(columns)
     if not len(columns):
         return lambda part: np.zeros(part.nobs)
     shift, whiten = sample.shift[columns], orthonormalize(sample.root[:, columns])[1]
@@ -63,16 +65,18 @@ def size_left(regression: Problem, size: ErrorSize, columns: Ints) -> ErrorSize:
     """
     design, exact = regression.design, regression.exact(columns)
     exact = regression.independent(exact) if len(exact) else exact
-    if not design.intercept < len(exact) < design.nobs:
+    plain = design.absorbed is None
+    if plain and not design.intercept < len(exact) < design.nobs:
         return size
     if (
-        design.head.weights is None
+        plain
+        and design.head.weights is None
         and size.multipliers is None
         and not design.mismeasured.modifiers
     ):
         # Rows are then alike but for their leverages, which add up to the number of columns.
         return scaled(size, 1 - (len(exact) - design.intercept) / design.nobs)
-    taken = leverage(regression, exact)
+    taken = leverage(regression, exact if len(exact) < regression.sample.room else exact[:0])
 
     def pattern(part: Design, own: ErrorSize) -> Floats:
         multipliers = np.ones(len(own.params)) if own.multipliers is None else own.multipliers

@@ -44,6 +44,9 @@ class ErrorSize:
         the law `dist`. None stands for one.
     sizer : callable
         From a part of the design to the size in its rows.
+    outside : ndarray or None
+        One row for each independent source of error outside the rows, such as a published number:
+        the change in `params` at one standard error of it.
     """
 
     names: Sequence[str]
@@ -56,10 +59,17 @@ class ErrorSize:
     influence: Floats | None = None
     counts: Floats | None = None
     sizer: Any = None
+    outside: Floats | None = None
 
     def at(self, params: Floats) -> ErrorSize:
         """Return the size at other values of the entries."""
         return replace(self, params=params)
+
+    def shifted(self, change: Floats) -> ErrorSize:
+        """Return the size with a change in the entries, in every part of the design."""
+        params, k = self.params + change, len(self.names)
+        params[:k] = params[:k].clip(0)
+        return replace(self, params=params, sizer=lambda part: self.sizer(part).shifted(change))
 
     def scaled_to(self, variances: Floats) -> ErrorSize:
         """Return the size with other mean variances, and the same correlations and row pattern."""
@@ -68,7 +78,8 @@ class ErrorSize:
         factor = factor[self.first] * factor[self.second]
         params = np.append(variances, (self.params * factor)[k:])
         influence = None if self.influence is None else self.influence * factor
-        return replace(self, params=params, influence=influence)
+        outside = None if self.outside is None else self.outside * factor
+        return replace(self, params=params, influence=influence, outside=outside)
 
     @cached_property
     def entries(self) -> Floats:
@@ -156,6 +167,7 @@ class ErrorSize:
             multipliers=None if self.multipliers is None else self.multipliers[:, kept],
             influence=None if self.influence is None else self.influence[:, kept],
             counts=None if self.counts is None else self.counts[:, variables],
+            outside=None if self.outside is None else self.outside[:, kept],
         )
 
     def cumulant(self, slopes: Floats) -> tuple[Floats, Floats]:
@@ -206,3 +218,38 @@ class ErrorSize:
         factorize(root)
         root[np.triu_indices(len(root), 1)] = 0.0
         return root
+
+
+def joined(sizes: Sequence[ErrorSize], nobs: int) -> ErrorSize:
+    """Put side by side the independent errors of different variables, in `nobs` rows."""
+    starts = np.cumsum([0, *(len(size.names) for size in sizes)])
+    pairs = zip(sizes, starts, strict=False)
+    first, second = np.hstack([np.array([size.first, size.second]) + at for size, at in pairs])
+    order = np.argsort(first != second, kind="stable")
+
+    def beside(field: str, absent: float, like: str = "params") -> Any:
+        held = [getattr(size, field) for size in sizes]
+        if all(each is None for each in held):
+            return None
+        blanks = (np.full((len(getattr(size, like)), nobs), absent).T for size in sizes)
+        whole = np.hstack(
+            [b if each is None else each for each, b in zip(held, blanks, strict=True)]
+        )
+        return whole[:, order] if like == "params" else whole
+
+    from scipy.linalg import block_diag
+
+    outside = block_diag(
+        *(np.empty((0, len(s.params))) if s.outside is None else s.outside for s in sizes)
+    )
+    return replace(
+        sizes[0],
+        names=[name for size in sizes for name in size.names],
+        first=first[order],
+        second=second[order],
+        params=np.concatenate([size.params for size in sizes])[order],
+        multipliers=beside("multipliers", 1.0),
+        influence=beside("influence", 0.0),
+        counts=beside("counts", 1.0, "names"),
+        outside=outside[:, order] if len(outside) else None,
+    )

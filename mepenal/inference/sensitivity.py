@@ -169,7 +169,7 @@ def _reliability(results: Coefficients, over: str | None, values: Floats | None)
     model, options, estimate = results.model, results.options, results.estimate
     design, mismeasured = model.design, model.design.mismeasured
     known = estimate.details.reliability
-    names = list(known or mismeasured.names)
+    names = list(design.head.mismeasured.stated)
     name = names[_find(over, names, "mismeasured variables")]
     assumed = known.get(name)
     if values is None:

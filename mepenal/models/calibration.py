@@ -20,8 +20,9 @@ from mepenal.estimators.calibration.normal import (
     NormalStage,
     ValidationStage,
 )
+from mepenal.estimators.calibration.reference import ReferenceStage
 from mepenal.estimators.known.problem import Correction, ErrorProblem, Readings
-from mepenal.exceptions import DataError
+from mepenal.exceptions import DataError, EstimationError, Note, UnstableEstimateWarning
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.selection.options import Options
 
@@ -30,6 +31,10 @@ _METHODS = ("auto", "linear", "mixture", "kernel")
 _MOST_VARIABLES = 60
 # These integrate an exponential of up to three conditional standard deviations to 1e-3.
 _NODES = 12
+_LINEAR_WINS = (
+    "The readings are not normal, yet the linear first stage fits the outcome better than a "
+    "mixture. Their error may grow with their size; if so, describe it on a log scale."
+)
 
 
 class Calibration(KnownErrorModel):
@@ -55,8 +60,9 @@ class Calibration(KnownErrorModel):
         The first stage. ``"linear"`` is the best linear predictor, with normal scatter round it.
         ``"mixture"`` and ``"kernel"`` estimate the density of one variable, as a normal mixture
         chosen by BIC or as weighted kernels. ``"auto"`` takes the first that applies of: the
-        regression in the validation rows; the best linear predictor, if the mean is linear in
-        the true values; the mixture, for one variable; normal true values.
+        regression in the validation rows or on the references; the best linear predictor, if the
+        mean is linear in the true values; for one variable, whichever of that and the mixture
+        gives the outcome the lower deviance; normal true values.
     density : frozen continuous distribution of scipy.stats, optional
         The distribution of the one mismeasured variable's true values, if it is known.
     integrate : bool, default True
@@ -83,6 +89,8 @@ class Calibration(KnownErrorModel):
     """
 
     settings: ClassVar[Mapping[str, Any]] = {"method": "auto", "density": None, "integrate": True}
+    takes_references = integrates = True
+    outside_steps = ()
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
         method, density, integrate = (options.settings[key] for key in Calibration.settings)
@@ -93,6 +101,8 @@ class Calibration(KnownErrorModel):
             raise ValueError("A known density needs no method. Give density= or method=, not both.")
         k, curved = len(size.names), design.curved_terms
         if density is not None or method in ("mixture", "kernel"):
+            if self.reference is not None:
+                raise ValueError("References need no density. Leave out method= and density=.")
             if size.berkson:
                 raise ValueError("Berkson error needs no density. Leave out method= and density=.")
             if k > 1:
@@ -119,7 +129,7 @@ class Calibration(KnownErrorModel):
 
     def regresses_on_truth(self, options: Options) -> bool:
         default = options.settings["method"] == "auto" and options.settings["density"] is None
-        return default and isinstance(self.errors, Validation)
+        return self.reference is not None or (default and isinstance(self.errors, Validation))
 
     def allows_for_columns(self, problem: ErrorProblem) -> bool:
         size, settings = problem.size, problem.options.settings
@@ -137,8 +147,16 @@ class Calibration(KnownErrorModel):
         integrate &= len(problem.variables) > 0
         stage = self._first_stage(Readings(problem), integrate)
         how = "" if gaussian else ", integrated" if integrate else ", plugged in"
-        solution = QuasiLikelihood(stage, integrate).solve()
-        solution.details.facts["Calibration"] = stage.label + how
+        stages = [stage]
+        automatic = problem.options.settings["method"] == "auto"
+        if automatic and isinstance(stage, MixtureStage) and stage.components > 1:
+            stages.append(NormalStage(stage.readings))
+        best, solution = _best_fit(stages, integrate)
+        solution.details.facts["Calibration"] = best.label + how
+        if best is not stage:
+            solution.details.notes.append(Note(_LINEAR_WINS))
+        if isinstance(stage, ReferenceStage) and stage.equation.selective:
+            solution.details.notes.append(_selective("outcome" in stage.equation.sources))
         return solution
 
     def _first_stage(self, readings: Readings, integrate: bool) -> TrueValues:
@@ -148,6 +166,8 @@ class Calibration(KnownErrorModel):
         shape_matters = method == "auto" and (curved or integrate)
         laplace = shape_matters and size.dist != "normal"
         nodes = CURVED_NODES[1] if curved else _NODES if integrate else 1
+        if (reference := self.reference) and not reference.readings.keys().isdisjoint(size.names):
+            return ReferenceStage(readings, reference)
         if size.berkson:
             return BerksonStage(readings, laplace)
         if method == "linear" or not len(size.names):
@@ -164,3 +184,29 @@ class Calibration(KnownErrorModel):
             if stage.components > 1 or size.dist != "normal":
                 return stage
         return NormalStage(readings, laplace)
+
+
+def _best_fit(stages: list[TrueValues], integrate: bool) -> tuple[TrueValues, Correction]:
+    """Fit the outcome after each first stage, and keep the lowest deviance.
+
+    A mixture mistakes large multiplicative errors for true values, and a linear stage corrects a
+    skewed variable too much.
+    """
+    fits, failures = [], []
+    for stage in stages:
+        try:
+            fits.append((fit := QuasiLikelihood(stage, integrate), fit.solve()))
+        except EstimationError as error:
+            failures.append(error)
+    if not fits:
+        raise failures[0]
+    fit, solution = min(fits, key=lambda each: each[0].loss()) if fits[1:] else fits[0]
+    return fit.stage, solution
+
+
+def _selective(allowed_for: bool) -> Note:
+    text = "Who has a reference depends on the outcome"
+    if allowed_for:
+        return Note(f"{text}, which the calibration allows for.")
+    text += ", and they all share one. That biases a strong slope, unless the other is rare."
+    return Note(text, UnstableEstimateWarning)

@@ -86,10 +86,16 @@ class CorrectedGLM(KnownErrorModel):
     model_based = classical = True
     partitioned = True
 
+    @property
+    def can_absorb(self) -> bool:
+        return self.family.linear
+
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
         check_choice(options.settings, "method", (None, *_METHODS))
         check_choice(options.settings, "posited", tuple(POSITED))
         method = self._method(design, size, options)
+        if design.absorbed is not None and method != "least_squares":
+            raise ValueError("absorb= needs corrected least squares. Leave out method=.")
         label, kinds = _METHODS[method]
         if self._kind not in kinds:
             raise ValueError(

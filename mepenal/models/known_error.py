@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from mepenal.design import build
 from mepenal.design.design import Design
-from mepenal.error_size.checks import check_spread, describe_validation, validation_warnings
+from mepenal.error_size.checks import (
+    check_spread,
+    describe_validation,
+    refuse_binary,
+    validation_warnings,
+)
+from mepenal.error_size.equation import CalibrationEquation
 from mepenal.error_size.estimation import Rescaled, error_size, no_error
+from mepenal.error_size.occasions import Drift
+from mepenal.error_size.outside import read_studies
+from mepenal.error_size.regression import exact_columns
 from mepenal.error_size.size import ErrorSize
-from mepenal.errors import Berkson, ErrorModel, Known, Replicates, Validation
+from mepenal.errors import ErrorModel, Reference, Replicates
+from mepenal.errors.base import as_one
 from mepenal.estimators.known.estimator import Corrector
+from mepenal.estimators.known.inputs import Moved, UncertainInputs
 from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
 from mepenal.inputs.messages import listing
+from mepenal.linalg.arrays import Ints
 from mepenal.models.base import Model
 from mepenal.models.penalized_glm import PenalizedGLM
 from mepenal.outcomes.families import get_family
@@ -39,28 +54,36 @@ class KnownErrorModel(Model):
     model_based = False
     #: Whether the error must be classical: of mean zero, whatever the true value.
     classical = False
+    #: Whether it averages any smooth curve over the true values, as `Results.grouped` needs.
+    integrates = False
+    #: Whether the model can calibrate a reading against references.
+    takes_references = False
     #: Whether the model can be fitted to a Dask DataFrame.
     partitioned = False
+    #: The changes, in standard errors, over which a refit finds the effect of an outside estimate
+    #: of the error's size. There are none if the method's own equations include it.
+    outside_steps: tuple[float, ...] = (0.05,)
 
     def __init__(
         self,
         endog: Any,
         exog: Any,
-        errors: ErrorModel,
+        errors: ErrorModel | Sequence[ErrorModel],
         *,
         family: Any = "gaussian",
         intercept: bool = True,
         **keywords: Any,
     ) -> None:
         rows = self._describe(errors, family, keywords)
-        self.design = build.from_arrays(endog, exog, intercept=intercept, **rows)
+        design = build.from_arrays(endog, exog, intercept=intercept, **rows)
+        self.errors, self.design = read_studies(self.errors, design)
 
     @classmethod
     def from_formula(
         cls,
         formula: str,
         data: Any,
-        errors: ErrorModel,
+        errors: ErrorModel | Sequence[ErrorModel],
         *,
         family: Any = "gaussian",
         **keywords: Any,
@@ -73,34 +96,33 @@ class KnownErrorModel(Model):
             In patsy's language.
         data : pandas.DataFrame
             The columns that the formula and `errors` name.
-        errors : ErrorModel
-            An object from `mepenal.errors`.
+        errors : ErrorModel or list of ErrorModel
+            An object from `mepenal.errors`, or several for different variables.
         family, weights, groups, offset, exposure, missing, **keywords
             As in the constructor. A string names a column of `data`.
         """
         model = cls.__new__(cls)
         rows = model._describe(errors, family, keywords)
-        model.design = build.from_formula(formula, data, partitioned=cls.partitioned, **rows)
+        design = build.from_formula(formula, data, partitioned=cls.partitioned, **rows)
+        model.errors, model.design = read_studies(model.errors, design)
         return model
 
-    def _describe(
-        self, errors: ErrorModel, family: Any, keywords: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _describe(self, errors: Any, family: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         """Take the model's own keywords, and return those for the design's builder."""
-        if not isinstance(errors, ErrorModel):
-            raise TypeError(
-                "errors must be an object from mepenal.errors, such as Known(var={'sbp': 0.01}), "
-                f"not a {type(errors).__name__}."
+        self.errors, self.family = (errors := as_one(errors)), get_family(family)
+        if self.reference is not None and not self.takes_references:
+            raise ValueError(
+                f"{type(self).__name__} corrects classical error, and a reading that needs a "
+                "Reference may be biased. Use Calibration."
             )
-        self.errors, self.family = errors, get_family(family)
         # The constructor's keywords become this model's defaults for `fit`.
         vars(self)["settings"] = {k: keywords.pop(k, v) for k, v in self.settings.items()}
         return self._checked(keywords) | {
             "stated": errors.variables,
-            "means": errors.readings if isinstance(errors, Replicates) else None,
-            "truth": errors.truth if isinstance(errors, Validation) else {},
+            "means": errors.means,
+            "truth": errors.truth,
             "extra": errors.columns,
-            "required": errors.columns if isinstance(errors, Known | Berkson) else (),
+            "required": errors.required,
         }
 
     def with_reliability(self, reliability: Mapping[str, float]) -> Self:
@@ -109,27 +131,89 @@ class KnownErrorModel(Model):
         model.errors = Rescaled(self.errors, reliability)
         return model
 
+    def redrawn(self, rng: np.random.Generator) -> Self:
+        model = copy.copy(self)
+        model.errors = self.errors.redrawn(rng)
+        return model
+
+    @property
+    def reference(self) -> Reference | None:
+        """The references of the variables that have any, and have not been given a reliability."""
+        errors, rescaled = self.errors, set[str]()
+        while isinstance(errors, Rescaled):
+            rescaled, errors = rescaled | errors.ratios.keys(), errors.errors
+        for part in errors.parts:
+            if isinstance(part, Reference) and part.readings.keys() - rescaled:
+                left = {name: own for name, own in part.readings.items() if name not in rescaled}
+                return part.replaced(readings=left)
+        return None
+
+    def linear_calibration(self, columns: Ints, options: Options) -> CalibrationEquation:
+        """Return the true values' regression on the readings and the exact ones of some columns."""
+        design, reference, noisy = self.design, self.reference, True
+        design.require_rows("The first stage")
+        for drift in self._drifts(design):
+            design = drift.removed(design)
+        if reference is None and self.regresses_on_truth(options):
+            reference, noisy = Reference(self.errors.truth), False
+        size = self.measure(design) if noisy else no_error(self.errors)
+        sampling, exact = options.sampling(design).robust(), exact_columns(design, columns)
+        return CalibrationEquation(design, sampling, size, exact, reference, noisy)
+
     def measure(self, design: Design) -> ErrorSize:
         """Find the size of the error in a design."""
         return error_size(self.errors, design)
 
+    def estimate(self, design: Design, options: Options) -> Estimate:
+        for drift in self._drifts(design):
+            if options.covariance:  # A resample is not refused for what chance adds to it.
+                drift.require_alike(design, options.sampling(design).robust())
+            design = drift.removed(design)
+        return super().estimate(design, options)
+
     def estimator(self, problem: Problem) -> Estimator:
+        design, options = problem.design, problem.options
+        size, drifts = self.measure(design), self._drifts(design) if options.covariance else []
+        estimator = self._estimator(problem, size)
+        changes = size.outside if self.outside_steps and size.outside is not None else ()
+        shifts = [(drift, each) for drift in drifts for each in drift.alternatives()]
+
+        def inputs() -> Iterator[Moved]:
+            for change in changes:
+                sizes = [(step, size.shifted(step * change)) for step in self.outside_steps]
+                yield [(step, self.correct(problem, moved)) for step, moved in sizes]
+            for drift, each in shifts:
+                moved = Problem.of(drift.removed(design, each), options, self.family)
+                yield [(1.0, self.correct(moved, size))]
+
+        return UncertainInputs(estimator, inputs) if len(changes) or shifts else estimator
+
+    def _drifts(self, design: Design) -> list[Drift]:
+        parts = (part for part in self.errors.parts if isinstance(part, Replicates))
+        return [Drift(part, design) for part in parts if part.drift and part.means]
+
+    def _estimator(self, problem: Problem, size: ErrorSize) -> Estimator:
         design, options = problem.design, problem.options
         if not self.model_based:
             reason = f"The equations of {type(self).__name__} are not those of a likelihood"
             problem.sampling.require_robust(reason)
-        size = self.measure(design)
         if self.classical:
             size.require_classical()
         self.check(design, size, options)
-        if self.regresses_on_truth(options):
+        if self.reference is None and self.regresses_on_truth(options):
             # Var(reading - truth) is no error variance here, and must not be checked as one.
             details, size = describe_validation(self.errors, design), no_error(self.errors)
             method = Corrector(self.solve, lambda _: size, self.allows_for_columns)
             estimator = method.estimator(problem, size)
         else:
-            details = check_spread(problem, size, not self.needs_full_fit(problem, size))
-            details.notes += validation_warnings(self.errors, design)
+            refuse_binary(self.errors, design, size)
+            referenced = () if self.reference is None else self.reference.readings
+            details = check_spread(
+                problem, size, not self.needs_full_fit(problem, size), referenced
+            )
+            if not isinstance(self.errors, Rescaled):
+                for part in self.errors.parts:
+                    details.notes += validation_warnings(part, design)
             estimator = self.correct(problem, size)
         estimator.details = details | estimator.details
         return estimator

@@ -60,6 +60,8 @@ class OrthogonalQuantile(KnownErrorModel):
 
     settings: ClassVar[Mapping[str, Any]] = {"tau": 0.5, "ratio": None}
     classical = True
+    # A quantile moves in small jumps, which would swamp the change over a short step.
+    outside_steps = (-1.0, 1.0)
     _naive = False
 
     def uncorrected(self) -> OrthogonalQuantile:
@@ -119,9 +121,10 @@ class OrthogonalQuantile(KnownErrorModel):
         to_coef = np.vstack([np.eye(p), np.eye(1, p) / problem.whiten[0, 0]])
         dispersion = np.average(loss.residuals(params) ** 2, weights=problem.weights * fit.usual)
         details = Details({"Quantile": f"{tau:g}"}, notes)
-        return Correction(
-            params @ to_coef, partial(_equations, stages, to_coef), dispersion, details
-        )
+        # An outlier has next to no pull, and so no leverage.
+        information = fit.trust**2 * np.ones(len(fit.usual))
+        equations = partial(_equations, stages, to_coef)
+        return Correction(params @ to_coef, equations, dispersion, details, information=information)
 
 
 def _estimated_ratio(problem: ErrorProblem, fit: Trimmed) -> ErrorSize:

@@ -10,10 +10,12 @@ def test_a_direct_effect_is_taken_off_the_outcome(diabetes):
     found = results.sensitivity("hip", [0, 0.3])
     rows = diabetes.loc[results.fittedvalues.index]
     moved = RIV.from_formula("I(sbp - 0.3 * hip) ~ age | bmi | waist + hip", rows).fit(penalty=None)
-    for value, expected in (0, results), (0.3, moved):
-        assert_allclose(found.params.loc[value], expected.params[found.params.columns])
-        assert_allclose(found.bse.loc[value], expected.bse[found.params.columns])
-    union = [moved.conf_int().loc["bmi", 0], results.conf_int().loc["bmi", 1]]
+    whole = RIV.from_formula("I(sbp - 0.3 * hip) ~ age + hdl | bmi | waist + hip", rows).fit(None)
+    for value, selected, errors_of in (0, results, results), (0.3, moved, whole):
+        assert_allclose(found.params.loc[value], selected.params[found.params.columns])
+        assert_allclose(found.bse.loc[value], errors_of.bse[found.params.columns])
+    union = [found.summary_frame().loc[0.3, "lower"], results.conf_int().loc["bmi", 1]]
+    assert union[0] <= whole.conf_int().loc["bmi", 0] + 1e-9
     assert_allclose(found.conf_int().loc["bmi"], union)
 
 

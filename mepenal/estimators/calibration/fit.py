@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
+from mepenal.error_size.occasions import TOLERABLE_BIAS
 from mepenal.error_size.size import ErrorSize
-from mepenal.estimators.calibration.mean import CalibratedMean, Fitted, TrueValues
+from mepenal.estimators.calibration.mean import CalibratedMean, Effects, Fitted, TrueValues
 from mepenal.estimators.known.problem import Correction
-from mepenal.exceptions import EstimationError, Note, UnstableEstimateWarning
+from mepenal.exceptions import EstimationError, IdentificationError, Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import cholesky, cholesky_solve
 from mepenal.linalg.matrix import RowVectors
 from mepenal.outcomes.averaged import LARGEST_S2, average
 from mepenal.outcomes.families import Family
-from mepenal.variance.equations import Equations, Nuisance, stacked
+from mepenal.variance.equations import Equations
 
 _MOST_STEPS = 100
 # The fit stops once its next step is shorter than this many standard errors.
@@ -51,6 +54,9 @@ class QuasiLikelihood:
         As in `CalibratedMean`.
     """
 
+    #: After `solve`, returns half the deviance of the mean given the readings, plus a constant.
+    loss: Callable[[], Floats]
+
     def __init__(self, stage: TrueValues, integrate: bool) -> None:
         self.stage, self.integrate = stage, integrate
         self.problem = problem = stage.readings.problem
@@ -65,7 +71,18 @@ class QuasiLikelihood:
         point = self._maximise()
         dispersion = self._dispersion(point) if self.family.linear else 1.0
         details = Details(notes=self._doubts(point))
-        return Correction(point.coef, partial(self._equations, point), dispersion, details)
+        equations, options = cache(partial(self._equations, point)), self.problem.options
+        shaped = self.integrate or self.problem.curved
+        if shaped and options.covariance and (widest := self.stage.widest()) is not None:
+            if options.settings["integrate"]:
+                self._require_settled(point, equations(), widest)
+            text = "With one reference reading, the intercept takes the predictions as exact."
+            details.notes.append(Note(text))
+        mean = self._inside(point.fitted.mean)
+        self.loss = lambda: (
+            self.weights @ self.family.loss(self.y, self.family.predictor(mean)).value
+        )
+        return Correction(point.coef, equations, dispersion, details)
 
     def _doubts(self, point: ScoringState) -> list[Note]:
         # The average of a lognormal is near normal only among more than exp(2 variance) rows.
@@ -84,8 +101,7 @@ class QuasiLikelihood:
         return CalibratedMean(self.stage.readings, parts, self.integrate)
 
     def _maximise(self) -> ScoringState:
-        problem = self.problem
-        point = self._point(problem.naive if problem.start is None else problem.start)
+        point = self._point(self.stage.start())
         for _ in range(_MOST_STEPS):
             factor = cholesky(point.information)
             if factor is None or point.fitted.eta_variance.mean() > LARGEST_S2:
@@ -97,7 +113,10 @@ class QuasiLikelihood:
                 eta, fitted = self._evaluate(point.coef + step)
                 return point._replace(coef=point.coef + step, eta=eta, fitted=fitted)
             decrement, dispersion = float(step @ score), self._dispersion(point)
-            if decrement <= _TOLERANCE**2 * max(dispersion, 1e-8) and np.abs(step).max() < 0.01:
+            if (
+                decrement <= _TOLERANCE**2 * max(dispersion, 1e-8)
+                and self._reach(point, step) < 0.01
+            ):
                 return point
             point = self._descend(point, step, decrement < 0.1 * dispersion)
         cause = (
@@ -113,14 +132,19 @@ class QuasiLikelihood:
     def _descend(self, point: ScoringState, step: Floats, near: bool) -> ScoringState:
         """Halve a step until it lowers the loss, with the working variance held fixed."""
         before = np.inf if near else self._loss(point.fitted.mean, point.fitted.eta_variance)
-        step = step / max(np.abs(step).max() / 4, 1)
+        step = step / max(self._reach(point, step) / 4, 1)
         for _ in range(30):
-            with np.errstate(over="ignore", invalid="ignore"):
+            with np.errstate(all="ignore"):
                 evaluated = self._evaluate(point.coef + step)
                 if near or self._loss(evaluated[1].mean, point.fitted.eta_variance) <= before:
                     break
             step = step / 2
         return self._point(point.coef + step, evaluated)
+
+    def _reach(self, point: ScoringState, step: Floats) -> float:
+        """Return how far a step moves the linear predictor, whatever the true values' units."""
+        squares = self.weights @ (point.gain * point.fitted.slope**2)
+        return float(np.sqrt(step @ point.information @ step / squares))
 
     def _evaluate(self, coef: Floats) -> tuple[Floats, Fitted]:
         eta = self.problem.exog @ coef + self.offset
@@ -172,14 +196,29 @@ class QuasiLikelihood:
         scores = gradient.times(point.gain * (self.y - point.fitted.mean))
         steps = _STEP * np.eye(len(stage.params))
         falls = np.reshape([fall(stage.params + step, size, still) for step in steps], (-1, nobs))
-        nuisances = [Nuisance(stage.influence.T, gradient.total(falls) / _STEP)]
-        scores = size.stack(scores, lambda at: gradient.total(fall(stage.params, at, still)))
-        if stage.basis.width:
-            for fit_change, residual in zip(
-                _STEP * np.eye(len(still)), stage.residual, strict=True
-            ):
-                effect = stage.basis.products(
-                    fall(stage.params, size, fit_change) / _STEP, gradient
-                )
-                nuisances.append(Nuisance(stage.basis.times(residual / nobs), effect))
-        return Equations.of_rows(stacked(scores, nuisances), point.information)
+        changes = _STEP * np.eye(len(still)) if stage.basis.width else ()
+        effects = Effects(
+            gradient.total(falls) / _STEP,
+            [stage.basis.products(fall(stage.params, size, c) / _STEP, gradient) for c in changes],
+            lambda at: gradient.total(fall(stage.params, at, still)),
+        )
+        parts, outside = stage.stack(scores, effects)
+        return replace(Equations.of_rows(parts, point.information), outside=outside)
+
+    def _require_settled(self, point: ScoringState, equations: Equations, widest: Floats) -> None:
+        """Refuse slopes that would move noticeably under another law that the data allow."""
+        problem, size = self.problem, self.stage.readings.size
+        mean = self._mean_at(widest, size, self.no_change)(
+            self.family, point.eta, point.coef, False
+        )
+        pull = point.gradient.total(self.weights * point.gain * (point.fitted.mean - mean.mean))
+        slopes = problem.whiten[int(problem.design.intercept) :]
+        moves = np.abs(slopes @ np.linalg.solve(point.information, pull))
+        moves /= np.sqrt((slopes @ problem.sandwich(equations) * slopes).sum(axis=1))
+        if moves.max() > TOLERABLE_BIAS:
+            raise IdentificationError(
+                "A single reference reading does not say how far the true values scatter about "
+                f"their prediction, and here that could move a slope by {moves.max():.1f} standard "
+                "errors. Give a second reference for some people; or integrate=False for the "
+                "plug-in estimate, which shrinks a strong logistic slope."
+            )

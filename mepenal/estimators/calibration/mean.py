@@ -12,8 +12,13 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.known.problem import Readings
 from mepenal.exceptions import DataError
 from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import Matrix, RowVectors
 from mepenal.outcomes.averaged import AveragedBinomial, average
 from mepenal.outcomes.families import Family
+from mepenal.variance.equations import Nuisance, stacked
+
+# The effect of an outside estimate is found over this share of its standard error.
+_STEP = 0.01
 
 
 class Part(NamedTuple):
@@ -32,6 +37,24 @@ class Part(NamedTuple):
     share: Any
     move: Floats
     cov: Callable[[Floats], Floats] | None = None
+
+
+class Effects(NamedTuple):
+    """How the outcome's summed equations (the last axis) depend on the first stage.
+
+    Attributes
+    ----------
+    of_params : ndarray
+        Their derivatives in its `params`.
+    of_fits : list of ndarray
+        For each variable, those in the coefficients of its `basis`.
+    at_size : callable
+        Their change under another size of error.
+    """
+
+    of_params: Floats
+    of_fits: list[Floats]
+    at_size: Callable[[ErrorSize], Floats]
 
 
 class TrueValues:
@@ -61,6 +84,27 @@ class TrueValues:
     def parts(self, params: Floats, size: ErrorSize, fit_change: Floats) -> list[Part]:
         """Return the law, with `fit_change` added to each row's fitted values in the regression."""
         raise NotImplementedError
+
+    def start(self) -> Floats:
+        """Return coefficients from which to fit the outcome."""
+        problem = self.readings.problem
+        return problem.naive if problem.start is None else problem.start
+
+    def widest(self) -> Floats | None:
+        """Return the `params` of the widest law that the data allow, if they do not settle it."""
+        return None
+
+    def stack(self, scores: RowVectors, effects: Effects) -> tuple[list[Matrix], Floats | None]:
+        """Add each row's effect through this stage to its scores; and give `Equations.outside`."""
+        size, nobs = self.readings.size, self.readings.nobs
+        nuisances = [Nuisance(self.influence.T, effects.of_params)]
+        for residual, effect in zip(self.residual, effects.of_fits, strict=False):
+            nuisances.append(Nuisance(self.basis.times(residual / nobs), effect))
+        outside = None
+        if size.outside is not None:
+            moved = (size.at(size.params + _STEP * change) for change in size.outside)
+            outside = np.array([effects.at_size(each) for each in moved]) / _STEP
+        return stacked(size.stack(scores, effects.at_size), nuisances), outside
 
     def estimate_cov(self, residual: Floats, inflation: float, rows: Any = 1.0) -> None:
         """Take as the parameters the covariance of residuals, which are zero outside `rows`."""

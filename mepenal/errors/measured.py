@@ -1,0 +1,153 @@
+"""Descriptions that name further measurements, from which the error is estimated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mepenal.errors.base import ErrorModel, by_variable, distinct
+
+
+class Replicates(ErrorModel):
+    """Classical error, estimated from repeated readings.
+
+    Each variable is defined as the mean of the readings present in its row. Under a name such as
+    ``"np.log(sbp - 50)"``, each reading takes the place of ``sbp``, and the logarithms are
+    averaged. The errors of two variables may be correlated at the same position in their lists,
+    as when systolic and diastolic pressure are read together.
+
+    Parameters
+    ----------
+    readings : mapping
+        Two or more columns by variable. A row needs only one of them.
+    dist : {"normal", "laplace", "multivariate_laplace"}
+        The law of the error in one reading.
+    data : pandas.DataFrame, optional
+        Another study that holds the readings. The variable is then a single reading in the main
+        data, with an error of the same size.
+    drift : bool, default True
+        Whether the level may differ between positions in the list. Each position's shift from
+        the average is estimated within persons, and taken out. False takes the readings as
+        interchangeable, and does not check that they are.
+    """
+
+    def __init__(
+        self,
+        readings: Mapping[str, Sequence[str]],
+        dist: str = "normal",
+        *,
+        data: Any = None,
+        drift: bool = True,
+    ) -> None:
+        if not isinstance(drift, bool | np.bool_):
+            raise TypeError(f"drift must be True or False, not {drift!r}.")
+        self.readings, columns = _readings(readings, 2)
+        self.data, self.drift = data, drift
+        if data is None:
+            self.columns, self.means = columns, self.readings
+        super().__init__(list(self.readings), dist)
+
+
+class Resurvey(ErrorModel):
+    """Classical error in a baseline reading, estimated from a later one in some of the rows.
+
+    The later reading never enters the exposure. It may have drifted, have an error of another
+    size, or be shifted by the outcome. Who was resurveyed may depend on the baseline reading, the
+    covariates and the outcome.
+
+    Parameters
+    ----------
+    later : mapping
+        By variable, the column of its later reading, missing where there is none.
+    dist : {"normal", "laplace", "multivariate_laplace"}
+        The law of the error.
+    """
+
+    def __init__(self, later: Mapping[str, str], dist: str = "normal") -> None:
+        self.truth = _one_each(later, "later reading", '{"sbp": "sbp_later"}')
+        self.columns = distinct(list(self.truth.values()))
+        super().__init__(list(self.truth), dist)
+
+
+class Reference(ErrorModel):
+    """A reading with any bias, calibrated against a noisy but unbiased reference in a substudy.
+
+    It is for `~mepenal.Calibration`. The references' errors must be independent of the reading's,
+    and of each other.
+
+    Parameters
+    ----------
+    readings : mapping
+        By variable, one or more columns of reference readings, missing outside the substudy.
+    data : pandas.DataFrame, optional
+        The substudy, if it is of other people. It holds the references, the reading and the
+        model's covariates.
+    carry : {"calibration", "error"}
+        What an outside substudy shares with the main one: the law of the true value given the
+        reading, or that of the reading given the true value. The second suits a population with
+        another spread. It needs two references, and is less precise.
+    """
+
+    def __init__(
+        self,
+        readings: Mapping[str, str | Sequence[str]],
+        *,
+        data: Any = None,
+        carry: str = "calibration",
+    ) -> None:
+        if carry not in ("calibration", "error"):
+            raise ValueError(f"carry must be 'calibration' or 'error', not {carry!r}.")
+        if carry == "error" and data is None:
+            raise ValueError("carry='error' is for an outside substudy. Give it as data=.")
+        self.readings, columns = _readings(readings, 2 if carry == "error" else 1)
+        if own := self.readings.keys() & set(columns):
+            raise ValueError(f"Name another column as the reference for {min(own)!r}.")
+        self.data, self.carry = data, carry
+        if data is None:
+            self.columns = columns
+        super().__init__(list(self.readings), "normal")
+
+
+class Validation(ErrorModel):
+    """Error that is estimated from the rows where the true value is known too.
+
+    The default method of `~mepenal.Calibration` allows a reading that is biased, or whose error
+    depends on the true value. The other methods take the error as classical.
+
+    Parameters
+    ----------
+    truth : mapping
+        By variable, the column of its true values, missing outside the validation rows. Under a
+        name such as ``"np.log(sbp - 50)"``, it holds the true ``sbp``, and not its logarithm.
+    dist : {"normal", "laplace", "multivariate_laplace"}
+        The law of the error.
+    """
+
+    def __init__(self, truth: Mapping[str, str], dist: str = "normal") -> None:
+        self.truth = _one_each(truth, "true value", '{"sbp": "sbp_true"}')
+        self.columns = distinct(list(self.truth.values()))
+        super().__init__(list(self.truth), dist)
+
+
+def _readings(readings: Any, fewest: int) -> tuple[dict[str, list[Any]], tuple[str, ...]]:
+    """Return the columns by variable, and all of them."""
+    found: dict[str, list[Any]] = {}
+    for name, given in by_variable(readings, '{"sbp": ["sbp1", "sbp2"]}').items():
+        columns = [given] if isinstance(given, str) or np.isscalar(given) else list(given)
+        if len(set(columns)) < max(len(columns), fewest):
+            raise ValueError(
+                f"List {'two' if fewest > 1 else 'one'} or more different columns as the readings "
+                f"of {name!r}; got {given!r}."
+            )
+        found[name] = columns
+    return found, distinct([each for columns in found.values() for each in columns])
+
+
+def _one_each(given: Any, kind: str, example: str) -> dict[str, str]:
+    columns = by_variable(given, example)
+    for name, column in columns.items():
+        if not isinstance(column, str) or column == name:
+            raise ValueError(f"Name another column as the {kind} of {name!r}.")
+    return columns

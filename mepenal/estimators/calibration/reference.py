@@ -1,0 +1,76 @@
+"""The first stage that a calibration substudy gives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mepenal.error_size.equation import CalibrationEquation
+from mepenal.error_size.regression import exact_columns
+from mepenal.error_size.size import ErrorSize
+from mepenal.errors import Reference
+from mepenal.estimators.calibration.mean import Effects, Part, TrueValues, symmetric
+from mepenal.estimators.known.problem import Readings
+from mepenal.exceptions import DataError
+from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import Matrix, RowVectors
+
+
+class ReferenceStage(TrueValues):
+    """True values that are normal about the calibration equation.
+
+    A reference is noisy, so it never takes the place of its row's prediction. The references may
+    be in other units than the readings, so the parameters are in those of the predictions.
+    """
+
+    def __init__(self, readings: Readings, reference: Reference) -> None:
+        super().__init__(readings)
+        problem, design = readings.problem, readings.problem.design
+        exact, sampling = exact_columns(design, problem.columns), problem.whole.sampling.robust()
+        if design.intercept and readings.exact.width > len(exact):
+            raise DataError("With Reference, what modifies a reading needs a term of its own.")
+        self.equation = equation = CalibrationEquation(
+            design, sampling, readings.size, exact, reference
+        )
+        if problem.options.covariance:
+            equation.require_strength()
+        count = len(equation.sources["references"].estimate.columns)  # type: ignore[union-attr]
+        self.label = f"references in {count:,} {'outside ' * bool(reference.outside)}rows"
+        self.label += ", carrying their error" * equation.carries_error
+        coef, cov = equation.law(equation.values)
+        self._upper, self.basis = np.triu_indices(len(cov)), RowVectors.of(equation.columns)
+        predicted = coef @ equation.columns.T
+        self._unit = predicted.std(axis=1)
+        self.params = self._standard(cov)
+        # The equation's standard units are unweighted, and the readings' are weighted.
+        self._ratio = equation.scale[equation.first :] / readings.scale
+        self._move = predicted - equation.columns[:, equation.first :].T
+
+    def parts(self, params: Floats, size: ErrorSize, fit_change: Floats) -> list[Part]:
+        unit = self._unit * self._ratio
+        values, vectors = np.linalg.eigh(symmetric(params, len(unit)))
+        cov = vectors * values.clip(0) @ vectors.T * np.outer(unit, unit)
+        move = self._move * self._ratio[:, None] + (unit * fit_change)[:, None]
+        return [Part(1.0, move, cov.dot)]
+
+    def start(self) -> Floats:
+        # The naive slopes are per unit of the readings, which need not be the references'.
+        problem = self.readings.problem
+        return problem.naive * (np.arange(len(problem.columns)) < problem.design.intercept)
+
+    def widest(self) -> Floats | None:
+        return self._standard(self.equation.most_scatter()) if self.equation.unknown.any() else None
+
+    def stack(self, scores: RowVectors, effects: Effects) -> tuple[list[Matrix], Floats | None]:
+        def figures(values: dict[str, Any]) -> Floats:
+            coef, cov = self.equation.law(values)
+            return np.append(coef / self._unit[:, None], self._standard(cov))
+
+        effect = np.concatenate([*effects.of_fits, effects.of_params])
+        by_source = [slopes @ effect for slopes in self.equation.slopes(figures).by_source]
+        inside, outside = self.equation.influence(by_source)
+        return [scores, inside], outside
+
+    def _standard(self, cov: Floats) -> Floats:
+        return (cov / np.outer(self._unit, self._unit))[self._upper]

@@ -121,7 +121,7 @@ def _reduced_form(fit: Coefficients) -> FirstStage:
     outcome = design.exog.width + design.instruments.width
     stage, instruments = with_products(design, stage, np.arange(design.exog.width, outcome))
     units = fit.sampling.n_clusters or design.nobs
-    if len(exact) + len(instruments) >= design.nobs or len(instruments) >= units:
+    if len(exact) + len(instruments) >= stage.sample.room or len(instruments) >= units:
         raise EstimationError(
             f"{len(instruments)} instruments and {len(exact)} exact columns are too many for the "
             "Anderson-Rubin test, which needs more rows than both and more clusters than "
@@ -144,7 +144,7 @@ class LinearTest:
     def __init__(self, reduced: Reduced, robust: bool) -> None:
         self.reduced, self.moments, self.products = reduced, reduced.moments, reduced.products
         self.robust, (self.count, width), sample = robust, self.moments.shape, reduced.sample
-        self.df = np.inf if robust else sample.sampling.spare(len(reduced.stage.exact) + self.count)
+        self.df = np.inf if robust else sample.spare(len(reduced.stage.exact) + self.count)
         if not robust:
             errors = sample.values(reduced.swept - reduced.directions @ self.moments)
             self.noise = errors.T @ errors / self.df

@@ -146,7 +146,7 @@ def cragg_donald(stage: FirstStage) -> Statistic:
     errors = stage.sample.values(stage.residuals) @ np.linalg.inv(
         np.linalg.qr(projection.loadings, mode="r")
     )
-    smallest = (stage.sample.nobs - len(projection.predictors)) / np.linalg.norm(errors, 2) ** 2
+    smallest = stage.sample.spare(len(projection.predictors)) / np.linalg.norm(errors, 2) ** 2
     df = count - n_targets + 1
     return Statistic(smallest / count, df, np.nan, float(wald_pvalue(smallest, df)))
 
@@ -253,7 +253,7 @@ def _equation(fit: Coefficients) -> FirstStage | None:
         # The reduced form holds whatever predicts the mismeasured variables.
         exact = np.union1d(exact, stage.exact)
         columns = stage.columns if roles.modifiers.keys() & set(fitted.tolist()) else columns
-    if len(exact) + len(stage.instruments) + len(columns) >= stage.sample.nobs:
+    if len(exact) + len(stage.instruments) + len(columns) >= stage.sample.room:
         return None
     return pooled_stage(stage, columns, exact, stage.instruments)
 
@@ -274,8 +274,10 @@ def _linear_distance(stage: FirstStage, outcome: int, spare: Floats) -> float:
     if variance <= (1e-12 * sample.spread[outcome]) ** 2:
         raise EstimationError("The fit is perfect.")
     if sample.sampling.model_based:
-        return sample.nobs * np.sum(gap**2) / variance
-    return wald(sample.nobs * gap[:, 0], sample.meat([directions, residual]))
+        return sample.room * np.sum(gap**2) / variance
+    # Absorbed effects shrink each row's residual, but not a cluster's sum.
+    kept = 1.0 if sample.sampling.n_clusters else sample.room / sample.nobs
+    return kept * wald(sample.nobs * gap[:, 0], sample.meat([directions, residual]))
 
 
 def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float:

@@ -153,7 +153,7 @@ def test_a_model_without_instruments_says_why_it_has_no_diagnostics(diabetes):
 
 
 def test_statistics_that_few_clusters_cannot_support_are_missing():
-    draw = simulate.MeasurementError(n_instruments=5, clusters=3)(0)
+    draw = simulate.MeasurementError(n_instruments=7, clusters=5)(0)
     results = RIV(draw.endog, None, draw.mismeasured, draw.instruments, groups=draw.groups).fit()
     statistics = results.diagnostics()["statistic"]
     assert statistics[["Partial F (x1)", "Hansen"]].isna().all()

@@ -141,7 +141,7 @@ def opening_stage(problem: Problem, mode: str) -> tuple[FirstStage, bool]:
     if mode == "instruments":
         exact = exact[: int(design.intercept)]
     elif mode == "auto" and options.penalty is not None:
-        room = MANY_COLUMNS * problem.sample.nobs
+        room = MANY_COLUMNS * problem.sample.room
         if options.refit or has_many_instruments(problem) or len(exact) + len(instruments) > room:
             kept, instruments = screen(problem)
             screened = options.refit or len(exact) + len(instruments) > room
@@ -188,7 +188,7 @@ def checked_stage(
     own: Flags | None,
 ) -> FirstStage:
     """Fit a first stage, refusing one that reproduces a column or cannot tell them apart."""
-    if len(exact) + len(instruments) >= sample.nobs:
+    if len(exact) + len(instruments) >= sample.room:
         raise IdentificationError(
             f"A first stage with {len(exact) + len(instruments)} columns for {sample.nobs} rows "
             "would reproduce the mismeasured values, and so the naive fit. Use fewer columns, or "

@@ -150,7 +150,11 @@ def _bent(plain: Any, places: Flags, slopes: Slopes, nobs: int) -> Equations:
     """Return the equations of 2SLS with another estimator's Jacobian."""
     equations = plain()
     axes = equations.axes[places]
-    return replace(equations, jacobian=equations.jacobian + nobs * axes.T @ slopes.excess @ axes)
+    jacobian = equations.jacobian + nobs * axes.T @ slopes.excess @ axes
+    # The classical covariance is the residuals' variance times the inverse Jacobian.
+    return replace(
+        equations, jacobian=jacobian, expected=lambda: equations.expected()[0, 0] * jacobian / nobs
+    )
 
 
 def _with_interactions(problem: Problem, stage: FirstStage, columns: Ints) -> FirstStage:

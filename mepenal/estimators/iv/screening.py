@@ -31,7 +31,7 @@ _FEW_BLOCKS, _FEW_COLUMNS = 16, 64
 def has_many_instruments(problem: Problem) -> bool:
     """Whether there are so many instruments that using all would fit the errors too."""
     count = len(problem.instruments)
-    return count > max(_MANY_INSTRUMENTS * problem.sample.nobs, len(problem.variables))
+    return count > max(_MANY_INSTRUMENTS * problem.sample.room, len(problem.variables))
 
 
 def screen(problem: Problem) -> tuple[Ints, Ints]:

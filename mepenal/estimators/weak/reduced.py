@@ -36,7 +36,7 @@ def with_products(design: Design, stage: FirstStage, given: Ints) -> tuple[First
     modifiers = [v for column, v in roles.modifiers.items() if column not in roles.instrumented]
     if not modifiers:
         return stage, given
-    values = sample.rows.table.take(given, sample.shift[given])
+    values = design.instruments.take(given - design.exog.width, sample.shift[given])
     products = np.hstack([values * modifier[:, None] for modifier in modifiers])
     added = sample.width + np.arange(products.shape[1])
     return replace(stage, sample=sample.extended(products)), np.append(given, added)
@@ -124,7 +124,7 @@ class Reduced:
         exact = projection.combinations(np.eye(n_exact + count)[:, :n_exact], sample.width)
         both, sparse = np.hstack([self.directions, self.swept]), sample.stays_sparse(exact)
         used = occupied(np.hstack([exact, both]).T)
-        exact, both, most = exact[used], both[used], 1 - (sample.sampling.absorbed or 0) / nobs
+        exact, both, most = exact[used], both[used], sample.room / nobs
 
         def of_tile(tile: Tile) -> Any:
             weights = (np.ones(len(tile.values)) if tile.weights is None else tile.weights) / nobs

@@ -77,7 +77,9 @@ def slope_set(
     columns, given = fit.support[places], given_instruments(problem, stage)
     offered = len(problem.instruments)
     exact = np.union1d(problem.exact(fit.support), stage.exact[stage.exact < problem.response])
-    stage, instruments = with_products(problem.design, stage, given)
+    wider, instruments = with_products(problem.design, stage, given)
+    fits = len(exact) + len(instruments) < stage.sample.room
+    stage, instruments = (wider, instruments) if fits else (stage, stage.instruments)
     outcome = problem.response
     if working is not None:
         outcome = stage.sample.width
@@ -124,7 +126,7 @@ def _test(
     """Return the name and the test that suit the number of instruments, if any does."""
     if candidates is not None:
         return "score test with selected instruments", SelectedScore(reduced, candidates)
-    count, units = len(reduced.moments), reduced.sample.sampling.n_clusters or reduced.sample.nobs
+    count, units = len(reduced.moments), reduced.sample.sampling.n_clusters or reduced.sample.room
     if count > _FEW_INSTRUMENTS or units < _UNITS_EACH * count:
         independent = reduced.sample.sampling.clustering is None
         return ("jackknife score", JackknifeScore(reduced)) if independent else None

@@ -69,7 +69,7 @@ class SelectedScore:
         """Select by forward steps and EBIC, for variables of unit spread with these products."""
         from scipy.special import gammaln
 
-        (size, count), nobs = products.shape, self.reduced.sample.nobs
+        (size, count), nobs = products.shape, self.reduced.sample.room
         steps = max(min(_MOST_STEPS, count, (nobs - len(self.on_exact)) // 2), 1)
         each, lengths = np.arange(size), np.ones((size, count))
         factors, gains = np.zeros((size, steps, count)), np.zeros((size, steps))

@@ -73,6 +73,24 @@ class SlopeSet(RobustSet):
         split: Any = self._split(claim)
         return super().pvalues(split, null)
 
+    def joint_pvalue(self, claim: Claim, null: Floats) -> float:
+        """Split Wald's statistic in two, and test by the set the part that the slopes can move."""
+        from scipy.special import chdtri
+
+        joint, slopes = claim.cov.joint, self._split(claim).slopes
+        if joint is None or not self._moved(slopes).any():
+            return 0.0
+        moves = joint.whitener.T @ slopes * np.linalg.norm(self.axes, axis=1)
+        basis, sizes, _ = np.linalg.svd(moves, full_matrices=False)
+        turn = (joint.whitener @ basis[:, sizes > 1e-8 * sizes[0]]).T
+        part, gap = (
+            Claim(turn @ claim.effect, claim.cov.of(turn), turn @ claim.rows),
+            claim.effect - null,
+        )
+        rest = max(np.sum((gap @ joint.whitener) ** 2) - np.sum((turn @ gap) ** 2), 0.0)
+        own = chdtri(len(turn), super().joint_pvalue(part, turn @ null))
+        return float(wald_pvalue(rest + own, len(moves), joint.df))
+
     def _moved(self, slopes: Floats) -> Flags:
         return np.count_nonzero(slopes, axis=1) > 0
 

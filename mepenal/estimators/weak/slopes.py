@@ -30,14 +30,14 @@ def k_class(reduced: Reduced, method: str) -> Slopes:
     """
     from scipy.linalg import eigh
 
-    nobs, explained = reduced.sample.nobs, reduced.moments.T @ reduced.moments
+    nobs, explained = reduced.sample.room, reduced.moments.T @ reduced.moments
     through = jackknife_products(reduced) if method == "hful" else explained
     least = eigh(through, reduced.products, eigvals_only=True)[0]
     if method == "hful":
         share = (least - (1 - least) / nobs) / (1 - (1 - least) / nobs)
         products = through - share * reduced.products
     else:
-        spare = reduced.sample.sampling.spare(len(reduced.stage.projections[0].predictors))
+        spare = reduced.sample.spare(len(reduced.stage.projections[0].predictors))
         kappa = 1 / (1 - least) - (method == "fuller") / spare
         products = (1 - kappa) * reduced.products + kappa * explained
     values = reduced.naive + reduced.units * np.linalg.solve(products[1:, 1:], products[1:, 0])

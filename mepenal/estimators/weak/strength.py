@@ -39,12 +39,17 @@ def strength_floor(stage: FirstStage) -> Floats:
 
 
 def effective_floor(stage: FirstStage, conditional: Floats) -> Floats:
-    """Return the effective F of a lone column, and else the `strength_floor` that is given."""
-    if len(stage.columns) > 1 or len(stage.instruments) == 1:
-        return conditional
-    if not stage.sample.sampling.n_clusters and conditional[0] > _PLAINLY_STRONG:
-        return conditional
-    return effective_f(stage)
+    """Return the effective F of a lone column, and else the `strength_floor` that is given.
+
+    It allows for the shrinking of residuals by many columns, if the sandwich has not.
+    """
+    sample, width = stage.sample, len(stage.exact) + len(stage.instruments)
+    plain = not sample.sampling.n_clusters and conditional[0] > _PLAINLY_STRONG
+    same = plain or len(stage.columns) > 1 or len(stage.instruments) == 1
+    kept = min(sample.sampling.factor(width) * sample.spare(width) / sample.nobs, 1.0)
+    return (conditional if same else effective_f(stage)) * (
+        1 if sample.sampling.n_clusters else kept
+    )
 
 
 def trusted_f(count: int) -> float:
@@ -68,7 +73,7 @@ def _f_statistics(
         assert contrasts is not None  # The first stage was checked to identify them.
         loadings, errors, df = loadings @ contrasts, errors @ contrasts, count - n_targets + 1
     if classical or sample.sampling.model_based:
-        variances = squared_norms(sample.values(errors)) / (sample.nobs - n_predictors)
+        variances = squared_norms(sample.values(errors)) / sample.spare(n_predictors)
         return squared_norms(loadings) / variances / df
     directions = projection.combinations(np.eye(n_predictors)[:, n_exact:], sample.width)
     walds = np.empty(n_targets)
@@ -146,7 +151,7 @@ def _variances(stage: FirstStage, combinations: Floats, target: int, n_params: i
     """Return the variance of the mean product of each combination and one column's residual."""
     sample, error = stage.sample, stage.residuals[:, [target]]
     if sample.sampling.model_based:
-        noise = np.sum(sample.values(error) ** 2) / (sample.nobs - n_params)
+        noise = np.sum(sample.values(error) ** 2) / sample.spare(n_params)
         return noise * squared_norms(sample.values(combinations))
     meat = sample.meat([combinations, error], diagonal=True)
     return meat * sample.sampling.factor(n_params) / sample.nobs**2

@@ -25,7 +25,7 @@ MODELS = {
     ),
     "error sizes": lambda t: CorrectedGLM(t[:, 0], t[:, 1:12], Known(sd={"x1": "x11"})),
     "replicates": lambda t: CorrectedGLM.from_formula(
-        "v0 ~ m * v4", frame(t), Replicates({"m": ["v1", "v2"]}), weights="v11"
+        "v0 ~ m * v4", frame(t), Replicates({"m": ["v1", "v2"]}, drift=False), weights="v11"
     ),
 }
 

@@ -14,6 +14,7 @@ from mepenal.criteria import CV
 from mepenal.design.dask_rows import PartitionedRows
 from mepenal.design.design import Design
 from mepenal.exceptions import DataError, EstimationError, MepenalWarning, Note
+from mepenal.fitting.profiled import ProfiledCounts
 from mepenal.inputs.messages import listing
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.least_squares.moments import SampleMoments
@@ -31,6 +32,8 @@ from mepenal.selection.options import Options
 from mepenal.selection.select import Selection
 from mepenal.variance.equations import Equations
 from mepenal.variance.leverage import Regressors
+
+_EXPLAINED = "explained by the absorbed effects"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Problem:
         """Summarise a design's rows."""
         rows, variables = rows_of(design, options.sampling(design))
         outcome = Outcome(family, design.endog, design.offset)
+        if design.absorbed is not None and family.counts:
+            outcome = ProfiledCounts.of(design, family)
         if design.follow_up is not None:
             outcome = CoxOutcome.of(design.follow_up, design.endog, design.offset, rows.weights)
             rows = _beside_baseline(
@@ -108,7 +113,8 @@ class Problem:
         kept = np.isin(self.design.terms.of_column[wanted], self.options.keep) | (wanted == 0)
         usable = np.sort(self.independent(wanted[np.lexsort((~kept, ~self.is_exact[wanted]))]))
         if not len(usable):
-            raise DataError("No regressor is left: every column is zero.")
+            why = "zero" if self.design.absorbed is None else _EXPLAINED
+            raise DataError(f"No regressor is left: every column is {why}.")
         return usable
 
     @cached_property
@@ -130,8 +136,9 @@ class Problem:
             "Left out": np.setdiff1d(self._wanted, self.regressors, assume_unique=True),
             "Instruments left out": np.setdiff1d(given, self.instruments),
         }
+        why = "constant" if self.design.absorbed is None else _EXPLAINED
         return [
-            Note(f"{what} as constant, or collinear with other columns: {self.listing(columns)}.")
+            Note(f"{what} as {why}, or collinear with other columns: {self.listing(columns)}.")
             for what, columns in lost.items()
             if len(columns)
         ] + _idle_strata(self.design)
@@ -141,7 +148,7 @@ class Problem:
         """Whether the rows are enough for honest intervals from a fit with every term."""
         # Kept terms, such as fixed effects, are in any fit, and only leave fewer rows for the rest.
         design, kept = self.design, self.design.terms.sizes[list(set(self.options.keep))].sum()
-        room = self.outcome.capacity(design.nobs) * (1 - kept / design.nobs)
+        room = self.outcome.capacity(design.nobs) * (self.sample.room - kept) / design.nobs
         return bool(len(design.names) - kept <= room)
 
     @property
@@ -183,10 +190,11 @@ class Problem:
         """Return the columns of the model to report: those selected, or else all."""
         if selection is not None:
             return self.independent(selection.columns) if self.options.refit else selection.columns
-        if len(self.regressors) >= self.sample.nobs:
+        if len(self.regressors) >= self.sample.room:
+            beside = " beside the absorbed effects" * (self.design.absorbed is not None)
             raise EstimationError(
                 f"A fit of {len(self.regressors)} columns with no penalty needs more than "
-                f"{self.sample.nobs} rows. Use a penalty, or fewer terms."
+                f"{self.sample.room} rows{beside}. Use a penalty, or fewer terms."
             )
         return self.regressors
 
@@ -194,6 +202,11 @@ class Problem:
         """Return the rows of each fold."""
         design, criterion = self.design, self.options.criterion
         assert isinstance(criterion, CV)
+        if design.absorbed is not None:
+            raise ValueError(
+                "Cross-validation cannot predict rows whose absorbed effects are held out with "
+                "them. Use criterion='bic' or 'aic'."
+            )
         count = criterion.folds
         if not np.isscalar(count):
             if design.index is not None:  # A resample has no index.
@@ -275,4 +288,5 @@ def rows_of(design: Design, sampling: Sampling) -> tuple[Rows, Ints]:
             design.exog.width + design.instruments.width + 1 + np.arange(len(others))
         )
         blocks.append(roles.values.take(others))
-    return Rows(Table(design.nobs, blocks), sampling).settled(), variables
+    rows = Rows(Table(design.nobs, blocks), sampling).swept(design.absorbed, design.weights)
+    return rows.settled(), variables

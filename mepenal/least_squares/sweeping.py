@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial, reduce
 from itertools import combinations
+from operator import add
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +20,8 @@ _PRECISION = 1e-12
 _EXPLAINED, _ROUNDING = 1e-7, 1e-13
 # Random directions put the total leverage within sqrt(levels / 16), far inside sampling error.
 _PROBES = 32
+# Among so few other levels, the Schur complement costs no more than a few passes over the rows.
+_FEW_LEVELS = 64
 # Without rounding, conjugate gradients would need at most one.
 _STEPS_PER_LEVEL = 100
 
@@ -109,7 +113,7 @@ class Sweep:
     def _directions(self) -> Iterator[Floats]:
         """Yield effects whose squares add up to the Schur complement's inverse, on average."""
         size, nobs = self._starts[-1], len(self.codes[0])
-        if size > 2 * _PROBES:
+        if size > _FEW_LEVELS:
             rng, root = np.random.default_rng(0), np.sqrt(self._weighted(np.ones(nobs)))
             for _ in range(_PROBES):
                 left = self._centred(rng.choice([-1.0, 1.0], nobs) / root)[1]
@@ -128,25 +132,31 @@ class Sweep:
 
     def _product(self, vector: Floats) -> Floats:
         effects = self._scales * vector
-        between = self._transposed @ (self._cells @ effects * self._inverse)
-        return self._scales * (self._among @ effects - between)
+        return self._scales * (self._among @ effects - self._between(effects))
 
-    def _crossed(self, first: int, second: int, height: int, start: int = 0) -> Sparse:
+    def _crossed(self, first: int, second: int, start: int = 0) -> Any:
         """Return the weight that each level of one factor shares with each of a later one."""
-        from scipy.sparse import csr_array
+        from scipy.sparse import coo_array
 
         places = self.codes[first] + start, self.codes[second] + self._starts[second - 1]
-        weights = np.ones(len(places[0])) if self.weights is None else self.weights
-        return csr_array((weights, places), shape=(height, self._starts[-1]))
+        shape = self._starts[-1] if first else len(self._inverse), self._starts[-1]
+        return coo_array((self._weighted(np.ones(len(places[0]))), places), shape=shape)
 
     @cached_property
-    def _cells(self) -> Sparse:
-        first, *more = (self._crossed(0, j, len(self._inverse)) for j in range(1, len(self.codes)))
-        return sum(more, first)
+    def _cells(self) -> Any:
+        """Those weights for the first factor; dense for a panel, which fills most of them."""
+        cells, levels = len(self._inverse) * self._starts[-1], self._starts[-1]
+        dense = cells <= 4 * len(self.codes[0]) and levels <= _FEW_LEVELS
+        parts = (self._crossed(0, j) for j in range(1, len(self.codes)))
+        return reduce(add, (part.toarray() if dense else part.tocsr() for part in parts))
 
     @cached_property
-    def _transposed(self) -> Sparse:
-        return self._cells.T
+    def _between(self) -> Callable[[Floats], Floats]:
+        """Multiplies by what the first factor takes from the products of the other levels."""
+        cells, inverse, transposed = self._cells, self._inverse, self._cells.T
+        if isinstance(cells, np.ndarray):
+            return ((transposed * inverse) @ cells).dot
+        return partial(_through, cells, inverse, transposed)
 
     @cached_property
     def _among(self) -> Sparse:
@@ -155,7 +165,7 @@ class Sweep:
         totals = np.concatenate(self._totals[1:], dtype=float)
         among = dia_array((totals, 0), shape=(len(totals),) * 2)
         for j, k in combinations(range(1, len(self.codes)), 2):
-            pairs = self._crossed(j, k, self._starts[-1], self._starts[j - 1])
+            pairs = self._crossed(j, k, self._starts[j - 1])
             among = among + pairs + pairs.T
         return among
 
@@ -163,5 +173,9 @@ class Sweep:
     def _scales(self) -> Floats:
         """What gives the equations a unit diagonal; zero for levels that the first factor spans."""
         totals = self._among.diagonal()
-        diagonal = totals - self._transposed.power(2) @ self._inverse
+        diagonal = totals - (self._cells**2).T @ self._inverse
         return np.where(diagonal > 1e-11 * totals, diagonal, np.inf) ** -0.5
+
+
+def _through(cells: Sparse, inverse: Floats, transposed: Sparse, effects: Floats) -> Floats:
+    return transposed @ (cells @ effects * inverse)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mepenal.inputs.levels import match_levels, plain_level
 from mepenal.inputs.messages import listing, row_label
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.sampling.design import weights_of
 
 
 def absorbed_part(results: Coefficients, data: Any = None, complete: Flags | None = None) -> Any:
@@ -58,7 +60,11 @@ def absorbed_fields(results: Coefficients, include_data: bool) -> dict[str, Any]
 
 
 def _fitted(results: Coefficients) -> Absorbed:
-    return with_effects(results.model.design, results.model.family, results.estimate.params)
+    design, estimate = results.model.design, results.estimate
+    if estimate.limit is not None:  # Separated zeros say nothing of the effects.
+        counted = estimate.limit.determined(design.exog) | (design.endog > 0)
+        design = replace(design, weights=weights_of(design) * np.where(counted, 1.0, 1e-20))
+    return with_effects(design, results.model.family, estimate.finite.params)
 
 
 def _codes(absorbed: Absorbed, j: int, frame: Frame, rows: Ints) -> Ints:

@@ -103,9 +103,14 @@ def likelihood(name):
     return [Row((name, "likelihood"), design(name), None, None, riv(method="likelihood"))]
 
 
+def given_selection(draw):
+    """Fit by default, with the errors that the thesis reports."""
+    return riv()(draw).given_selection()
+
+
 def spread(metric, title, published):
     metrics = tuple(f"{metric}:{term}" for term in ("z1", "x1", "z4"))
-    lines = rows(("G1",), design("G1"), [published])
+    lines = rows(("G1",), design("G1"), [published], {"RIV": given_selection})
     return Table(f"{title} for z1/x/z4", ("Design", "Fit"), metrics, 1000, lines)
 
 

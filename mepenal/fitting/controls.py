@@ -60,10 +60,12 @@ class Controls:
             rows = self.sample.rows.under(
                 replace(problem.sampling, weights=weights / weights.mean())
             )
-            self.sample = SampleMoments.of(rows, design.intercept)
-        # A needless control costs only a little precision, so only clusters need a design effect.
-        clustered = bool(problem.sampling.n_clusters)
-        criterion = _EBICOfAll(None, len(design.names) - design.intercept, adjust=clustered)
+            self.sample = SampleMoments.of(
+                rows.swept(design.absorbed, rows.weights), design.intercept
+            )
+        # A needless control costs only a little precision, so only groups need a design effect.
+        grouped = bool(problem.sampling.n_clusters) or design.absorbed is not None
+        criterion = _EBICOfAll(None, len(design.names) - design.intercept, adjust=grouped)
         self._options = Options(SCAD(), criterion, patience=6)
         self.common = design.fitted_terms(estimate.support) | design.terms_within_instruments
         # A mismeasured term acts through its instruments, so their predictors stand for its own.
@@ -82,7 +84,7 @@ class Controls:
             for column in design.terms.columns(term).tolist():
                 chosen |= self.predictors(column, {term})
         kept = design.terms.sizes[self._large_and_kept].sum()
-        if (width := design.terms.sizes[list(chosen)].sum()) - kept > (design.nobs - kept) / 2:
+        if (width := design.terms.sizes[list(chosen)].sum()) - kept > (self.sample.room - kept) / 2:
             raise EstimationError(
                 f"These terms and their controls have {width} columns, too many for "
                 f"{design.nobs} rows. Name fewer terms, or none to have each fitted by itself."

@@ -43,6 +43,13 @@ class NestedModels(NamedTuple):
     gains: Floats
     effects: Floats
 
+    def up_to(self, last: int) -> NestedModels:
+        """Keep the models up to one of them."""
+        models, steps = slice(last + 1), slice(last)
+        return NestedModels(
+            self.supports[models], self.fits.take(models), self.gains[steps], self.effects[steps]
+        )
+
 
 def eliminate_backward(
     loss: Loss,
@@ -78,6 +85,7 @@ def eliminate_backward(
     variances = fits.deviances / loss.nobs if loss.profiled else np.ones(len(supports))
     if clusters is None:
         effects = average * np.clip(own / average, 1.0, criterion.ceiling) * (total / own)
+        effects *= loss.nobs / loss.basis.sample.room  # Absorbed effects shrink the residuals.
         effects = np.maximum(effects / variances[:-1], loss.least_effect)
         return NestedModels(supports, fits, gains / effects, effects)
     total = np.maximum(total, _LEAST_CLUSTER_RATIO * average) * clusters / (clusters - 1)

@@ -112,7 +112,7 @@ def linear_equations(basis: Basis, outcome: int, params: Floats) -> Equations:
         values = [sample.values(part) for part in factors]
         pairs = list(zip(values[::2], values[1::2], strict=True))
         squares = np.sum([(a.T @ b) * (e.T @ f) for a, e in pairs for b, f in pairs], axis=0)
-        return squares * sample.nobs**2 / max(sample.nobs - basis.width, 1)
+        return squares * sample.nobs**2 / sample.spare(basis.width)
 
     meat = partial(_meat, basis, outcome, params, np.float64)
     return Equations(sample.nobs * np.eye(basis.width), meat, expected)

@@ -215,6 +215,8 @@ class Search:
         best = self.along_path(float(nested.effects.min()), None, True)
         if best.level is None:
             return None
+        if (same := (nested.supports == best.support).all(axis=1)).any():
+            return nested.up_to(int(same.argmax()))
         row = self.candidates.of_level[best.level : best.level + 1]
         top = self.candidates.fits.take(row)
         return eliminate_backward(self.loss, top, best.support, self.criterion, self.setting)

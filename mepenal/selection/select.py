@@ -93,7 +93,7 @@ class Selection:
 
 def has_many_columns(basis: Basis) -> bool:
     """Whether the columns are too many for a fit with all of them to be a guide."""
-    return basis.width - basis.sample.intercept > MANY_COLUMNS * basis.size
+    return basis.width - basis.sample.intercept > MANY_COLUMNS * _room(basis)
 
 
 def select(loss: Loss, options: Options, folds: Callable[[], Iterable[Fold]] = list) -> Selection:
@@ -113,9 +113,9 @@ def select(loss: Loss, options: Options, folds: Callable[[], Iterable[Fold]] = l
     only_supports = options.refit and not options.full_path
     tracer = _start(loss, options, options.alphas, ROUGH if only_supports else PRECISE)
     n_free, notes = int(tracer.blocks.free.sum()), []
-    if n_free >= loss.nobs:
-        raise EstimationError(f"{n_free} unpenalised columns need more than {loss.nobs} rows.")
-    most = min(width, loss.nobs - 1, n_free + (options.most_columns or width))
+    if n_free >= (rows := loss.basis.sample.room):
+        raise EstimationError(f"{n_free} unpenalised columns need more than {rows} rows.")
+    most = min(width, rows - 1, n_free + (options.most_columns or width))
     if options.alphas is not None and len(options.alphas) == 1:
         candidates = Candidates(tracer, options.refit, most if options.refit else width)
         candidates.advance(width)
@@ -143,9 +143,14 @@ def select(loss: Loss, options: Options, folds: Callable[[], Iterable[Fold]] = l
     return selection
 
 
+def _room(basis: Basis) -> int:
+    """Return the events of a Cox model, or else the rows that absorbed effects leave."""
+    return min(basis.size, basis.sample.room)
+
+
 def _size_cap(tracer: PathTracer) -> int:
     """Return the most columns that a model may have among many: the free ones and n / log n."""
-    size = max(tracer.loss.basis.size, 3)
+    size = max(_room(tracer.loss.basis), 3)
     return int(tracer.blocks.free.sum()) + int(size / math.log(size))
 
 

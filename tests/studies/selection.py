@@ -12,6 +12,20 @@ import numpy as np
 from mepenal import simulate
 
 
+def thesis(replications):
+    """Designs of Xue (2020), where a few effects are large and the rest are zero."""
+    estimators = {"default": simulate.riv(), "unprotected": simulate.riv(protect=False)}
+    scores = simulate.run(["G1", "G2", "leak-active", "L1"], estimators, replications)
+    return simulate.table(scores, "mcc", "mse", "failed")
+
+
+def dependent(replications):
+    """Designs of He (2020), whose columns depend on the error."""
+    names = [f"S{s}-{kind}" for s in (1, 2) for kind in ("exogenous", "setting1", "setting2")]
+    scores = simulate.run(names, {"default": simulate.naive()}, replications)
+    return simulate.table(scores, "pdr", "fdr", "failed")
+
+
 def wide(replications):
     """500 rows, 5,000 exact columns and three mismeasured ones."""
     estimators = {"default": simulate.riv(), "naive": simulate.naive()}
@@ -57,5 +71,6 @@ def noise(replications):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    study = {f.__name__: f for f in (wide, instruments, useless, noise)}[sys.argv[1]]
+    studies = (thesis, dependent, wide, instruments, useless, noise)
+    study = {f.__name__: f for f in studies}[sys.argv[1]]
     print(study(int(sys.argv[2]) if len(sys.argv) > 2 else 1000).to_string())

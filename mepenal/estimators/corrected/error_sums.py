@@ -70,8 +70,10 @@ class ErrorSums:
             loadings = Loadings.of(part, size, columns, np.eye(len(columns)))
             size, modifiers = loadings.size, loadings.modifiers
             # Rows in memory take the sampling's own weights, which may allow for leverage.
-            own = sampling if part is regression.design else sampling.within(part)
-            rows = rows_of(part, own)[0]
+            if part is regression.design:
+                rows = regression.sample.rows.under(sampling)
+            else:
+                rows = rows_of(part, sampling.within(part))[0]
             by_row = [
                 values
                 if values is not None and len(values) == part.nobs

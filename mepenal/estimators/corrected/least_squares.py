@@ -237,7 +237,7 @@ class CorrectedLeastSquares(Estimator):
                 squares -= given.meat(
                     basis.params(identity), params[None], problem.sampling
                 ).squares
-            return squares * sample.nobs / max(sample.nobs - basis.width, 1)
+            return squares * sample.nobs / sample.spare(basis.width)
 
         return problem.in_basis(Equations(sample.nobs * hessian, meat, expected), basis)
 
@@ -246,7 +246,7 @@ def _left(regression: Problem, size: ErrorSize, columns: Ints) -> ErrorSums:
     """Return the sums of the error that a fit of some columns leaves."""
     sums = ErrorSums(regression, size_left(regression, size, columns))
     columns = regression.independent(columns)
-    mismeasured, nobs = len(columns) - len(regression.exact(columns)), regression.sample.nobs
+    mismeasured, nobs = len(columns) - len(regression.exact(columns)), regression.sample.room
     if mismeasured < 2 or len(columns) >= nobs:
         return sums
     basis = Basis.orthonormal(regression.sample, columns)

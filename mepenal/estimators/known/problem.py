@@ -52,6 +52,9 @@ class Correction:
         What else there is to report.
     information : ndarray or None
         Each row's weight in the leverages, if not the family's information.
+    fitted : callable or None
+        Returns the regression of the columns that were fitted on the working ones. Leverages need
+        it where the two differ, as for a reading in other units than the true value.
     """
 
     coef: Floats
@@ -59,6 +62,12 @@ class Correction:
     dispersion: float = 1.0
     details: Details = field(default_factory=Details)
     information: Floats | None = None
+    fitted: Callable[[], Floats] | None = None
+
+    @cached_property
+    def from_fitted(self) -> Floats:
+        """The map to `coef` from the working coefficients that give the same fitted values."""
+        return np.eye(len(self.coef)) if self.fitted is None else np.linalg.inv(self.fitted())
 
     def scaled(self, unit: float) -> Correction:
         """Return the correction for coefficients that were found in units of this size."""
@@ -289,7 +298,10 @@ class ErrorProblem:
             return self.family.information(self.exog @ self.naive + self.offset)
 
         by_row = None if self.family.linear and correction.information is None else information
-        return self.whole.in_basis(correction.equations(), self.basis, by_row)
+        equations = self.whole.in_basis(correction.equations(), self.basis, by_row)
+        back = correction.from_fitted
+        assert equations.axes is not None
+        return replace(equations, jacobian=equations.jacobian @ back, axes=equations.axes @ back)
 
     def sandwich(self, equations: Equations) -> Floats:
         """Return the robust covariance of the solution of some equations."""

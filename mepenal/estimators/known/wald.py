@@ -41,9 +41,11 @@ class Wald(Quadratic):
         sampling = problem.whole.sampling
         sampling = sampling.robust() if sampling.leverage_power else sampling
         with suppress(NoCovariance):
-            equations = replace(problem.in_basis(solution), axes=None)
-            self._cov = covariance(equations, sampling).matrix
-            cov = _filled(equations, self._cov, sampling)
+            equations, back = replace(problem.in_basis(solution), axes=None), solution.from_fitted
+            inner = covariance(equations, sampling).matrix
+            self._cov, cov = (
+                back @ each @ back.T for each in (inner, _filled(equations, inner, sampling))
+            )
         factor, tested = None, len(problem.columns)
         if cov is not None and tested >= (n_groups or np.inf):
             penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])

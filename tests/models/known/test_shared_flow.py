@@ -210,8 +210,8 @@ def test_what_makes_no_sense_is_refused(noisy):
         build("quantile", "y ~ x", data).fit(cov_type="nonrobust")
     with pytest.raises(ValueError, match="model-based"):
         build("corrected score", "y ~ x", data).fit(cov_type="nonrobust")
-    with pytest.raises(EstimationError, match="only 3 clusters"):
-        build("linear simex", "y ~ x + z + u", data, groups=data.index % 3).fit()
+    with pytest.raises(EstimationError, match="only 6 clusters"):
+        build("linear simex", "y ~ x * z * u", data, groups=data.index % 6).fit()
     rng = np.random.default_rng(0)
     with pytest.raises(EstimationError, match="too many for 40 rows"):
         SIMEX(rng.normal(size=40), rng.normal(size=(40, 60)), Known({"x1": 0.1})).fit()

@@ -26,6 +26,7 @@ INTERCEPT = "Intercept"
 _CONSTANT = term_of(())
 # A fit holds about this many square matrices of all the columns at once.
 _SQUARES = 20
+_MANY_LEVELS = 1000
 
 
 @dataclass
@@ -82,6 +83,11 @@ def lay_out(
         f"{term} is left out: a factor in it is constant in the rows used."
         for term, products in coded.items()
         if not products
+    )
+    notes += tuple(
+        f"{name} has {count:,} levels. If its coefficients are not wanted, absorb= is much faster."
+        for name, each in learnt.items()
+        if name in coded and (count := len(each.factor.levels or ())) > _MANY_LEVELS
     )
     return (
         _layout(formula, formula.regressors, formula.intercept, coded, learnt),
@@ -222,5 +228,6 @@ def _check_size(
     raise DataError(
         f"The term {coded[widths.index(widest)][0]} would expand to {widest:,} columns, "
         f"and all the terms to {size / 2**30:,.1f} GiB; the limit is {limit}. Merge levels, "
-        "drop interactions, or pass cluster labels as groups= rather than as a factor."
+        "drop interactions, or pass cluster labels as groups= rather than as a factor. For fixed "
+        "effects, use absorb=."
     )

@@ -117,7 +117,7 @@ class Encoder:
     def strata_of(self, data: Any) -> Any:
         """Return the code of each new row's stratum, or -1 where it is missing."""
         assert self.strata is not None
-        frame = Frame(self._named(data))
+        frame = Frame(data if self.positional else self._named(data))
         frame.load(self.strata.columns)
         codes, rows = np.full(len(frame.index), -1), complete_rows(frame.missing.values())
         frame.keep(rows)

@@ -37,8 +37,8 @@ class PenalizedGLM(Model):
         What to do with a stratum of one PSU, as in R's survey.
     subset : array-like of bool, optional
         The rows to use. The others still count in a survey's design.
-    absorb : list, optional
-        Factors whose fixed effects are swept out.
+    absorb : array-like or list, optional
+        Factors whose fixed effects are swept out, for Gaussian and Poisson outcomes.
     ties : {"efron", "breslow"}
         A Cox model's rule for tied events.
     offset, exposure : array-like, optional
@@ -100,6 +100,10 @@ class PenalizedGLM(Model):
         model = cls.__new__(cls)
         model.design, model.family = design, family
         return model
+
+    @property
+    def can_absorb(self) -> bool:
+        return self.family.linear or self.family.counts
 
     def uncorrected(self) -> Model:
         return self

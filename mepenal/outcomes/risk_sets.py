@@ -147,6 +147,12 @@ class RiskSets:
         means[..., self.rows] = self._means(values.T)
         return means.T
 
+    def running(self, values: Floats) -> Floats:
+        """Sum the slots' values up to each slot, within its stratum."""
+        every = np.arange(len(self.rows), dtype=np.uint32)
+        sums = _sum_while_at_risk(_by_column(values), every, every[:0], self._opens)
+        return sums.reshape(values.T.shape).T
+
     @cached_property
     def _ones(self) -> Floats:
         return np.ones(len(self.events))

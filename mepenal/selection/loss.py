@@ -187,7 +187,7 @@ class Loss:
         if intercept:
             trace -= covariance[0, 0] / factor[0, 0] ** 2
         count = width - intercept
-        effect = trace / count * self.nobs / (self.nobs - count)
+        effect = trace / count * self.nobs / self.basis.sample.spare(count)
         if self.profiled:
             effect /= fit.deviances[0] / self.nobs
         # Nothing is left to measure the effect by if the fit is perfect.

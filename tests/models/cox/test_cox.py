@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mepenal import PenalizedGLM, Surv, criteria, simulate
-from mepenal.exceptions import DataError, FormulaError, MepenalWarning
+from mepenal.exceptions import DataError, EstimationError, FormulaError, MepenalWarning
 
 FORMULA = "Surv(time, event) ~ x1 + z1 + z2 + z3"
 
@@ -117,6 +117,8 @@ def test_the_bootstrap_agrees_with_the_sandwich(cohort):
         ("Surv(time) ~ x1", FormulaError, r"Surv\(time, event\)"),
         ("time ~ x1", FormulaError, r"Surv\(time, event\)"),
         ("Surv(time, event) ~ x1 * strata(site)", FormulaError, "slope in each stratum"),
+        ("Surv(time, event * (site > 0)) ~ x1 + C(site)", EstimationError, "monotone in C"),
+        ("Surv(time, event) ~ x1 + I(-time)", EstimationError, "monotone in"),
     ],
 )
 @pytest.mark.parametrize("penalty", [None, "scad"])

@@ -1,0 +1,1 @@
+"""Cox regression, corrected for measurement error."""

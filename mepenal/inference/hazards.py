@@ -1,0 +1,171 @@
+"""What follows a Cox fit: the baseline hazard, its variance, and a test of proportional hazards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from mepenal.estimators.cox.baseline import Inflation
+from mepenal.fitting.estimate import Estimate
+from mepenal.fitting.problem import Problem
+from mepenal.inference.coefficients import Coefficients
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.matrix import laid_out
+from mepenal.outcomes.cox import CoxOutcome
+from mepenal.sampling.design import Sampling
+
+# Variances are found for this many times and strata at once.
+_BATCH = 32
+
+
+class Baseline(NamedTuple):
+    """The cumulative hazard of each stratum, where all the covariates are zero.
+
+    Attributes
+    ----------
+    strata, times : ndarray
+        Those of each event, in order.
+    logs : ndarray
+        The log of the cumulative hazard just after it.
+    ends : ndarray
+        Each stratum's last time of follow-up.
+    """
+
+    strata: Ints
+    times: Floats
+    logs: Floats
+    ends: Floats
+
+    def slots(self, strata: Ints, times: Floats) -> Ints:
+        """Return the last event in each of some strata (rows) up to each time; -1 if none."""
+        distinct, ranks = np.unique(self.times, return_inverse=True)
+        keys, first = self.strata * len(distinct) + ranks, strata[:, None] * len(distinct)
+        reached = keys.searchsorted(first + distinct.searchsorted(times, "right"))
+        return np.where(reached > keys.searchsorted(first), reached - 1, -1)
+
+
+class Hazards:
+    """The risk sets of one fit, with the error's factor taken out of the hazards."""
+
+    def __init__(self, results: Coefficients, fit: Estimate) -> None:
+        self.results, self.fit, self.design = results, fit, results.model.design
+        design, self.sampling = self.design, results.sampling.robust()
+        assert design.follow_up is not None
+        self.outcome = CoxOutcome.of(design.follow_up, design.endog, design.offset, design.weights)
+        self.sets, self.inflation = self.outcome.sets, self._inflation()
+        eta = self.outcome.predictor(design.exog.dot(fit.params)) - self.inflation.level
+        self.loss, self._top = self.outcome.loss(eta), eta.max()
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        """The baseline hazard."""
+        sets, follow_up = self.sets, self.sets.follow_up
+        ends = np.zeros(follow_up.codes.max() + 1)
+        np.maximum.at(ends, follow_up.codes, follow_up.exit)
+        logs = np.log(self._cumulative) - self._top
+        return Baseline(follow_up.codes[sets.rows], follow_up.exit[sets.rows], logs, ends)
+
+    def variances(self, slots: Ints, values: Floats) -> Floats:
+        """Return the variance of the log cumulative hazard at some slots, for rows of covariates.
+
+        `slots` has a row for each row of `values`. The baseline's own noise is a sandwich, so
+        weights, clusters and the error count in it as they do in the coefficients'.
+        """
+        fit, inflation = self.fit, self.inflation
+        if fit.cov is None or inflation.gradient is None:
+            return np.full(slots.shape, np.nan)
+        distinct, place = np.unique(slots, return_inverse=True)
+        own, crossed = map(np.concatenate, zip(*self._noise(distinct), strict=True))
+        steps = self.sets.running(self.loss.hazard[:, None] * self._means)[distinct]
+        centres = steps / self._cumulative[distinct, None] + self._centre - inflation.gradient
+        variances = own[place]
+        for column, at in enumerate(place.T):
+            gradients = values - centres[at]
+            variances[:, column] += 2 * (gradients * crossed[at]).sum(axis=1)
+            variances[:, column] += fit.cov.of(gradients).bse ** 2 if values.size else 0.0
+        return variances
+
+    def trends(self) -> tuple[Floats, Floats, Floats]:
+        """Return the scores for slopes that change with the rank of time, and two variances.
+
+        The first variance is the sandwich's, and the second the model's (Grambsch and Therneau
+        1994). Classical error shifts the events' residuals alike at all times, so these scores
+        have a mean of zero at corrected coefficients too.
+        """
+        sets, loss, means, values = self.sets, self.loss, self._means, self._columns
+        _, place = np.unique(self.baseline.times, return_inverse=True)
+        masses = np.bincount(place, sets.mass)
+        ranks = ((masses.cumsum() - masses / 2) / masses.sum() - 0.5)[place]
+        residuals = sets.tied(values, sets.weights) / sets.mass[:, None] - means
+        drift = sets.mass @ residuals / masses.sum()
+        steps = ranks * loss.hazard
+        scores = values * (sets.own(ranks) - loss.relative * sets.cum(steps))[:, None]
+        scores += loss.relative[:, None] * sets.cum(steps[:, None] * means)
+        scores -= sets.own(ranks[:, None] * (means + drift))
+
+        def information(power: int) -> Floats:
+            expected = sets.weights * loss.relative * sets.cum(ranks**power * loss.hazard)
+            return (values.T * expected) @ values - (means.T * (sets.mass * ranks**power)) @ means
+
+        crossed = information(1)
+        modelled = information(2) - crossed @ np.linalg.solve(information(0), crossed)
+        robust = self.sampling.meat(scores - self._influence @ crossed)
+        return (sets.mass * ranks) @ residuals, robust * self.sampling.factor(len(drift)), modelled
+
+    def _inflation(self) -> Inflation:
+        fit, inflation = self.fit, self.fit.details.risk
+        if not np.isin(self.design.mismeasured.columns, fit.support).any():
+            return Inflation(fit.params, np.zeros(1), np.zeros(len(fit.support)))
+        if inflation is None or not np.allclose(inflation.params, fit.params, 1e-10, 0):
+            raise ValueError(
+                "A corrected baseline hazard needs refitted coefficients, and for SIMEX terms that "
+                "are linear in the mismeasured variables. Use refit=True, or Calibration."
+            )
+        return inflation
+
+    @cached_property
+    def _cumulative(self) -> Floats:
+        return self.sets.running(self.loss.hazard)
+
+    @cached_property
+    def _centre(self) -> Floats:
+        return self.design.exog.take(self.fit.support).mean(axis=0)
+
+    @cached_property
+    def _columns(self) -> Floats:
+        return self.design.exog.take(self.fit.support, self._centre)
+
+    @cached_property
+    def _means(self) -> Floats:
+        return self.outcome.means(self.loss, self._columns)
+
+    @cached_property
+    def _influence(self) -> Floats:
+        """Each row's unweighted influence on the coefficients, which a result does not keep."""
+        model, options, nobs = self.results.model, self.results.options, self.design.nobs
+        if not (options.refit and len(self.fit.support)):
+            return np.zeros_like(self._columns)
+        estimator = model.estimator(
+            Problem.of(self.design, options.unpenalised(cov_type="HC0"), model.family)
+        )
+        equations = estimator.solve(self.fit.support, None).solved
+        rows = equations.meat(Sampling(nobs, None, np.arange(nobs), nobs, "cluster")).by_cluster()[
+            1
+        ]
+        return laid_out(rows) @ np.linalg.solve(equations.jacobian.T, equations.axes.T)
+
+    def _noise(self, slots: Ints) -> Iterator[tuple[Floats, Floats]]:
+        """Yield the variances of the log baseline given the coefficients, and their covariances."""
+        sets, hazard, strata = self.sets, self.loss.hazard[:, None], self.baseline.strata
+        factor = self.sampling.factor(len(self.fit.support))
+        for some in np.array_split(slots, len(slots) // _BATCH + 1):
+            within = (np.arange(len(strata))[:, None] <= some) & (strata[:, None] == strata[some])
+            shares = within * hazard / sets.mass[:, None] / self._cumulative[some]
+            rows = sets.own(shares) - self.loss.relative[:, None] * sets.cum(hazard * shares)
+            if self.inflation.influence is not None:
+                rows += self.inflation.influence[:, None]
+            joint = factor * self.sampling.meat(np.hstack([rows, self._influence]))
+            yield joint.diagonal()[: len(some)], joint[: len(some), len(some) :]

@@ -43,3 +43,17 @@ def band(ax: Axes, x: Any, centre: Any, lower: Any, upper: Any, alpha: float) ->
     (line,) = ax.plot(x, centre, label="estimate")
     label = f"{100 * (1 - alpha):g}% interval"
     ax.fill_between(x, lower, upper, color=line.get_color(), alpha=0.2, linewidth=0, label=label)
+
+
+def ratio_axis(ax: Axes, which: str) -> None:
+    """Give the ``"x"`` or ``"y"`` axis a log scale with plain numbers."""
+    from matplotlib import ticker
+
+    ax.set(**{f"{which}scale": "log"})
+    axis = getattr(ax, f"{which}axis")
+    axis.set_major_formatter("{x:g}")
+    ax.minorticks_off()
+    low, high = getattr(ax, f"get_{which}lim")()
+    if high < 1000 * low:
+        steps = ticker.MaxNLocator(5) if high < 10 * low else ticker.LogLocator(subs=(1, 2, 5))
+        axis.set_major_locator(steps)

@@ -100,8 +100,12 @@ class Coefficients:
 
     @property
     def df_resid(self) -> int:
-        """The number of rows less the number of coefficients fitted."""
-        return self.nobs - len(self.estimate.support)
+        """The number of rows less the number of coefficients fitted and of effects absorbed."""
+        return self.nobs - len(self.estimate.support) - self._n_absorbed
+
+    @cached_property
+    def _n_absorbed(self) -> int:
+        return 0 if self.model.design.absorbed is None else int(self.model.design.lost_freedom[0])
 
     @property
     def df_inference(self) -> float | pd.Series:

@@ -38,11 +38,12 @@ class Contrasts:
         """Take any smooth function of a whole model, such as a prediction, by the delta method.
 
         `function` returns a fit's values, and their derivatives in its support's coefficients.
+        A control function's mean has one more, in the scale of its controls.
         """
         found = [function(fit) for fit in estimate.fits]
         effect = found[0][0] if estimate.fits[0] is estimate else function(estimate)[0]
         claims = [
-            Claim(values, fit.cov.of(rows), rows, fit.details.sets)
+            Claim(values, _covariance(fit, rows), rows[:, : len(fit.support)], fit.details.sets)
             for fit, (values, rows) in zip(estimate.fits, found, strict=True)
             if fit.cov is not None
         ]
@@ -117,3 +118,8 @@ class Contrasts:
     @property
     def _unknown(self) -> Floats:
         return np.full(len(self.effect), np.nan)
+
+
+def _covariance(fit: Estimate, rows: Floats) -> Any:
+    source: Any = fit.details.structural if rows.shape[1] > len(fit.support) else fit
+    return source.cov.of(rows)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
-from statsmodels.stats.contrast import ContrastResults
+from collections.abc import Mapping
 
+import numpy as np
+import pandas as pd
+from statsmodels.stats.contrast import ContrastResults, WaldTestResults
+
+from mepenal.exceptions import EstimationError
+from mepenal.fitting.estimate import Estimate
 from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Floats
 from mepenal.variance.wald import wald_pvalue
@@ -48,3 +53,23 @@ def wald_test(
     if robust or use_f is None or use_f == student:
         found.pvalue = np.float64(pvalue)
     return found
+
+
+def term_tests(
+    estimate: Estimate, terms: Mapping[str, list[int]], df_resid: int, use_f: bool
+) -> WaldTestResults:
+    """Test the columns of each term jointly."""
+    if estimate.reported.cov is None:
+        raise EstimationError("This fit has no standard errors; its summary says why.")
+    rows = []
+    for columns in terms.values():
+        contrasts = Contrasts.coefficients(estimate, np.array(columns))
+        if any(claim.cov.axes is None or claim.cov.joint is None for claim in contrasts.claims):
+            rows.append([np.nan, np.nan, len(columns), np.nan])
+            continue
+        test = wald_test(contrasts, np.zeros(len(columns)), df_resid, use_f)
+        count = test.df_num if use_f else test.df_denom
+        rows.append([float(test.statistic), float(test.pvalue), count, test.df_denom])
+    table = pd.DataFrame(rows, list(terms), ["statistic", "pvalue", "df_constraint", "df_denom"])
+    table = table if use_f else table.drop(columns="df_denom")
+    return WaldTestResults(None, "F" if use_f else "chi2", None, table=table)

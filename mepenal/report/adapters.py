@@ -1,17 +1,73 @@
-"""What maketables and stargazer need of a result. Dropped terms are blank in both."""
+"""What regression tables need of a result: ours, and those of maketables and stargazer."""
 
 from __future__ import annotations
 
 import sys
+from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mepenal.inference.coefficients import Coefficients
+from mepenal.report.statistics import FitStatistics
+
+#: The rows that a table's foot can hold, with their labels.
+STATISTICS = {
+    "nobs": "Rows",
+    "rsquared": "R-squared",
+    "first_stage_f": "First-stage F",
+    "clusters": "Clusters",
+    "absorbed": "Absorbed effects",
+}
+# More dropped terms than these would bury the fitted ones.
+_MOST_DROPPED = 20
+_ADDED = ("first_stage_f", "absorbed")
 
 
-class TableAdapters(Coefficients):
-    """The hooks that other packages' regression tables look for."""
+class _Word(float):
+    """Prints as a word, in tables that format every cell as a number."""
+
+    text: str
+
+    def __new__(cls, text: str) -> _Word:
+        word = super().__new__(cls, 0.0)
+        word.text = text
+        return word
+
+    def __format__(self, spec: str) -> str:
+        return self.text
+
+
+class TableAdapters(FitStatistics):
+    """The hooks that regression tables look for."""
+
+    first_stage: Any
+
+    def table_statistics(self) -> dict[str, str]:
+        """Return the statistics that `compare` can print, as text; empty where there is none."""
+        rsquared = getattr(self, "rsquared", None)
+        return {
+            "nobs": f"{self.nobs:,}",
+            "rsquared": "" if rsquared is None else f"{rsquared:.3f}",
+            "first_stage_f": "; ".join(f"{value:.1f}" for value in self._first_stage_f),
+            "clusters": self._clusters,
+            "absorbed": ", ".join(self._absorbed),
+        }
+
+    @cached_property
+    def _first_stage_f(self) -> list[float]:
+        if self.estimate.details.first_stage is None:
+            return []
+        return self.first_stage.strength["partial_f"].dropna().tolist()
+
+    @cached_property
+    def _clusters(self) -> str:
+        return str(self.model.design.clustering or f"{self.n_groups:,}") if self.n_groups else ""
+
+    @cached_property
+    def _absorbed(self) -> list[str]:
+        return [] if (absorbed := self.model.design.absorbed) is None else list(absorbed.names)
 
     @property
     def __maketables_coef_table__(self) -> pd.DataFrame:
@@ -27,29 +83,51 @@ class TableAdapters(Coefficients):
         return {"vcov_type": self.sampling.name}
 
     @property
+    def __maketables_fixef_string__(self) -> str | None:
+        return "+".join(self._absorbed) or None
+
+    @property
     def __maketables_default_stat_keys__(self) -> list[str]:
-        return ["N"]
+        keys = ["N", "r2", "fstat_1st", "n_clusters"]
+        return [key for key in keys if self.__maketables_stat__(key) is not None]
 
     def __maketables_stat__(self, key: str) -> Any:
-        return {
-            "N": self.nobs,
-            "se_type": self.sampling.name,
-            "n_clusters": self.n_groups,
-        }.get(key)
+        names = {"N": "nobs", "n_clusters": "n_groups", "r2": "rsquared", "ll": "llf"}
+        if key == "fstat_1st":
+            return min(self._first_stage_f, default=None)
+        return self.sampling.name if key == "se_type" else getattr(self, names.get(key, key), None)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # stargazer has no hook: it looks up `__class__` in a registry. Joining that registry here
-        # works whichever package is imported first, and spares everyone else a slow import.
-        translators = sys.modules.get("stargazer.translators")
-        if hasattr(translators, "register_class"):
-            translators.register_class(TableAdapters, _for_stargazer)  # type: ignore[union-attr]
+        # Both packages ask for `__class__` before they read a model. Joining their registries here
+        # works whichever is imported first, and spares everyone else a slow import.
+        for name, join in (
+            ("stargazer.stargazer", _join_stargazer),
+            ("maketables", _join_maketables),
+        ):
+            if hasattr(module := sys.modules.get(name), "Stargazer") or hasattr(module, "ETable"):
+                join(module)
         return type(self)
 
 
-def _for_stargazer(results: Coefficients) -> dict[str, Any]:
+@cache
+def _join_stargazer(module: Any) -> None:
+    sys.modules["stargazer.translators"].register_class(TableAdapters, _for_stargazer)
+    # Its list of statistics is fixed. A row that no model fills is not printed.
+    module.Stargazer._auto_stats += [("n", key, STATISTICS[key]) for key in _ADDED]
+
+
+@cache
+def _join_maketables(module: Any) -> None:
+    # It takes anything with `params` for statsmodels' results before it looks for the hooks.
+    extractor = module.extractors.PluginExtractor()
+    extractor.can_handle = lambda model: isinstance(model, TableAdapters)
+    module.extractors._EXTRACTOR_REGISTRY.insert(0, extractor)
+
+
+def _for_stargazer(results: TableAdapters) -> dict[str, Any]:
     frame = _fitted(results)
-    absent = ["r2", "r2_adj", "pseudo_r2", "f_statistic", "f_p_value", "resid_std_err"]
+    absent = ["r2_adj", "pseudo_r2", "f_statistic", "f_p_value", "resid_std_err"]
     return {
         **dict.fromkeys(absent),
         "dependent_variable": _outcome(results),
@@ -60,13 +138,26 @@ def _for_stargazer(results: Coefficients) -> dict[str, Any]:
         "conf_int_low_values": frame["lower"],
         "conf_int_high_values": frame["upper"],
         "nobs": results.nobs,
+        "r2": getattr(results, "rsquared", None),
+        "ngroups": results.table_statistics()["clusters"],
+        **{key: results.table_statistics()[key] for key in _ADDED},
         "degree_freedom": results.df_model,
         "degree_freedom_resid": results.df_resid,
     }
 
 
 def _fitted(results: Coefficients) -> pd.DataFrame:
-    return results.summary_frame().iloc[results.estimate.support]
+    """Return the fitted rows, and the dropped ones: all if they are few, or the mismeasured."""
+    frame, support = results.summary_frame(), results.estimate.support
+    dropped = np.setdiff1d(np.flatnonzero(frame["coef"] == 0), support)
+    if len(dropped) > _MOST_DROPPED:
+        dropped = np.intersect1d(dropped, results.model.design.mismeasured.columns)[:_MOST_DROPPED]
+    if not len(dropped):
+        return frame.iloc[support]
+    cells, blank = frame.to_numpy(dtype=object, copy=True), _Word("-")
+    cells[dropped] = np.array([_Word("dropped"), blank, blank, 1.0, blank, blank], dtype=object)
+    shown = np.union1d(support, dropped)
+    return pd.DataFrame(cells, frame.index, frame.columns, dtype=object).iloc[shown]
 
 
 def _outcome(results: Coefficients) -> str:

@@ -2,34 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from mepenal.design.design import find_terms
 from mepenal.display.tables import Report, TextTable, number
+from mepenal.inference.diagnostics import FirstStageResults
+from mepenal.report.adapters import STATISTICS
 from mepenal.report.results import Results
+from mepenal.variance.wald import critical_value, wald_pvalue
 
 
 def compare(
-    fits: Mapping[Any, Results],
+    fits: Mapping[Any, Results | FirstStageResults],
     intervals: bool | None = None,
     alpha: float = 0.05,
     exponentiate: bool = False,
+    *,
+    terms: str | Sequence[str] | Mapping[str, str] | None = None,
+    stats: str | Sequence[str] | None = None,
+    stars: bool | Sequence[float] = False,
 ) -> Comparison:
     """Put several fits side by side.
 
     Parameters
     ----------
     fits : mapping
-        From column headings to results.
+        From column headings to results, or to the ``first_stage`` of a fit with instruments.
     intervals : bool, optional
         Whether to print intervals below the coefficients, in place of standard errors. By default
         they are printed if, for some fit, they are not the estimate plus or minus its margin.
     alpha : float
         One minus the intervals' level.
     exponentiate : bool
-        Whether to print odds, rate or mean ratios.
+        Whether to print odds, rate or mean ratios. A first stage stays as it is.
+    terms : str, sequence of str or mapping, optional
+        The terms or coefficients to show, in order; a mapping gives their labels too. The default
+        is all that some fit kept.
+    stats : str or sequence of str, optional
+        The rows at the foot, from ``"nobs"``, ``"rsquared"``, ``"first_stage_f"``, ``"clusters"``
+        and ``"absorbed"``. The default is all that some fit has, and how each was fitted.
+    stars : bool or sequence of float
+        The p-values below which a coefficient earns a star each. True is 0.1, 0.05 and 0.01.
 
     Returns
     -------
@@ -37,15 +54,53 @@ def compare(
     """
     if not (isinstance(fits, Mapping) and fits):
         raise TypeError("Give each fit a heading: compare({'naive': first, 'corrected': second}).")
+    columns: dict[Any, _Column] = {}
     for label, fit in fits.items():
-        if not isinstance(fit, Results):
+        if isinstance(fit, Results):
+            columns[label] = _of_results(fit, alpha, exponentiate)
+        elif isinstance(fit, FirstStageResults):
+            for name in (targets := fit.params.columns):
+                columns[f"{label} ({name})" if len(targets) > 1 else label] = _of_stage(
+                    fit, name, alpha
+                )
+        else:
             raise TypeError(
-                f"{label!r} is a {type(fit).__name__}; pass what a model's fit() returns."
+                f"{label!r} is a {type(fit).__name__}; pass what a model's fit() returns, or the "
+                "first_stage of a fit with instruments."
             )
     if intervals is None:
-        estimates = [fit.estimate for fit in fits.values()]
+        estimates = [fit.estimate for fit in fits.values() if isinstance(fit, Results)]
         intervals = any(len(each.fits) > 1 or each.reported.details.sets for each in estimates)
-    return Comparison(fits, intervals, alpha, exponentiate)
+    levels = np.ravel((0.1, 0.05, 0.01) if stars is True else () if stars is False else stars)
+    if levels.dtype.kind != "f" or not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(f"stars must be True, False or p-values between 0 and 1, not {stars!r}.")
+    levels = np.unique(levels)[::-1]
+
+    rows = []
+    for name, label in _chosen(list(columns.values()), terms).items():
+        above, below = zip(
+            *(each.cells(name, intervals, levels) for each in columns.values()), strict=True
+        )
+        rows += [[label, *above], ["", *below]]
+    footer = _footer(list(columns.values()), stats)
+    header = ["", *(f"{label}{each.flag}" for label, each in columns.items())]
+    table = TextTable(rows + footer, header, rule_after=len(rows) * bool(footer))
+
+    notes = ["Coefficients are exponentiated."] * exponentiate + [
+        f"{100 * (1 - alpha):g}% intervals are in brackets."
+        if intervals
+        else "Standard errors are in parentheses."
+    ]
+    if len(levels):
+        notes.append(", ".join(f"{'*' * i} p < {p:g}" for i, p in enumerate(levels, 1)) + ".")
+    if terms is None and any(each.facts["Penalty"] != "none" for each in columns.values()):
+        notes.append("Terms that no fit kept are not shown.")
+    notes = [
+        " ".join(notes),
+        *(f"{k}: {text}" for k, each in columns.items() for text in each.notes),
+    ]
+    frame = pd.concat({label: each.frame for label, each in columns.items()}, axis=1, sort=False)
+    return Comparison(table, notes, frame)
 
 
 class Comparison(Report):
@@ -54,69 +109,122 @@ class Comparison(Report):
     Print it, or use ``as_text``, ``as_html``, ``as_latex``, ``as_csv`` or `summary_frame`.
     """
 
-    def __init__(
-        self, fits: Mapping[Any, Results], intervals: bool, alpha: float, exponentiate: bool
-    ) -> None:
-        frames = {label: fit.summary_frame(alpha, exponentiate) for label, fit in fits.items()}
-        self._frame = pd.concat(frames, axis=1, sort=False)
-        fitted = [set(fit.params.index[fit.estimate.support]) for fit in fits.values()]
-        anywhere = set().union(*fitted)
-        rows = []
-        for name in filter(anywhere.__contains__, self._frame.index):
-            cells = [
-                _cells(frame, name, name in names, intervals, float(exponentiate))
-                for frame, names in zip(frames.values(), fitted, strict=True)
-            ]
-            above, below = zip(*cells, strict=True)
-            rows += [[name, *above], ["", *below]]
-        footers = [_footer(fit) for fit in fits.values()]
-        footer = [[label, *(each[label] for each in footers)] for label in footers[0]]
-        header = [
-            "",
-            *(str(k) + ("" if v.converged else " (NOT CONVERGED)") for k, v in fits.items()),
-        ]
-
-        notes = [
-            f"{100 * (1 - alpha):g}% intervals are in brackets."
-            if intervals
-            else "Standard errors are in parentheses."
-        ]
-        if exponentiate:
-            notes[0] = "Coefficients are exponentiated. " + notes[0]
-        if any(footer["Penalty"] != "none" for footer in footers):
-            notes[0] += " Terms that no fit kept are not shown."
-        for label, fit in fits.items():
-            notes += [f"{label}: {text}" for text in fit.description.remarks if "as given" in text]
-        for label, fit in fits.items():
-            notes += [f"{label}: {doubt}" for doubt in fit.description.doubts]
-        table = TextTable(rows + footer, header, rule_after=len(rows))
+    def __init__(self, table: TextTable, notes: Sequence[str], frame: pd.DataFrame) -> None:
         super().__init__("Comparison of fits", [table], notes)
+        self._frame = frame
 
     def summary_frame(self) -> pd.DataFrame:
         """Return each fit's `Results.summary_frame` under its label, as numbers."""
         return self._frame.copy()
 
 
-def _cells(
-    frame: pd.DataFrame, name: str, fitted: bool, intervals: bool, origin: float
-) -> tuple[str, str]:
-    if not fitted:
-        return "dropped" if name in frame.index and pd.notna(frame.at[name, "coef"]) else "", ""
-    row: Any = frame.loc[name]
-    if pd.isna(row["std_err"]):
-        below = ""
-    elif intervals:
-        below = f"[{number(row['lower'], origin)}, {number(row['upper'], origin)}]"
-    else:
-        below = f"({number(row['std_err'])})"
-    return number(row["coef"], origin), below
+class _Column(NamedTuple):
+    """All that the table says of one fit; `results` knows its terms."""
+
+    frame: pd.DataFrame
+    fitted: set[str]
+    results: Any
+    statistics: dict[str, str]
+    facts: dict[str, str]
+    notes: Sequence[str] = ()
+    origin: float = 0.0
+    flag: str = ""
+
+    def cells(self, name: str, intervals: bool, levels: Any) -> tuple[str, str]:
+        """Return a coefficient, and what stands below it."""
+        if name not in self.fitted:
+            return "dropped" * (
+                name in self.frame.index and pd.notna(self.frame.at[name, "coef"])
+            ), ""
+        row: Any = self.frame.loc[name]
+        if pd.isna(row["std_err"]):
+            below = ""
+        elif intervals:
+            below = f"[{number(row['lower'], self.origin)}, {number(row['upper'], self.origin)}]"
+        else:
+            below = f"({number(row['std_err'])})"
+        return number(row["coef"], self.origin) + "*" * int(np.sum(row["pvalue"] < levels)), below
+
+    def named(self, term: str) -> list[str]:
+        """Return the coefficients that a name stands for."""
+        if term in self.frame.index:
+            return [term]
+        design = self.results.model.design
+        try:
+            return [
+                design.names[j] for j in design.terms.columns(*find_terms(design, term, "terms"))
+            ]
+        except ValueError:
+            return [
+                name for name in self.frame.index if name.startswith(f"{term}[") and ":" not in name
+            ]
 
 
-def _footer(fit: Results) -> dict[str, str]:
-    return {
-        "Model": fit.description.model,
-        "Outcome": fit.model.endog_names,
-        "Rows": f"{fit.nobs:,}",
-        "Penalty": fit.description.penalty,
-        "Standard errors": fit.sampling.name,
+def _of_results(fit: Results, alpha: float, exponentiate: bool) -> _Column:
+    about = fit.description
+    facts = {"Model": about.model, "Outcome": fit.model.endog_names, "Penalty": about.penalty}
+    return _Column(
+        fit.summary_frame(alpha, exponentiate),
+        set(fit.params.index[fit.estimate.support]),
+        fit,
+        fit.table_statistics(),
+        facts | {"Standard errors": fit.sampling.name},
+        [text for text in about.remarks if "as given" in text] + about.doubts,
+        float(exponentiate),
+        "" if fit.converged else " (NOT CONVERGED)",
+    )
+
+
+def _of_stage(stage: FirstStageResults, name: str, alpha: float) -> _Column:
+    fit: Any = stage._fit
+    known = stage.bse[name].notna()
+    coef, se, sampling = stage.params[name][known], stage.bse[name][known], fit.sampling.textbook()
+    df = sampling.df(len(coef))
+    margin, pvalues = (
+        critical_value(alpha, df) * se,
+        wald_pvalue((coef / se).to_numpy() ** 2, 1, df),
+    )
+    figures = {"coef": coef, "std_err": se, "statistic": coef / se, "pvalue": pvalues}
+    frame = pd.DataFrame(figures | {"lower": coef - margin, "upper": coef + margin})
+    strength = f"{stage.strength.at[name, 'partial_f']:.1f}".replace("nan", "")
+    statistics = fit.table_statistics() | {"rsquared": "", "first_stage_f": strength}
+    facts = {
+        "Model": "First stage",
+        "Outcome": name,
+        "Penalty": "none",
+        "Standard errors": sampling.name,
     }
+    return _Column(frame, set(frame.index), fit, statistics, facts)
+
+
+def _chosen(columns: Sequence[_Column], terms: Any) -> dict[str, str]:
+    """Return the coefficients to show, with their labels."""
+    if terms is None:
+        kept = set().union(*(each.fitted for each in columns))
+        return {name: name for each in columns for name in each.frame.index if name in kept}
+    found = {}
+    for term in [terms] if isinstance(terms, str) else terms:
+        if not (names := [name for each in columns for name in each.named(term)]):
+            raise ValueError(
+                f"terms names {term!r}, which is in none of the fits; see params.index."
+            )
+        label = terms[term] if isinstance(terms, Mapping) else None
+        for name in names:
+            found[name] = (
+                name if label is None else label + name.removeprefix(term) * (len(set(names)) > 1)
+            )
+    return found
+
+
+def _footer(columns: Sequence[_Column], stats: str | Sequence[str] | None) -> list[list[str]]:
+    rows = {
+        key: [label, *(each.statistics[key] for each in columns)]
+        for key, label in STATISTICS.items()
+    }
+    if stats is None:
+        facts = [[label, *(each.facts[label] for each in columns)] for label in columns[0].facts]
+        return facts[:2] + [row for row in rows.values() if any(row[1:])] + facts[2:]
+    stats = [stats] if isinstance(stats, str) else list(stats)
+    if unknown := [key for key in stats if key not in rows]:
+        raise ValueError(f"stats must be among {', '.join(map(repr, rows))}; not {unknown[0]!r}.")
+    return [rows[key] for key in stats]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mepenal.display.axes import GREY, MOST_ROWS, axes, band, name_rows, plain
+from mepenal.display.axes import GREY, MOST_ROWS, axes, band, name_rows, plain, ratio_axis
 from mepenal.inference.coefficients import Coefficients, need_estimator, need_rows
 from mepenal.inference.contrasts import Contrasts
 from mepenal.report.prediction import spline_basis
@@ -139,7 +139,7 @@ class Plotting(Coefficients):
         quantity = "coefficient"
         if exponentiate:
             quantity = self.model.family.ratio or "exp(coef)"
-            _ratio_axis(ax)
+            ratio_axis(ax, "x")
         ax.set_xlabel(f"{quantity.capitalize()}, with {100 * (1 - alpha):g}% interval")
         name_rows(ax, terms)
         if len(fits) > 1:
@@ -210,18 +210,6 @@ def _penalty_axis(ax: Axes, results: Coefficients, lines: list[Any], labels: lis
     )
     ax.legend(lines, map(plain, labels), frameon=False, **beside)
     _flag(ax, results)
-
-
-def _ratio_axis(ax: Axes) -> None:
-    from matplotlib import ticker
-
-    ax.set_xscale("log")
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.minorticks_off()
-    low, high = ax.get_xlim()
-    if high < 1000 * low:
-        steps = ticker.MaxNLocator(5) if high < 10 * low else ticker.LogLocator(subs=(1, 2, 5))
-        ax.xaxis.set_major_locator(steps)
 
 
 def _flag(ax: Axes, results: Coefficients) -> Axes:

@@ -18,6 +18,7 @@ from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Flags, Floats
 from mepenal.linalg.table import Table
 from mepenal.outcomes.families import Family, Gaussian
+from mepenal.report.levels import absorbed_part
 from mepenal.solvers.roots import differences
 
 _TILE_ROWS = 4096
@@ -68,10 +69,14 @@ class Prediction:
         return figures
 
 
-def predict(results: Coefficients, data: Any, offset: Any, exposure: Any) -> Prediction:
+def predict(
+    results: Coefficients, data: Any, offset: Any, exposure: Any, which: str = "mean"
+) -> Prediction:
     """Predict at new data, or at the rows of the fit if `data` is None."""
-    model, estimate = results.model, results.estimate
+    model, estimate = results.model, results.estimate.finite
     need_one_fit(results, "Prediction")
+    if which not in ("mean", "linear"):
+        raise ValueError(f"which must be 'mean' or 'linear', not {which!r}.")
     if exposure is not None and model.family.link != "log":
         raise ValueError("exposure= needs the log link. For this family, pass offset=.")
     if data is not None:
@@ -91,6 +96,9 @@ def predict(results: Coefficients, data: Any, offset: Any, exposure: Any) -> Pre
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
     offset = np.zeros(regressors.nobs) if offset is None else offset
+    offset = offset + absorbed_part(results, data, complete)
+    if estimate.limit is not None:
+        offset = np.where(estimate.limit.determined(regressors), offset, np.nan)
     if (knots := estimate.details.knots) is not None:
         points = regressors.take(np.array([knots.column]))[:, 0]
         predictor = spline_basis(knots.values, points) @ estimate.params
@@ -98,15 +106,25 @@ def predict(results: Coefficients, data: Any, offset: Any, exposure: Any) -> Pre
         predictor = model.mean_at(estimate.params, regressors.take(), offset)
     else:
         predictor = regressors.dot(estimate.params) + offset
-    family = Gaussian() if knots is not None or model.mean_at is not None else model.family
+        if (structural := estimate.details.structural) is not None:
+            predictor = structural.predictor(model.family, predictor)[0]
+    unlinked = which == "linear" or knots is not None or model.mean_at is not None
+    family = Gaussian() if unlinked else model.family
     tiles = partial(_tiles, results, regressors, offset)
     return Prediction(predictor, tiles, family, index, complete)
 
 
 def _tiles(results: Coefficients, regressors: Table, offset: Floats) -> Iterator[Contrasts]:
+    if results.model.design.absorbed is not None:
+        raise ValueError(
+            "Absorbed effects have no standard errors, so neither has a predicted mean. Use "
+            "predict(), or C() in place of absorb=."
+        )
     for start in range(0, regressors.nobs, _TILE_ROWS):
         rows = slice(start, start + _TILE_ROWS)
-        yield Contrasts.of(results.estimate, partial(_predictor, results, regressors, offset, rows))
+        yield Contrasts.of(
+            results.estimate.finite, partial(_predictor, results, regressors, offset, rows)
+        )
 
 
 def _predictor(
@@ -118,7 +136,11 @@ def _predictor(
         return (basis := spline_basis(knots.values, points)) @ fit.params, basis
     if (mean_at := results.model.mean_at) is None:
         values = regressors.take(fit.support, rows=rows)
-        return values @ fit.params[fit.support] + offset[rows], values
+        eta = values @ fit.params[fit.support] + offset[rows]
+        if (structural := fit.details.structural) is None:
+            return eta, values
+        eta, by_eta, by_control = structural.predictor(results.model.family, eta)
+        return eta, np.column_stack([by_eta[:, None] * values, by_control])
     places, values = np.eye(len(fit.params))[fit.support], regressors.take(rows=rows)
 
     def mean(params: Floats) -> Floats:

@@ -15,6 +15,7 @@ from mepenal.design.design import find_terms
 from mepenal.exceptions import UnstableEstimateWarning
 from mepenal.inference.coefficients import need_estimator, need_one_fit, need_rows, need_solution
 from mepenal.report.adapters import TableAdapters
+from mepenal.report.effects import Effects
 from mepenal.report.plots import Plotting
 from mepenal.report.prediction import Prediction, predict
 from mepenal.selection.options import Options
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from mepenal.report.summary import Description
 
 
-class Results(TableAdapters, Plotting):
+class Results(TableAdapters, Plotting, Effects):
     """A fitted model: its coefficients, tests, predictions, diagnostics and plots.
 
     Every model's ``fit`` returns one.
@@ -53,15 +54,18 @@ class Results(TableAdapters, Plotting):
         size = f"{len(self.estimate.support)} of {len(self.estimate.params)} columns"
         return f"<Results for {self.model.endog_names}: {size}, {self.nobs} rows{state}>"
 
-    def summary(self, alpha: float = 0.05, exponentiate: bool = False) -> Report:
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    def summary(self, alpha: float = 0.05, exponentiate: bool | None = None) -> Report:
         """Describe the fit.
 
         Parameters
         ----------
         alpha : float
             One minus the intervals' level.
-        exponentiate : bool
-            Whether to print odds, rate or mean ratios.
+        exponentiate : bool, optional
+            Whether to print odds, rate, mean or hazard ratios. By default only a Cox fit does.
 
         Returns
         -------
@@ -70,7 +74,8 @@ class Results(TableAdapters, Plotting):
         """
         from mepenal.report.summary import summarise
 
-        return summarise(self, self.description, alpha, exponentiate)
+        ratios = self.model.family.survival if exponentiate is None else exponentiate
+        return summarise(self, self.description, alpha, ratios)
 
     @cached_property
     def description(self) -> Description:
@@ -78,7 +83,7 @@ class Results(TableAdapters, Plotting):
         from mepenal.report.summary import describe
 
         with self.model.design.threads():
-            return describe(self, self.first_stage)
+            return describe(self, self._instruments)
 
     @cached_property
     def fittedvalues(self) -> pd.Series:
@@ -90,7 +95,9 @@ class Results(TableAdapters, Plotting):
         """The outcome less `fittedvalues`; it includes the effect of the measurement error."""
         return need_rows(self, "Residuals").endog - self.fittedvalues
 
-    def predict(self, new_data: Any = None, offset: Any = None, exposure: Any = None) -> pd.Series:
+    def predict(
+        self, new_data: Any = None, offset: Any = None, exposure: Any = None, which: str = "mean"
+    ) -> pd.Series:
         """Return the mean of the outcome at covariates that are taken as true values.
 
         Parameters
@@ -99,18 +106,31 @@ class Results(TableAdapters, Plotting):
             The covariates; instruments are not needed. The default is the rows of the fit.
         offset, exposure : str or array_like, optional
             For the new rows, if the model has them.
+        which : {"mean", "linear"}
+            ``"linear"`` gives the linear predictor, with the offset.
         """
-        return predict(self, new_data, offset, exposure).predicted_mean
+        return predict(self, new_data, offset, exposure, which).predicted_mean
 
     def get_prediction(
-        self, new_data: Any = None, offset: Any = None, exposure: Any = None
+        self, new_data: Any = None, offset: Any = None, exposure: Any = None, which: str = "mean"
     ) -> Prediction:
         """Return what `predict` does, with standard errors and intervals."""
-        return predict(self, new_data, offset, exposure)
+        return predict(self, new_data, offset, exposure, which)
 
     @cached_property
-    def first_stage(self) -> FirstStageResults | None:
-        """The regressions of the mismeasured variables on the instruments; None without any."""
+    def first_stage(self) -> Any:
+        """The regressions on the instruments or, under ``errors=``, the calibration equation.
+
+        It is None if nothing is mismeasured.
+        """
+        if not hasattr(need_estimator(self, "The first stage"), "linear_calibration"):
+            return self._instruments
+        from mepenal.inference.calibration import CalibrationResults
+
+        return CalibrationResults(self)
+
+    @cached_property
+    def _instruments(self) -> FirstStageResults | None:
         need_estimator(self, "The first stage")
         if self.estimate.details.first_stage is None:
             return None
@@ -161,10 +181,10 @@ class Results(TableAdapters, Plotting):
         )
         results = Results(self.model, options, replace(self.estimate, reference=None))
         if not self.model.can_fit:
-            kept = {
-                name: getattr(self, name) for name in ("nobs", "n_groups", "df_model", "_given")
-            }
-            vars(results).update(kept, description=self._given[1])
+            from mepenal.report.storage import KEPT
+
+            names = ("nobs", "n_groups", "df_model", "_given", *KEPT)
+            vars(results).update({n: getattr(self, n) for n in names}, description=self._given[1])
         return results
 
     def naive(self, reselect: bool = False) -> Results:
@@ -173,12 +193,13 @@ class Results(TableAdapters, Plotting):
         Parameters
         ----------
         reselect : bool
-            Whether to select the terms afresh, with the same options.
+            Whether to select the terms afresh, with the same options. A penalised estimate, from
+            ``refit=False``, always does.
         """
         need_estimator(self, "naive()")
         need_one_fit(self, "naive()")
         model, options = self.model.uncorrected(), self.options
-        if not reselect and options.penalty is not None and options.penalty.selects:
+        if not reselect and options.refit and options.penalty is not None:
             options = options.with_terms(model.design.terms.holding(self.estimate.support, False))
         own = {key: options.settings.get(key, value) for key, value in model.settings.items()}
         return model.run(replace(options, settings=own))
@@ -280,12 +301,12 @@ class Results(TableAdapters, Plotting):
 
     def _instrumented(self, purpose: str) -> FirstStageResults:
         need_estimator(self, purpose)
-        if self.first_stage is None:
+        if self._instruments is None:
             raise ValueError(
                 f"{purpose} is about instruments, and this fit uses none. Compare it with naive(), "
                 "or vary the size of the error with sensitivity()."
             )
-        return self.first_stage
+        return self._instruments
 
 
 def load(path: File) -> Results:

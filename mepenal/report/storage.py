@@ -7,32 +7,50 @@ follows, and give its value for older files in `_from_version_1`.
 from __future__ import annotations
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from mepenal.design.design import NO_TERMS, Design, Measurement
+
+# Loading finds each kind of `RobustSet` by its name, so their modules must be imported.
+from mepenal.estimators.iv_glm import attenuation  # noqa: F401
+from mepenal.estimators.weak import sets  # noqa: F401
 from mepenal.exceptions import DataError
-from mepenal.fitting.estimate import Details, Estimate, Knots, SimexCurve
+from mepenal.fitting.estimate import Details, Estimate, Knots, Limit, SimexCurve
+from mepenal.fitting.structural import Structural
 from mepenal.formula.encoder import Encoder
 from mepenal.inference.coefficients import Coefficients, need_rows
+from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.table import Table
 from mepenal.outcomes.families import Family, get_family
 from mepenal.report import archive
 from mepenal.report.index import read_index, write_index
+from mepenal.report.levels import absorbed_fields
 from mepenal.report.summary import Description
 from mepenal.sampling.design import Sampling
 from mepenal.selection.blocks import Terms
 from mepenal.selection.options import Options
 from mepenal.variance.covariance import Adjustment, Covariance
 from mepenal.variance.intervals import RobustSet
+from mepenal.variance.pooled import PooledCovariance
 
 Fit = TypeVar("Fit", bound=Coefficients)
 
 FORMAT, VERSION = "mepenal results", 2
+#: The attributes of a result that need its rows, and are plain JSON.
+KEPT = (
+    "_n_absorbed",
+    "_statistics",
+    "_first_stage_f",
+    "_clusters",
+    "_absorbed",
+    "_term_columns",
+    "_spans",
+)
 
 
 class SavedModel:
@@ -53,7 +71,7 @@ class SavedModel:
 
 
 def save(
-    results: Coefficients,
+    results: Any,
     description: Description,
     given: Coefficients,
     given_description: Description,
@@ -62,8 +80,14 @@ def save(
 ) -> None:
     """Write a fit, its form given the selection, their summaries' text, and perhaps the rows."""
     rows = _row_fields(need_rows(results, "Saved data")) if include_data else {}
+    rows["absorbed"] = absorbed_fields(results, include_data)
     rows["given"] = {"cov_type": given.cov_type, "description": given_description._asdict()}
-    archive.write(file, _fields(results, description) | rows)
+    archive.write(
+        file,
+        _fields(results, description)
+        | rows
+        | {"kept": {name: getattr(results, name) for name in KEPT}},
+    )
 
 
 def read(
@@ -79,7 +103,9 @@ def read(
             fields = _from_version_1(header, arrays) if header["version"] == 1 else header | arrays
             given = fields["given"]
             given = Options(cov_type=given["cov_type"]), Description(**given["description"])
-            return _results(fields, kind), Description(**fields["description"]), given
+            results = _results(fields, kind)
+            vars(results).update({k: v for k, v in fields["kept"].items() if k in KEPT})
+            return results, Description(**fields["description"]), given
     except archive.UNREADABLE as error:
         raise DataError(
             f"{name} is damaged, or was not written by Results.save ({error})."
@@ -87,10 +113,30 @@ def read(
     raise DataError(f"{name} has format version {header['version']}. Upgrade mepenal to read it.")
 
 
+def without_rows(results: Any, estimate: Estimate) -> Any:
+    """Return another estimate of a fit's model, as a result that holds no rows."""
+    found = _results(_fields(results, results.description), type(results))
+    found.estimate = estimate
+    vars(found).update(
+        {
+            name: getattr(results, name)
+            for name in ("_n_absorbed", "_clusters", "_absorbed", "_spans")
+        }
+    )
+    return found
+
+
 def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a version 1 file as they are written now."""
-    fields = {**header, **arrays, "simex": None, "knots": None, "cov": None}
-    fields |= {"given": header, "reference": None, "comparable": None, "sets": []}
+    fields = {**header, **arrays, "simex": None, "knots": None, "structural": None, "cov": None}
+    fields |= {
+        "given": header,
+        "reference": None,
+        "comparable": None,
+        "sets": [],
+        "kept": {},
+        "limit": None,
+    }
     if "cov" in arrays:
         sampling = Sampling(header["nobs"], None, None, header["n_groups"], header["cov_type"])
         df = sampling.df(len(arrays["support"]), get_family(*header["family"]).has_dispersion)
@@ -149,25 +195,34 @@ def _results(fields: dict[str, Any], kind: type[Fit]) -> Fit:
 
 
 def _estimate_fields(estimate: Estimate) -> dict[str, Any]:
-    cov, details = estimate.cov, estimate.details
+    cov, details, structural = estimate.cov, estimate.details, estimate.details.structural
+    if structural is not None:
+        structural = structural._asdict() | {
+            "cov": structural.cov and _covariance_fields(structural.cov)
+        }
     return {
         "params": estimate.params,
         "support": estimate.support,
         "cov": cov and _covariance_fields(cov),
         "reference": estimate.reference and _estimate_fields(estimate.reference),
         "comparable": estimate.comparable,
-        "sets": [[type(each).__name__, asdict(each)] for each in details.sets],
+        "sets": [each.fields() for each in details.sets],
         "converged": estimate.converged,
         "alpha": estimate.alpha,
         "double_selection": estimate.separate,
         "simex": details.simex and details.simex._asdict(),
+        "structural": structural,
+        "limit": estimate.limit and estimate.limit._asdict(),
         "knots": details.knots and details.knots._asdict(),
     }
 
 
 def _covariance_fields(cov: Covariance) -> dict[str, Any]:
     adjustment = cov.adjustment and cov.adjustment._asdict()
-    return {
+    pooled: dict[str, Any] = {}
+    if isinstance(cov, PooledCovariance):
+        pooled = {"within": list(map(_covariance_fields, cov.within)), "df_resid": cov.df_resid}
+    return pooled | {
         "inner": cov.inner,
         "axes": cov.axes,
         "df": np.asarray(cov.df),
@@ -179,6 +234,11 @@ def _covariance_fields(cov: Covariance) -> dict[str, Any]:
 def _covariance(fields: dict[str, Any]) -> Covariance:
     adjustment = fields["adjustment"] and Adjustment(**fields["adjustment"])
     df, floors = np.asarray(fields["df"])[()], tuple(map(_covariance, fields["floors"]))
+    if "within" in fields:
+        within, df_resid = tuple(map(_covariance, fields["within"])), fields["df_resid"]
+        return PooledCovariance(
+            fields["inner"], fields["axes"], df, within=within, df_resid=df_resid
+        )
     return Covariance(fields["inner"], fields["axes"], df, adjustment, floors)
 
 
@@ -189,7 +249,11 @@ def _estimate(fields: dict[str, Any], width: int) -> Estimate:
         raise ValueError("its arrays disagree in size")
     details = Details(simex=simex and SimexCurve(**simex), knots=knots and Knots(**knots))
     estimate = Estimate(params, support, cov, fields["converged"], fields["alpha"], details=details)
-    details.sets = [RobustSet.kinds[kind](**values) for kind, values in fields["sets"]]
+    estimate.limit = fields["limit"] and Limit(**fields["limit"])
+    details.sets = list(map(RobustSet.from_fields, fields["sets"]))
+    if found := fields["structural"]:
+        spread = found["cov"] and _covariance(found["cov"])
+        details.structural = Structural(found["offsets"], found["shares"], spread)
     estimate.reference = fields["reference"] and _estimate(fields["reference"], width)
     estimate.separate, estimate.comparable = fields["double_selection"], fields["comparable"]
     return estimate
@@ -219,5 +283,6 @@ def _design(fields: dict[str, Any]) -> Design:
         offset=(fields["offset"] if nobs else np.empty(0)) if fields["has_offset"] else None,
         index=read_index(fields["index"]) if nobs else None,
         formula=fields["formula"],
+        absorbed=(absorbed := fields.get("absorbed")) and Absorbed(**absorbed),
         encoder=Encoder.from_json(fields["encoder"]),
     )

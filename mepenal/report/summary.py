@@ -215,5 +215,7 @@ def _fit_facts(results: Coefficients) -> dict[str, str | None]:
         floored = any(each.inner.any() for each in reported.cov.floors)
         plain = "Wald" + ", widened to hold the adjusted jackknife's" * floored
         facts["Intervals"] = "; ".join(each.label for each in reported.details.sets) or plain
+    if (rsquared := getattr(results, "rsquared", None)) is not None:
+        facts["R-squared"] = f"{rsquared:.3f}"
     facts["Converged"] = "yes" if results.converged else "NO"
     return facts

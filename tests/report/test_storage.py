@@ -55,8 +55,11 @@ def test_a_loaded_result_prints_tests_and_predicts_the_same(results, path, diabe
 
 def test_rows_are_stored_only_on_request(results, path):
     with np.load(path) as archive:
-        # The last two are the covariance and its axes.
-        assert set(archive) == {"header", "params", "support", "array_2", "array_3"}
+        assert max(max(archive[name].shape, default=0) for name in {*archive} - {"header"}) < 20
+    results.given_selection().save(path)
+    with np.load(path) as archive:
+        # The last three are the covariance, its axes and its degrees of freedom.
+        assert set(archive) == {"header", "params", "support", "array_2", "array_3", "array_4"}
     assert path.stat().st_size < 8000
     results.save(path, include_data=True)
     assert_series_equal(mepenal.load(path).resid, results.resid)

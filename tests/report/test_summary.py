@@ -46,7 +46,9 @@ def test_the_summary_tells_the_whole_analysis(results):
     assert re.match("SCAD.*BIC", facts["Penalty"])
     text = " ".join(str(summary).split())
     assert f"bmi {results.params['bmi']:.4f} {results.bse['bmi']:.4f}" in text
-    assert "selection as given" in text
+    assert "allow for the selection" in text
+    assert "selection as given" in " ".join(str(results.given_selection().summary()).split())
+    assert facts["R-squared"] == f"{results.rsquared:.3f}"
     assert "Partial F" in text
     assert "rejects" not in text
 
@@ -54,7 +56,7 @@ def test_the_summary_tells_the_whole_analysis(results):
 def test_a_rejected_overidentification_test_is_noted(diabetes):
     results = RIV.from_formula("sbp ~ bmi | waist + hip + age", diabetes).fit()
     for report in results.summary(), compare({"RIV": results}):
-        assert "over-identification test rejects" in report.notes[0] + report.notes[1]
+        assert "over-identification test rejects" in "".join(report.notes[:2])
 
 
 def test_ratios(diabetes):

@@ -1,0 +1,134 @@
+"""The distribution of the true values in the rows of a fit, to average its effects over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from mepenal.design.design import Design
+from mepenal.inference.coefficients import Coefficients
+from mepenal.inputs.messages import listing
+from mepenal.linalg.arrays import Floats
+from mepenal.sampling.design import weights_of
+
+#: By the number of variables, the Gauss-Hermite nodes for each.
+_NODES = {1: 7, 2: 4, 3: 3, 4: 3}
+
+
+class UnknownLaw(ValueError):
+    """The fit does not tell how the true values are distributed."""
+
+
+def require_unbiased(results: Coefficients) -> None:
+    """Refuse readings whose mean need not be that of the true values."""
+    model = results.model
+    if not model.design.instruments.width and model.regresses_on_truth(results.options):
+        raise UnknownLaw("the readings may be biased, so they do not show where those lie")
+
+
+def without_drift(results: Coefficients) -> Design:
+    """Return the design, less any shift between the occasions on which readings were taken."""
+    design = results.model.design
+    for drift in getattr(results.model, "_drifts", lambda _: ())(design):
+        design = drift.removed(design)
+    return design
+
+
+class TrueLaw:
+    """Some mismeasured variables, as their regression on all that is exact plus a scatter.
+
+    The scatter is a normal mixture for one variable with a stated error, and otherwise normal.
+    Instruments do not give the error's size, so it is taken as all the scatter, to be scaled down.
+
+    Attributes
+    ----------
+    fitted, residual : ndarray
+        The two parts of the readings, of shape (n, k).
+    error : ndarray
+        Its covariance, of shape (1 or n, k, k).
+    components : list of tuple
+        The share, mean and covariance of each normal in the scatter of the true values.
+    instrumented, estimated : bool
+        Whether the error's size is unknown, and whether it is at least uncertain.
+    """
+
+    def __init__(self, results: Coefficients, names: Sequence[str]) -> None:
+        model, design = results.model, without_drift(results)
+        roles, self.names, self.weights = design.mismeasured, names, weights_of(design)
+        self.instrumented = self.estimated = bool(design.instruments.width)
+        if self.instrumented and (model.family.linear or len(names) > 1):
+            raise UnknownLaw(f"the instruments do not give the spread of {listing(names)}")
+        if len(names) not in _NODES:
+            raise UnknownLaw(f"they can be integrated over at most {max(_NODES)} variables")
+        require_unbiased(results)
+        readings = np.column_stack([roles.stated[name] for name in names])
+        exact = design.exog.take(np.setdiff1d(results.estimate.reported.support, roles.columns))
+        known = np.column_stack(
+            [np.ones(design.nobs), exact, *roles.modifiers.values(), design.instruments.take()]
+        )
+        self.fitted = known @ least_squares(known, readings, self.weights)
+        self.residual, self.berkson = readings - self.fitted, False
+        spread = self.residual.T * self.weights @ self.residual / design.nobs
+        self.error = spread[None]
+        if not self.instrumented:
+            size = model.measure(design).subset(np.flatnonzero(np.isin([*roles.stated], names)))
+            self.error, self.berkson = size.matrix(size.entries.T).T, size.berkson
+            given = size.influence is None and size.outside is None
+            self.estimated = not (given or size.berkson)
+        self._mean_error = np.average(self.error, 0, self.weights if self.error[1:].size else None)
+        self.components = [(1.0, np.zeros(len(names)), spread - self._mean_error)]
+        if self.berkson:
+            self.fitted, self.components = readings, [(1.0, np.zeros(len(names)), self.error)]
+        elif len(names) == 1 and not self.instrumented and self.error.any():
+            self.components = self._mixture(size, np.sqrt(spread.item()))
+
+    def _mixture(self, size: Any, sd: float) -> list[tuple[float, Floats, Floats]]:
+        from mepenal.tweedie.bins import Bins
+        from mepenal.tweedie.likelihood import MixtureLikelihood
+        from mepenal.tweedie.noise import Noise
+
+        noise = Noise.by_row(size.variances[:, 0] / sd**2, size.dist, size.readings)
+        bins = Bins.fine(self.residual[:, 0] / sd, noise, self.weights)
+        logs, means, log_variances = MixtureLikelihood(bins, noise).by_bic().params
+        shares, variances = np.exp(logs) / np.exp(logs).sum(), sd**2 * np.exp(log_variances)
+        return list(zip(shares, sd * means[:, None], variances[:, None, None], strict=True))
+
+    def nodes(self, scale: float = 1.0) -> Iterator[tuple[Floats, Floats]]:
+        """Yield weights and values for each row given its readings, at a multiple of the error."""
+        count, parts, logs = len(self.names), [], []
+        for share, centre, cov in self.components:
+            mean, log = self.fitted, np.zeros(len(self.fitted))
+            if not self.berkson:
+                cov = cov + (1 - scale) * self._mean_error
+                total, gap = cov + scale * self.error, (self.residual - centre)[..., None]
+                pull = (inverse := np.linalg.inv(total)) @ gap
+                mean, cov = mean + centre + (cov @ pull)[..., 0], cov - cov @ inverse @ cov
+                log = np.log(share) - (np.linalg.slogdet(total)[1] + (gap * pull).sum((1, 2))) / 2
+            values, vectors = np.linalg.eigh(cov)
+            parts.append((mean, vectors * np.sqrt(values.clip(0))[:, None]))
+            logs.append(log)
+        shares = np.exp(logs - np.max(logs, axis=0))
+        points, weights = np.polynomial.hermite_e.hermegauss(_NODES[count])
+        for posterior, (mean, root) in zip(shares / shares.sum(axis=0), parts, strict=True):
+            for node in map(list, product(range(len(points)), repeat=count)):
+                yield posterior * np.prod(weights[node] / weights.sum()), mean + root @ points[node]
+
+    def below(self, value: float) -> Floats:
+        """Return the chance that one variable is below a value, given each row's exact columns."""
+        from scipy.special import ndtr
+
+        chances = [
+            share * ndtr((value - self.fitted[:, 0] - centre) / np.sqrt(cov.ravel() + 1e-300))
+            for share, centre, cov in self.components
+        ]
+        return np.sum(chances, axis=0)
+
+
+def least_squares(columns: Floats, targets: Floats, weights: Floats) -> Floats:
+    """Return the weighted coefficients of each target; the columns may be collinear."""
+    root = np.sqrt(weights)[:, None]
+    lengths = np.linalg.norm(root * columns, axis=0) + 1e-300
+    return np.linalg.lstsq(root * columns / lengths, root * targets, 1e-10)[0] / lengths[:, None]

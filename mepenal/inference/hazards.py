@@ -68,25 +68,29 @@ class Hazards:
         logs = np.log(self._cumulative) - self._top
         return Baseline(follow_up.codes[sets.rows], follow_up.exit[sets.rows], logs, ends)
 
-    def variances(self, slots: Ints, values: Floats) -> Floats:
+    def variances(self, slots: Ints, values: Floats) -> tuple[Floats, Floats]:
         """Return the variance of the log cumulative hazard at some slots, for rows of covariates.
 
-        `slots` has a row for each row of `values`. The baseline's own noise is a sandwich, so
-        weights, clusters and the error count in it as they do in the coefficients'.
+        Its degrees of freedom come too. `slots` has a row for each row of `values`. The baseline's
+        own noise is a sandwich, so weights, clusters and the error count in it.
         """
         fit, inflation = self.fit, self.inflation
+        df = np.full(slots.shape, float(self.sampling.df(len(fit.support), False)))
         if fit.cov is None or inflation.gradient is None:
-            return np.full(slots.shape, np.nan)
+            return np.full(slots.shape, np.nan), df
         distinct, place = np.unique(slots, return_inverse=True)
         own, crossed = map(np.concatenate, zip(*self._noise(distinct), strict=True))
         steps = self.sets.running(self.loss.hazard[:, None] * self._means)[distinct]
         centres = steps / self._cumulative[distinct, None] + self._centre - inflation.gradient
         variances = own[place]
-        for column, at in enumerate(place.T):
+        for column, at in enumerate(place.T if values.size else ()):
             gradients = values - centres[at]
-            variances[:, column] += 2 * (gradients * crossed[at]).sum(axis=1)
-            variances[:, column] += fit.cov.of(gradients).bse ** 2 if values.size else 0.0
-        return variances
+            slopes = fit.cov.of(gradients)
+            variances[:, column] += slopes.bse**2 + 2 * (gradients * crossed[at]).sum(axis=1)
+            # Satterthwaite's rule, as the slopes make up only a share of the variance.
+            share = np.clip(slopes.bse**2 / variances[:, column], 1e-100, 1)
+            df[:, column] = np.fmin(df[:, column], slopes.df / share**2)
+        return variances, df
 
     def trends(self) -> tuple[Floats, Floats, Floats]:
         """Return the scores for slopes that change with the rank of time, and two variances.

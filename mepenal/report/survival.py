@@ -115,9 +115,8 @@ class SurvivalResults(Coefficients):
             claims = []
             for fit in estimate.fits if self.model.can_fit and estimate.reported.cov else ():
                 hazards = self._hazards(fit)
-                variances = hazards.variances(np.maximum(slots, 0), regressors.take(fit.support))
-                df = np.inf if fit.cov is None else np.min(fit.cov.df, initial=np.inf)
-                cov = Covariance(spread(variances, 0.0), df=df)
+                variances, df = hazards.variances(slots.clip(0), regressors.take(fit.support))
+                cov = Covariance(spread(variances, 0.0), df=spread(df, np.inf))
                 claims.append(Claim(logs(fit.params, hazards.baseline), cov, np.empty((0, 0)), []))
             return Contrasts(own, claims)
 

@@ -53,7 +53,7 @@ class Inflation(NamedTuple):
         level, gradient = problem.error.cumulant(slopes)
 
         def mean(size: ErrorSize) -> Floats:
-            return np.sum(shares * size.cumulant(slopes)[0], keepdims=True)
+            return np.array([np.sum(shares * size.cumulant(slopes)[0])])
 
         influence = problem.error.stack(RowVectors.of(np.zeros((len(shares), 1))), mean)
         gradient = loadings.back(problem.exog, 0.0, gradient).total(shares)

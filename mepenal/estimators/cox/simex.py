@@ -85,7 +85,12 @@ class CoxSimulation:
         attenuation of a linear model, but among rare events they mislead.
     """
 
-    def __init__(self, problem: ErrorProblem, zeta: Floats, pairs: int) -> None:
+    def __init__(self, problem: ErrorProblem, zeta: Floats, pairs: int, jackknife: bool) -> None:
+        if jackknife:
+            raise ValueError(
+                "SIMEX has only its sandwich for a Cox model. Leave out cov_method= and "
+                "cov_type='nonrobust'."
+            )
         self.problem, self.zeta, self.pairs = problem, zeta, pairs
         self.levels = [_Level(problem, problem.naive) for _ in zeta]
         self.levels[0].add(np.zeros((len(problem.mixing), problem.design.nobs)))

@@ -165,6 +165,9 @@ class _Refit:
         self.options = replace(options, covariance=False, full_path=False)
         self.cross_validated = isinstance(options.criterion, CV)
         self.sampling = options.sampling(model.design)
+        if model.design.absorbed is not None and model.design.groups is None:
+            # A unit's rows share its effect, so they are drawn together.
+            self.sampling = replace(self.sampling, groups=model.design.absorbed.units)
 
     def __call__(self, rng: np.random.Generator) -> tuple[Ints, Floats] | str:
         options = replace(self.options, seed=int(rng.integers(2**63)))
@@ -184,6 +187,7 @@ class _Refit:
 
     def _resample(self, rng: np.random.Generator) -> Design:
         design, (rows, labels, factors) = self.model.design, self.sampling.resample(rng)
+        labels = None if design.groups is None else labels
         if self.cross_validated:
             # Copies share a fold, or a model would be scored on rows that it was fitted to.
             labels = np.unique(rows, return_inverse=True)[1] if design.groups is None else None

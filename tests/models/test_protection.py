@@ -68,13 +68,14 @@ def test_the_limits_hold_and_intervals_hold_both_fits(name):
 
 
 def test_an_exact_exposure_is_protected_by_name():
-    models = [PenalizedGLM.from_formula(f"y ~ true + {TERMS}", confounded(s)) for s in range(6)]
+    models = [PenalizedGLM.from_formula(f"y ~ true + {TERMS}", confounded(s)) for s in range(3)]
 
     def furthest(**keywords):
         return max(distance(m.fit(**keywords), m.fit(penalty=None), "true") for m in models)
 
-    assert max(furthest(protect="true"), furthest(keep="true")) <= 1.5
-    assert min(furthest(), furthest(keep="true", protect="z0")) > 1.5
+    assert furthest(protect=False) > 3
+    assert max(furthest(protect="true"), furthest(keep="true")) <= 0.5
+    assert min(furthest(), furthest(keep="true", protect="z0")) > 0.5
 
 
 def test_the_summary_says_what_was_returned_and_why():

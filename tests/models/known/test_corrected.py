@@ -62,7 +62,7 @@ def error_left(data):
 )
 def test_estimate_and_sandwich_match_the_stacked_equations(family, dist, noisy):
     data = noisy(family, slope=0.5, var=0.3, product=0.1)
-    ours = fit("y ~ m * z", data, Replicates(TWICE.readings, dist), family=family)
+    ours = fit("y ~ m * z", data, Replicates(TWICE.readings, dist, drift=False), family=family)
     left = error_left(data)
 
     def total(params):

@@ -46,7 +46,9 @@ def test_correlated_errors_in_replicates_are_corrected(readings):
 
 
 def test_a_variables_own_reliability_gives_the_same_fit(readings):
-    model = CorrectedGLM.from_formula("y ~ a + b", readings[:500], Replicates(READINGS))
+    model = CorrectedGLM.from_formula(
+        "y ~ a + b", readings[:500], Replicates(READINGS, drift=False)
+    )
     implied = 1 - model.measure(model.design).params[0] / readings[READINGS["a"]][:500].mean(
         axis=1
     ).var(ddof=0)
@@ -63,7 +65,7 @@ def test_each_source_matches_its_textbook_estimate(noisy):
         (Validation({"x": "checked"}), (data.x - data.checked).var()),
     ]:
         assert size_of("y ~ x", data, errors).params == pytest.approx([expected])
-    twice = size_of("y ~ m", data, Replicates({"m": ["first", "again"]}))
+    twice = size_of("y ~ m", data, Replicates({"m": ["first", "again"]}, drift=False))
     assert_allclose(twice.variances[:2, 0], ((data.x - data.again) ** 2).mean() / np.array([4, 2]))
 
 

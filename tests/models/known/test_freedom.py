@@ -64,7 +64,7 @@ def test_each_row_loses_its_own_leverage(name):
 
 
 def test_replicates_beside_fixed_effects():
-    data, errors = panel(), Replicates({"m": ["x", "again"]})
+    data, errors = panel(), Replicates({"m": ["x", "again"]}, drift=False)
     fit = CorrectedGLM.from_formula("y ~ m + C(unit)", data, errors).fit(penalty=None)
     var = ((data.x - data.again) ** 2).mean() / 4
     expected = from_differences(data, (data.x + data.again) / 2, var)

@@ -78,7 +78,7 @@ def test_the_unit_and_origin_of_a_gaussian_outcome_change_nothing(name, unit, no
 @pytest.mark.parametrize("name", [name for name in QUICK if "simex" not in name])
 def test_weights_act_as_repeated_rows(name, noisy):
     data = noisy(family(name), n=500).assign(w=np.arange(500) % 3 + 1)
-    errors = Replicates({"x": ["first", "again"]})
+    errors = Replicates({"x": ["first", "again"]}, drift=False)
     # Least squares counts the rows that z uses up, and copies of a row are more rows than it is.
     formula = "y ~ x" if name == "least squares" else "y ~ x + z"
     weighted = build(name, formula, data.drop(columns="x"), errors, weights="w")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mepenal.models.quantile import OrthogonalQuantile
     from mepenal.models.simex import SIMEX
     from mepenal.report.comparison import compare
+    from mepenal.report.pooling import pool
 
 __version__ = "0.1.0"
 
@@ -39,6 +40,7 @@ __all__ = [
     "exceptions",
     "load",
     "penalties",
+    "pool",
     "simulate",
     "tweedie",
 ]
@@ -52,6 +54,7 @@ _MODULES = {
     "ModifiedMoments": "models.modified_moments",
     "OrthogonalQuantile": "models.quantile",
     "compare": "report.comparison",
+    "pool": "report.pooling",
 }
 
 

@@ -1,0 +1,166 @@
+"""One result from fits to multiply imputed data."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mepenal.exceptions import EstimationError
+from mepenal.fitting.estimate import Details, Estimate
+from mepenal.inference.coefficients import need_estimator, need_one_fit
+from mepenal.inputs.messages import listing
+from mepenal.report.results import Results
+from mepenal.report.storage import without_rows
+from mepenal.report.summary import Description
+from mepenal.variance.pooled import PooledCovariance, PooledSets
+
+
+def pool(fits: Iterable[Results] | Mapping[Any, Results]) -> Results:
+    """Combine fits of one model to multiply imputed data, by Rubin's rules.
+
+    If the fits selected different terms, each is refitted with every term that any selected.
+    Intervals allow for the selection, and for weak instruments, as each fit's do. The degrees of
+    freedom are those of Barnard and Rubin (1999).
+
+    Parameters
+    ----------
+    fits : iterable or mapping of Results
+        One for each completed data set, with the same formula and options.
+
+    Returns
+    -------
+    Results
+        With a summary, tests and predictions for new data. Like a loaded result it holds no rows.
+        ``estimate.extras["missing_information"]`` has each coefficient's fraction of that.
+
+    Examples
+    --------
+    >>> import mepenal
+    >>> data = mepenal.datasets.load_diabetes()
+    >>> draws = [data.hdl.dropna().sample(403, replace=True, random_state=m) for m in range(5)]
+    >>> filled = [data.fillna({"hdl": hdl.set_axis(data.index)}) for hdl in draws]
+    >>> fits = [mepenal.PenalizedGLM.from_formula("sbp ~ age + hdl", d).fit() for d in filled]
+    >>> mepenal.pool(fits).selected
+    ['age']
+    """
+    fits = _on_common_terms(_checked(list(fits.values() if isinstance(fits, Mapping) else fits)))
+    first, estimates = fits[0], [fit.estimate for fit in fits]
+    estimate = _pooled(estimates, first.df_resid)
+    if any(each.reference is not None for each in estimates):
+        estimate.reference = _pooled([each.reported for each in estimates], first.df_resid)
+    missing = _missing_information(estimate, first.model.exog_names)
+    estimate.details.extras["missing_information"] = missing
+    results = without_rows(first, estimate)
+    given = [fit.given_selection() for fit in fits]
+    results.description = _describe(fits, missing)
+    results._given = given[0].options, _describe(given, missing)
+    return results
+
+
+def _checked(fits: list[Results]) -> list[Results]:
+    if len(fits) < 2 or not all(isinstance(fit, Results) for fit in fits):
+        raise TypeError("pool takes a list of results, one for each of two or more imputations.")
+    for number, fit in enumerate(fits, 1):
+        need_one_fit(fit, "pool()")
+        if fit.estimate.cov is None or fit.estimate.reported.cov is None:
+            raise EstimationError(f"Fit {number} has no standard errors; its summary says why.")
+        if not fit.options.refit:
+            raise ValueError("Rubin's rules do not hold for penalised estimates. Use refit=True.")
+        for what, own in _model_of(fit).items():
+            if own != _model_of(fits[0])[what]:
+                raise ValueError(
+                    f"Fits 1 and {number} differ in their {what}, so cannot be pooled."
+                )
+    return fits
+
+
+def _model_of(fit: Results) -> dict[str, Any]:
+    model = fit.model
+    return {
+        "model": (type(model), model.family.name, model.family.link),
+        "outcome": (model.endog_names, model.design.event),
+        "columns": model.exog_names,
+        "kind of standard errors": fit.cov_type,
+        # Columns of the same name would mean different things.
+        "knots, levels or centres (give them in the formula)": model.design.encoder.to_json(),
+    }
+
+
+def _on_common_terms(fits: list[Results]) -> list[Results]:
+    """Refit with every term that some fit has, until double selection too gives one set."""
+    if len({fit.estimate.support.tobytes() for fit in fits}) > 1:
+        for fit in fits:
+            need_estimator(fit, "Pooling fits that selected different terms")
+        columns = np.concatenate([fit.estimate.support for fit in fits])
+        terms = fits[0].model.design.terms.holding(columns, parents=False)
+        with warnings.catch_warnings(action="ignore"):  # The fits gave them; the summary has them.
+            fits = _checked([fit.model.run(fit.options.with_terms(terms)) for fit in fits])
+    if len(uneven := _not_in_all([fit.estimate for fit in fits])):
+        names = listing(fits[0].model.exog_names[column] for column in uneven)
+        raise EstimationError(f"Some imputations give no estimate for {names}. Merge rare levels.")
+    return fits
+
+
+def _not_in_all(estimates: Sequence[Estimate]) -> np.ndarray:
+    counts = np.bincount(np.concatenate([each.support for each in estimates]))
+    return np.flatnonzero((counts > 0) & (counts < len(estimates)))
+
+
+def _pooled(estimates: Sequence[Estimate], df_resid: int) -> Estimate:
+    """Pool the columns that all the fits have, which under double selection may not be all."""
+    support = np.setdiff1d(estimates[0].support, _not_in_all(estimates))
+    params, within = np.zeros((len(estimates), len(estimates[0].params))), []
+    for row, each in zip(params, estimates, strict=True):
+        assert each.cov is not None
+        row[support] = each.params[support]
+        within.append(each.cov.take(each.support.searchsorted(support)))
+    mean = params.mean(axis=0)
+    cov = PooledCovariance.combine((params - mean)[:, support].T, within, df_resid)
+    pooled = Estimate(mean, support, cov, separate=any(each.separate for each in estimates))
+    uneven = any(len(each.support) > len(support) for each in estimates)
+    if any(each.details.sets for each in estimates) or any(each.floors for each in within):
+        if uneven:
+            raise EstimationError(
+                "Double selection chose other controls in each imputation, and their robust "
+                "intervals cannot be pooled. Fit fewer terms."
+            )
+        members = [[one.fields() for one in each.details.sets] for each in estimates]
+        pooled.details = Details(sets=[PooledSets(members)])
+    maps = [
+        each.comparable[np.ix_(*[each.support.searchsorted(support)] * 2)]
+        for each in estimates
+        if each.comparable is not None
+    ]
+    return replace(pooled, comparable=np.mean(maps, axis=0)) if maps else pooled
+
+
+def _missing_information(estimate: Estimate, names: Sequence[str]) -> pd.Series:
+    cov = estimate.reported.cov
+    assert isinstance(cov, PooledCovariance)
+    share = cov.between / cov.bse**2
+    index = [names[column] for column in estimate.reported.support]
+    return pd.Series(share + (1 - share) * 2 / (cov.df + 3), index)
+
+
+def _describe(fits: Sequence[Results], missing: pd.Series) -> Description:
+    """Keep what all the summaries say, and every doubt that any has."""
+    each, first = [fit.description for fit in fits], fits[0].description
+    facts = [
+        fact
+        for fact in first.facts
+        if fact[0] != "Terms" and all(fact in other.facts for other in each)
+    ]
+    if first.penalty != "none":
+        penalty = [["Penalty", f"{first.penalty}; a term is kept if any imputation selected it"]]
+        facts = [fact for fact in facts if fact[0] != "Penalty"] + penalty
+    facts.append(["Imputations", f"{len(fits)}, pooled by Rubin's rules"])
+    facts.append(["Missing information", f"at most {missing.max():.0%}, for {missing.idxmax()}"])
+    doubts = [f"Imputation {m}: {text}" for m, own in enumerate(each, 1) for text in own.doubts]
+    remarks = [text for text in first.remarks if all(text in other.remarks for other in each)]
+    shown = [column for column in first.dropped if fits[0].model.exog_names[column] in missing]
+    return first._replace(facts=facts, tests=[], doubts=doubts[:3], remarks=remarks, dropped=shown)

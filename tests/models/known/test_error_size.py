@@ -195,7 +195,7 @@ def test_a_name_with_symbols_is_no_transform(name, noisy):
     ],
 )
 def test_transforms_that_cannot_be_applied_are_refused(terms, name, error, message, scales):
-    errors = Replicates({name: ["first", "again"]})
+    errors = Replicates({name: ["first", "again"]}, drift=False)
     with pytest.raises(error, match=message):
         CorrectedGLM.from_formula(f"y ~ {terms}", scales[1], errors).fit()
 

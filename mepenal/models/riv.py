@@ -130,13 +130,11 @@ class RIV(Model):
         return PenalizedGLM.on(self.design.as_exact(), self.family)
 
     def estimator(self, problem: Problem) -> Estimator:
-        design, options = problem.design, problem.options
+        options = problem.options
         if not self.family.linear:
-            from mepenal.estimators.iv_glm.choices import Choices
-            from mepenal.estimators.iv_glm.glm import InstrumentedGLM
+            from mepenal.estimators.iv_glm.glm import estimator_for
 
-            choices = Choices.of(design, options, self.family, self.first_stage, self.latent)
-            return InstrumentedGLM(problem, choices)
+            return estimator_for(problem, self.family, self.first_stage, self.latent)
         if (weighting := options.settings["weighting"]) != self.settings["weighting"]:
             raise ValueError(
                 f"weighting={weighting!r} is for other families: a Gaussian model is fitted by "

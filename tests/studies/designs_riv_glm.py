@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import interpolate, special, stats
 
 from mepenal import RIV, simulate
 
@@ -110,6 +110,25 @@ def confounded(rng):
     return RIV(y, z, first, second, "binomial"), {}, truth, "x1"
 
 
+def curved(rng, family="binomial", explained=0.5, n=20_000, square=0.3, spline=False):
+    """The spline has fixed knots, at which it equals the square."""
+    w, z = rng.normal(size=n).round(1), rng.integers(2, size=n)
+    x = np.sqrt(explained) * w + np.sqrt(1 - explained) * rng.normal(size=n)
+    d = pd.DataFrame({"x": x + 0.7 * rng.normal(size=n), "w": w, "z": z})
+    terms, shape = "x + I(x ** 2)", square * x**2
+    truth = {"Intercept": -2.5, "z": 0.3, "x": 0.0, "I(x ** 2)": square}
+    if spline:
+        terms = "cr(x, knots=[-0.6, 0.6], lower_bound=-1.8, upper_bound=1.8)"
+        knots = np.array([-1.8, -0.6, 0.6, 1.8])
+        heights, inside = square * knots**2, x.clip(-1.8, 1.8)
+        curve = interpolate.CubicSpline(knots, heights, bc_type="natural")
+        shape = curve(inside) + curve(inside, 1) * (x - inside)
+        truth = {"z": 0.3} | {f"{terms}[{j}]": height - 2.5 for j, height in enumerate(heights)}
+    d["y"] = outcome(family, shape - 2.5 + 0.3 * z, rng)
+    model = RIV.from_formula(f"y ~ {'0 + ' * spline}z + [{terms} ~ w]", d, family)
+    return model, {}, pd.Series(truth), list(truth)[-1]
+
+
 L1, L2, P1, P2 = (simulate.design(name) for name in ("L1", "L2", "P1", "P2"))
 LOGIT, PROBIT, POISSON, GAMMA = (replace(B, family=family) for family in MEANS)
 TWO = {"x_params": [0.8, -0.6], "n_instruments": 3}
@@ -142,6 +161,15 @@ DESIGNS = {
     "omitted, logit, 12 clusters": partial(omitted, family="binomial", control=1.0, clusters=12),
     "omitted, logit, two variables": two_omitted,
     "omitted, probit, weak": partial(omitted_probit, rho=0.6, loading=0.1, n=500),
+    "curve, square": curved,
+    "curve, square, little explained": partial(curved, explained=0.05),
+    "curve, spline": partial(curved, spline=True),
+    "curve, spline, a fifth explained": partial(curved, spline=True, explained=0.2),
+    "curve, square, 1,500 rows": partial(curved, n=1500, square=0.8),
+    "curve, no effect, 1,500 rows": partial(curved, n=1500, square=0.0),
+    "curve, probit, 3,000 rows": partial(curved, family="probit", n=3000, square=0.5),
+    "curve, Poisson, 3,000 rows": partial(curved, family="poisson", n=3000, square=0.15),
+    "curve, gamma, 3,000 rows": partial(curved, family="gamma", n=3000, square=0.15),
     "confounded, logit": confounded,
     "B, probit": simulated(replace(PROBIT, n=500, error_dist="skewed")),
     "B, gamma": simulated(replace(GAMMA, n=300)),

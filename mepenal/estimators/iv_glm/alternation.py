@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized
+from mepenal.exceptions import ConvergenceWarning, Note
 from mepenal.linalg.arrays import Floats
-from mepenal.linalg.matrix import cross_products
 from mepenal.outcomes.averaged import LARGEST_S2, Averaged, average
 from mepenal.outcomes.families import Family
 from mepenal.solvers.roots import Evaluation, find_root
 
+UNSOLVED = Note(
+    "The estimating equations were not solved, so these estimates mean nothing. The usual causes "
+    "are weak instruments, too few events for the terms, and a few extreme outcomes.",
+    ConvergenceWarning,
+)
 _MOST_ROUNDS = 100
+_QUICK = 0.2
 # In units of the variance of the link's own noise. A predictor with twice that noise's standard
 # deviation already puts most risks below 5% or above 95%.
 _PRIOR_VARIANCE = 4.0
@@ -50,6 +55,7 @@ class Method:
         self.problem, self.width = problem, problem.loadings.shape[2]
         #: Zero unless the outcome is binary.
         self.flattening: float = getattr(average(problem.family, 0.0), "flattening", 0.0)
+        self._jacobian: Floats | None = None
 
     def start(self, coef: Floats, s2: float) -> Iterate:
         """Make a first guess from the coefficients of a fit at some s2."""
@@ -94,9 +100,23 @@ class Method:
             centre = -problem.offset * problem.weights @ problem.exog / problem.weights.sum()
 
         def root(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
-            equations = partial(_equations, problem, family, precision, centre)
-            # The error after a Newton step is about the square of its length.
-            found = find_root(equations, coef, np.sqrt(tolerance / 100))
+            # The last search's Jacobian serves this one for as long as its steps shrink quickly.
+            kept = [] if self._jacobian is None else [self._jacobian]
+
+            def equations(coef: Floats) -> Evaluation:
+                _, score, curvature = family.loss(problem.y, problem.predictor(coef))
+
+                def derivative() -> Floats:
+                    self._jacobian = kept.pop() if kept else problem.jacobian(curvature)
+                    return self._jacobian + np.diag(precision)
+
+                total = problem.weights * score @ problem.multipliers
+                return total - precision * (coef - centre), derivative
+
+            reused = bool(kept)
+            found = find_root(equations, coef, tolerance, quick=_QUICK)
+            if reused and found.inverse is None:
+                found = find_root(equations, coef, tolerance, quick=_QUICK)
             return found.coef, found.inverse is not None
 
         return self.alternate(start, root, tolerance)
@@ -146,16 +166,3 @@ class Method:
         r = max(1 - rate * estimate, 0.0)
         se = rate * np.sqrt(weights @ (self.problem.weights * noise**2)) / total
         return (2 / max(r + np.hypot(r, 2 * se), 1e-6) - 1) / self.flattening
-
-
-def _equations(
-    problem: LatentProblem, family: Averaged, precision: Floats, centre: Floats, coef: Floats
-) -> Evaluation:
-    """Return the equations for the coefficients, with a normal prior's share."""
-    _, score, curvature = family.loss(problem.y, problem.predictor(coef))
-
-    def derivative() -> Floats:
-        jacobian = cross_products(problem.multipliers, problem.weights * curvature, problem.exog)
-        return jacobian + np.diag(precision)
-
-    return problem.weights * score @ problem.multipliers - precision * (coef - centre), derivative

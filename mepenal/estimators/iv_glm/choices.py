@@ -59,11 +59,12 @@ class Choices:
         cls, design: Design, options: Options, family: Family, mode: str, latent: Any
     ) -> Choices:
         """Refuse what makes no sense, with the reason."""
-        if (reason := design.mismeasured.nonlinear) is not None:
+        if (reason := design.mismeasured.nonlinear) and design.mismeasured.recipe is None:
             raise FormulaError(
                 f"RIV cannot fit this {family.name} model: {reason.rstrip('.')}. Outside the "
                 "Gaussian family, each mismeasured term must be one continuous variable in one "
-                "form, alone or times exact covariates."
+                "form, alone or times exact covariates. A square or a spline is possible if no "
+                "other variable is mismeasured."
             )
         for name, choices in _CHOICES.items():
             if (value := options.settings[name]) not in choices:

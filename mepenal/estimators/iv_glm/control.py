@@ -100,8 +100,7 @@ class ControlFunction(Method):
             control = self.controls[[j]]
             return columns.times(curvature * (control @ coef)).plus(-score[None], control)
 
-        jacobian = -columns.products(problem.weights * curvature, RowVectors.of(problem.exog))
-        return Linearized(columns.times(score), jacobian, by_fitted)
+        return Linearized(columns.times(score), -problem.jacobian(curvature), by_fitted)
 
     def excess(self, coef: Floats) -> Floats:
         """Return two contrasts that are both positive only if measurement error cannot explain v.

@@ -12,6 +12,7 @@ from mepenal.estimators.iv_glm.attenuation import AttenuationSet
 from mepenal.estimators.iv_glm.iterated import Iterated
 from mepenal.estimators.iv_glm.problem import Linearized, StageRows
 from mepenal.estimators.iv_glm.weighted_moments import Objective
+from mepenal.fitting.estimate import Details, Estimate
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import Matrix, RowVectors, combined, laid_out
 from mepenal.outcomes.averaged import average
@@ -80,8 +81,10 @@ class Stacked:
             total = total + combined(share.influence, share.effect)
         return total
 
-    def attenuation(self, flattening: float, params: Floats, plain: Floats) -> AttenuationSet:
-        """Return a binary outcome's intervals; `plain` are the coefficients at the solution."""
+    def attenuation(self, flattening: float, fit: Estimate) -> Details:
+        """Give a binary outcome's fit its intervals."""
+        if fit.cov is None:
+            return Details()
         scores, jacobian, _, s2, gradient, floor = self.linearized
         k, equations, sampling = self.basis.width, self.equations, self.stage.problem.sampling
         bread, rate = np.linalg.inv(equations.jacobian), flattening / (1 + flattening * s2)
@@ -96,7 +99,9 @@ class Stacked:
         step = np.append(bread @ (total @ self.fold), total @ to_r)
         step += rate * floor * np.append(-self.solution.coef[:k] / 2, 1.0)
         assert equations.axes is not None
-        return AttenuationSet(params, plain, equations.axes, inner, step)
+        plain = self.stage.problem.unshift(self.basis.params(self.solution.coef[:k]))[fit.support]
+        found = AttenuationSet(fit.params[fit.support], plain, equations.axes, inner, step)
+        return Details(sets=[found])
 
 
 def _expected_meat(method: Iterated, solution: Iterate, fold: Floats, effects: Floats) -> Floats:

@@ -5,28 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mepenal.estimators.glm import MaximumLikelihood
 from mepenal.estimators.iv.first_stage import fit_stage, opening_stage, plan, variables_of
-from mepenal.estimators.iv_glm.alternation import Iterate, Method
+from mepenal.estimators.iv_glm.alternation import UNSOLVED, Iterate, Method
 from mepenal.estimators.iv_glm.choices import Choices
 from mepenal.estimators.iv_glm.control import controlled, omitted_causes
+from mepenal.estimators.iv_glm.curve import InstrumentedCurve
 from mepenal.estimators.iv_glm.equations import Stacked
 from mepenal.estimators.iv_glm.pilot import FIRST_GUESS, Pilot, fit_pilot
 from mepenal.estimators.iv_glm.problem import LatentProblem, StageRows
 from mepenal.estimators.iv_glm.weighted_moments import Objective
 from mepenal.estimators.weak.review import Working
-from mepenal.exceptions import ConvergenceWarning, Note, UnstableEstimateWarning
-from mepenal.fitting.estimate import Details, Estimate
+from mepenal.exceptions import Note, UnstableEstimateWarning
 from mepenal.fitting.estimator import Estimator, Solution
 from mepenal.fitting.fit import conclude
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Ints
 from mepenal.outcomes.averaged import average
+from mepenal.outcomes.families import Family
 from mepenal.selection.glm import GLMLoss
 from mepenal.selection.loss import Loss
 from mepenal.selection.options import Options
@@ -35,11 +36,6 @@ from mepenal.selection.smooth import ENOUGH
 from mepenal.selection.validation import Fold, deviance_fold
 from mepenal.variance.equations import Equations
 
-_UNSOLVED = Note(
-    "The estimating equations were not solved, so these estimates mean nothing. The usual causes "
-    "are weak instruments, too few events for the terms, and a few extreme outcomes.",
-    ConvergenceWarning,
-)
 # The thesis's weightings stray when they are this many standard errors from the default.
 _STRAY = 3.0
 
@@ -68,7 +64,7 @@ class InstrumentedGLM(Estimator):
         if self.choices.weighting != "iterated" and len(selection.separating):
             # That objective flattens out wherever the means vanish, which is no separation.
             selection.separating = selection.separating[:0]
-            selection.notes.append(_UNSOLVED)
+            selection.notes.append(UNSOLVED)
         exact = problem.is_exact[selection.columns].all()
         if options.refit or not exact or selection.alpha is None:
             return selection
@@ -163,7 +159,7 @@ class InstrumentedGLM(Estimator):
             solution.details.extras["latent_variance"] = source.mean_s2(found)
             solution.reviews.append(partial(omitted_causes, stacked, latent))
             if method.flattening and self.problem.options.robust_sets:
-                solution.reviews.append(partial(_attenuation, stacked, method.flattening))
+                solution.reviews.append(partial(stacked.attenuation, method.flattening))
             return _Fit(solution, partial(_working, stacked, latent, method.flattening))
 
         # A fit at the pilot's s2 is the start, and also shows any separation.
@@ -172,6 +168,12 @@ class InstrumentedGLM(Estimator):
         start = loss.origin()
         if selection is not None and selection.converged and iterated:
             start = basis.coordinates(selection.params)
+        elif (
+            pilot is not None
+            and pilot.params is not None
+            and len(columns) == pilot.loss.basis.width
+        ):
+            start = basis.coordinates(pilot.params)
         minimum = loss.minimize(np.arange(len(start)), start, ENOUGH)
         plain = method.start(minimum.coef, s2)
         if minimum.runaway is not None:
@@ -213,17 +215,15 @@ class InstrumentedGLM(Estimator):
     ) -> Solution:
         separated = solution.separating is not None or (selection and len(selection.separating))
         if not (solution.converged or separated):
-            solution.details.notes.append(_UNSOLVED)
+            solution.details.notes.append(UNSOLVED)
         return self.plan.annotated(solution, stage, working)
 
 
-def _attenuation(stacked: Stacked, flattening: float, fit: Estimate) -> Details:
-    if fit.cov is None:
-        return Details()
-    basis = stacked.basis
-    plain = stacked.stage.problem.unshift(basis.params(stacked.solution.coef[: basis.width]))
-    found = stacked.attenuation(flattening, fit.params[fit.support], plain[fit.support])
-    return Details(sets=[found])
+def estimator_for(problem: Problem, family: Family, mode: str, latent: Any) -> Estimator:
+    """Return the estimator that a model and the options of its fit ask for."""
+    choices = Choices.of(problem.design, problem.options, family, mode, latent)
+    curved = problem.design.mismeasured.recipe is not None
+    return (InstrumentedCurve if curved else InstrumentedGLM)(problem, choices)
 
 
 def _working(stacked: Stacked, latent: LatentProblem, flattening: float) -> Working:

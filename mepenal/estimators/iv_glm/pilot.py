@@ -84,6 +84,8 @@ class Pilot(NamedTuple):
     solution: Iterate
     #: The weights of the thesis's objective.
     weight: Floats | None = None
+    #: The coefficients of the fit with all the columns, if there is one.
+    params: Floats | None = None
 
 
 def fit_pilot(problem: Problem, stage: StageRows, choices: Choices) -> Pilot:
@@ -112,6 +114,7 @@ def fit_pilot(problem: Problem, stage: StageRows, choices: Choices) -> Pilot:
     if not has_many_columns(basis):
         solution = method.alternate(solution, minimize, tolerance)
     complete = solution.converged
+    params = basis.params(solution.coef) if complete else None
     if not complete:
         small = _first_selection(problem, stage, guess)
         method = Iterated(stage.latent(small, small.matrix(), columns))
@@ -133,7 +136,7 @@ def fit_pilot(problem: Problem, stage: StageRows, choices: Choices) -> Pilot:
         loss.full_fit = Minima(solution.coef[None], deviance, np.array([True]))
     elif complete:
         loss.full_fit = loss.refit(np.ones((1, basis.width), dtype=bool), solution.coef[None])
-    return Pilot(loss, method, solution, weight)
+    return Pilot(loss, method, solution, weight, params)
 
 
 def _for_ranking(family: Averaged, problem: Problem) -> Averaged:

@@ -13,7 +13,7 @@ from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import squared_norms
-from mepenal.linalg.matrix import Matrix, RowVectors, laid_out
+from mepenal.linalg.matrix import Matrix, RowVectors, cross_products, laid_out
 from mepenal.outcomes.families import Family
 from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis
@@ -126,6 +126,11 @@ class LatentProblem:
     def predictor(self, coef: Floats) -> Floats:
         """Return the linear predictor."""
         return self.exog @ coef + self.offset
+
+    def jacobian(self, curvature: Floats) -> Floats:
+        """Return minus the derivative of the multipliers' summed products with a score."""
+        other = None if self.multipliers is self.exog else self.exog
+        return cross_products(self.multipliers, self.weights * curvature, other)
 
     def slopes(self, coef: Floats) -> Floats:
         """Return the slope in each mismeasured variable, of shape (1 or n, p)."""

@@ -269,7 +269,7 @@ def test_more_columns_than_rows(family):
 @pytest.mark.parametrize("penalty", [None, "scad"])
 def test_separation_is_named(penalty, draw):
     data = draw("logit", ONE)
-    data["flag"] = data.y * (np.arange(len(data)) % 3 == 0)
+    data["flag"] = data.y * (np.arange(len(data)) % 3 > 0)
     model = RIV.from_formula("y ~ x1 + z + flag | w1 + z + flag", data, "binomial")
     with pytest.warns(SeparationWarning, match="flag"):
         results = model.fit(penalty)
@@ -292,10 +292,12 @@ def test_a_useless_instrument_gives_a_warning_and_a_wide_interval(name, draw, fa
     assert results.bse["x1"] > 0.4
 
 
-@pytest.mark.parametrize("term", ["x1 + I(x1**2)", "C(x1 > 0)"])
+@pytest.mark.parametrize(
+    "term", ["x1 * x2", "x1 + x2 + I(x1**2)", "C(x1 > 0)", "x1 + I(1.0 * (x1 > 0))"]
+)
 def test_refuses_what_is_not_linear_in_the_error(term, draw):
     with pytest.raises(FormulaError, match="x1"):
-        RIV.from_formula(f"y ~ {term} | w1 + w2", draw("logit", ONE), "binomial").fit()
+        RIV.from_formula(f"y ~ {term} | w1 + w2 + w3", draw("logit", ONE), "binomial").fit()
 
 
 @pytest.mark.parametrize(

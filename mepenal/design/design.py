@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from mepenal.exceptions import DataError
-from mepenal.formula.syntax import factors_of
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.runtime import blas_threads
@@ -281,11 +280,11 @@ class Design:
     @cached_property
     def terms_within_instruments(self) -> set[int]:
         """The exact terms that are part of an instrument, as ``g`` is of ``w:g``."""
-        products = [set(factors_of(name)) for name in self.instrument_terms.names if ":" in name]
+        products = [set(_plain(name)) for name in self.instrument_terms.names if ":" in name]
         if self.formula is None or not products:
             return set()
         names = enumerate(self.terms.names)
-        return {t for t, name in names if any(set(factors_of(name)) < each for each in products)}
+        return {t for t, name in names if any(set(_plain(name)) < each for each in products)}
 
     def fitted_terms(self, support: Ints) -> set[int]:
         """Return the terms of some columns and, if there are instruments, every mismeasured one."""

@@ -126,6 +126,10 @@ class RIV(Model):
         if latent is not None and self.family.linear:
             raise ValueError("latent= has no effect on a linear mean, which needs no such form.")
 
+    @property
+    def can_absorb(self) -> bool:
+        return self.family.linear
+
     def uncorrected(self) -> Model:
         return PenalizedGLM.on(self.design.as_exact(), self.family)
 

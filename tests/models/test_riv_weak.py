@@ -211,6 +211,19 @@ def test_a_joint_test_allows_for_the_set_whatever_the_reference_level():
     assert fits[0].f_test(far).pvalue == pytest.approx(expected, rel=0.25)
 
 
+@pytest.mark.parametrize("count", [3, 15])
+def test_absorbed_effects_give_the_sets_and_tests_of_their_indicators(count):
+    formula, data = example("x", count, n=900)
+    data["unit"] = np.arange(900) // 3
+    swept = RIV.from_formula(formula, data, absorb="unit")
+    laid_out = RIV.from_formula(f"{formula} + C(unit)", data)
+    first, second = (model.fit(None).conf_int().loc["x"] for model in (swept, laid_out))
+    assert_allclose(first, second, rtol=0.03)
+    first, second = (model.fit(None, cov_type="nonrobust") for model in (swept, laid_out))
+    same = first.diagnostics().index.drop("Sargan")
+    assert_allclose(first.diagnostics().loc[same], second.diagnostics().loc[same], rtol=1e-6)
+
+
 def test_a_strong_fit_has_wald_intervals_and_no_warning():
     model, *_ = STUDY["DESIGNS"]["strong, 3 instruments"](np.random.default_rng(0))
     with warnings.catch_warnings(action="error"):

@@ -77,6 +77,7 @@ class Loadings:
         if len(self.modifiers) == 1:
             summed = weights.sum() * entries[0] if len(entries) == 1 else weights @ entries
             middle = size.matrix(summed)[np.ix_(variable, variable)]
+            middle *= np.outer(self.modifiers[0], self.modifiers[0])
         else:
             middle = np.zeros((len(variable), len(variable)))
             for first, second, entry in zip(size.first, size.second, entries.T, strict=True):

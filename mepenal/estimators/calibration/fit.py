@@ -82,7 +82,17 @@ class QuasiLikelihood:
         self.loss = lambda: (
             self.weights @ self.family.loss(self.y, self.family.predictor(mean)).value
         )
-        return Correction(point.coef, equations, dispersion, details)
+        return Correction(
+            point.coef, equations, dispersion, details, fitted=partial(self._fitted, point)
+        )
+
+    def _fitted(self, point: ScoringState) -> Floats:
+        """Return the regression of the calibrated columns on the measured ones."""
+        measured = RowVectors.of(self.problem.exog).times(point.fitted.slope)
+        weights = self.weights * point.gain
+        return np.linalg.solve(
+            measured.products(weights), measured.products(weights, point.gradient)
+        )
 
     def _doubts(self, point: ScoringState) -> list[Note]:
         # The average of a lognormal is near normal only among more than exp(2 variance) rows.

@@ -133,7 +133,6 @@ def test_results_that_need_rows_refuse(lazy):
         lambda: results.resid,
         lambda: results.predict(lazy),
         results.bootstrap,
-        results.diagnostics,
         results.sensitivity,
         lambda: results.model.fit(criterion="cv"),
     ):

@@ -121,12 +121,13 @@ class Hazards:
 
     def _inflation(self) -> Inflation:
         fit, inflation = self.fit, self.fit.details.risk
-        if not np.isin(self.design.mismeasured.columns, fit.support).any():
+        if inflation is None and not np.isin(self.design.mismeasured.columns, fit.support).any():
             return Inflation(fit.params, np.zeros(1), np.zeros(len(fit.support)))
-        if inflation is None or not np.allclose(inflation.params, fit.params, 1e-10, 0):
+        if not inflation or not np.allclose(inflation.params, fit.params, 1e-10, 0):
             raise ValueError(
-                "A corrected baseline hazard needs refitted coefficients, and for SIMEX terms that "
-                "are linear in the mismeasured variables. Use refit=True, or Calibration."
+                "This fit has no corrected baseline hazard. Calibration gives one, and so do RIV, "
+                "CorrectedGLM and SIMEX for continuous variables in linear terms; all of them "
+                "need refit=True."
             )
         return inflation
 

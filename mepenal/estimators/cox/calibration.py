@@ -37,19 +37,11 @@ def calibrate_cox(
     problem: ErrorProblem, first_stage: Callable[[Readings, bool], TrueValues]
 ) -> Correction:
     """Maximise the likelihood, or with ``integrate=False`` fit the conditional means."""
-    entry, integrate = (
-        outcome_of(problem).sets.follow_up.entry,
-        problem.options.settings["integrate"],
-    )
-    # Rows that start later are those that have survived, so their true values have another law.
-    if entry is not None and entry.max() > entry.min():
-        raise ValueError(
-            "Calibration needs every row to be at risk from the start: delayed entry, or rows "
-            "split in time, change the law of the true values. Use CorrectedGLM."
-        )
+    refuse_late_entry(problem)
+    integrate = problem.options.settings["integrate"]
     if not len(problem.variables):
         return Correction(problem.naive, problem.naive_equations)
-    stage = first_stage(Readings(problem, _with_strata(problem)), bool(integrate))
+    stage = first_stage(Readings(problem, with_strata(problem)), bool(integrate))
     if integrate and stage.widest() is not None:
         raise IdentificationError(
             "A single reference reading does not say how far the true values scatter about their "
@@ -95,6 +87,17 @@ def calibrate_cox(
     return Correction(point.coef, equations, details=details)
 
 
+def refuse_late_entry(problem: ErrorProblem) -> None:
+    """Refuse rows that are not all at risk from the start."""
+    entry = outcome_of(problem).sets.follow_up.entry
+    # Rows that start later are those that have survived, so their true values have another law.
+    if entry is not None and entry.max() > entry.min():
+        raise ValueError(
+            "Calibration needs every row to be at risk from the start: delayed entry, or rows "
+            "split in time, change the law of the true values. Use CorrectedGLM."
+        )
+
+
 def _is_classical(stage: TrueValues) -> bool:
     return isinstance(stage, NormalStage | DensityStage)
 
@@ -117,7 +120,7 @@ def _nodes(mean: CalibratedMean, coef: Floats) -> Nodes:
     return Nodes(np.concatenate(shares), np.concatenate(changes))
 
 
-def _with_strata(problem: ErrorProblem) -> RowVectors:
+def with_strata(problem: ErrorProblem) -> RowVectors:
     """Return the exact columns' basis with the strata, on which the true values may depend too."""
     from scipy.sparse import csr_array
 

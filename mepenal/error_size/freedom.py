@@ -65,18 +65,19 @@ def size_left(regression: Problem, size: ErrorSize, columns: Ints) -> ErrorSize:
     """
     design, exact = regression.design, regression.exact(columns)
     exact = regression.independent(exact) if len(exact) else exact
-    plain = design.absorbed is None
-    if plain and not design.intercept < len(exact) < design.nobs:
+    # Absorbed effects hold the intercept.
+    lost = len(exact) + (regression.sampling.absorbed or 0)
+    first = design.intercept or design.absorbed is not None
+    if not first < lost < design.nobs:
         return size
     if (
-        plain
-        and design.head.weights is None
+        design.head.weights is None
         and size.multipliers is None
         and not design.mismeasured.modifiers
     ):
         # Rows are then alike but for their leverages, which add up to the number of columns.
-        return scaled(size, 1 - (len(exact) - design.intercept) / design.nobs)
-    taken = leverage(regression, exact if len(exact) < regression.sample.room else exact[:0])
+        return scaled(size, 1 - (lost - first) / design.nobs)
+    taken = leverage(regression, exact)
 
     def pattern(part: Design, own: ErrorSize) -> Floats:
         multipliers = np.ones(len(own.params)) if own.multipliers is None else own.multipliers

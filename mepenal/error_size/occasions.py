@@ -12,9 +12,11 @@ from mepenal.design.design import Design
 from mepenal.design.measurement import remeasured
 from mepenal.errors import Replicates
 from mepenal.exceptions import IdentificationError
+from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.sampling.design import Sampling, weights_of
+from mepenal.sampling.design import weights_of
 from mepenal.sampling.meat import Meat
+from mepenal.selection.select import MANY_COLUMNS
 
 #: A squared z statistic that chance exceeds once in 2,000 samples.
 CRITICAL_VALUE = 12.0
@@ -99,13 +101,19 @@ class Drift:
                 shifts[:, j] += vectors[:, place] * np.sqrt(values[place])
                 yield self._centred(shifts)
 
-    def require_alike(self, design: Design, sampling: Sampling) -> None:
+    def require_alike(self, problem: Problem) -> None:
         """Refuse occasions that differ by more than a shift, if that biases the slope.
 
         Among interchangeable readings, a deviation from the row's mean is unrelated to that mean
-        (Pitman 1939; Morgan 1939) and to the outcome.
+        (Pitman 1939; Morgan 1939) and to the outcome. The outcome is taken given the exact
+        columns, as a drift that depends on those alone biases no mismeasured slope.
         """
-        rows: Callable[[Design], Floats] = partial(_deviations, self.errors, self.shifts)
+        design, sampling, root = problem.design, problem.sampling.robust(), problem.sample.root
+        coef = np.zeros(len(design.names))
+        if len(coef) <= MANY_COLUMNS * design.nobs:
+            exact = problem.exact(problem.regressors)
+            coef[exact] = np.linalg.lstsq(root[:, exact], root[:, problem.response], None)[0]
+        rows: Callable[[Design], Floats] = partial(_deviations, self.errors, self.shifts, coef)
 
         def totals(part: Design) -> Floats:
             _, paired, alone, mean, outcome = rows(part)
@@ -181,12 +189,13 @@ def _means(errors: Replicates, shifts: Floats, part: Design) -> dict[str, Floats
     return dict(zip(errors.variables, means, strict=True))
 
 
-def _deviations(errors: Replicates, shifts: Floats, part: Design) -> Any:
+def _deviations(errors: Replicates, shifts: Floats, coef: Floats, part: Design) -> Any:
     """Return the deviations, whether each reading has a partner or none, the mean, the outcome."""
     readings = by_occasion(errors.readings, part.extra) - shifts[..., None]
     present, mean = ~np.isnan(readings), row_means(readings)
     paired = present & (present.sum(axis=0) > 1)
-    return np.broadcast_arrays(_filled(readings - mean), paired, present ^ paired, mean, part.endog)
+    outcome = part.endog - part.exog.dot(coef) - (0 if part.offset is None else part.offset)
+    return np.broadcast_arrays(_filled(readings - mean), paired, present ^ paired, mean, outcome)
 
 
 def _filled(values: Floats) -> Floats:

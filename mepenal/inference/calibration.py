@@ -104,4 +104,6 @@ def _figures(equation: CalibrationEquation) -> tuple[Floats, Floats]:
         return np.append(np.where(referenced, general, additive), coef)
 
     value, by_source = equation.slopes(figures)
-    return value, equation.standard_errors(by_source)
+    errors = equation.standard_errors(by_source)
+    # What the user gave as exact is left with a rounding error.
+    return value, np.where(errors < 1e-10 * np.abs(value), 0.0, errors)

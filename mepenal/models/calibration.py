@@ -21,6 +21,7 @@ from mepenal.estimators.calibration.normal import (
     ValidationStage,
 )
 from mepenal.estimators.calibration.reference import ReferenceStage
+from mepenal.estimators.cox.calibration import calibrate_cox
 from mepenal.estimators.known.problem import Correction, ErrorProblem, Readings
 from mepenal.exceptions import DataError, EstimationError, Note, UnstableEstimateWarning
 from mepenal.models.known_error import KnownErrorModel, check_choice
@@ -53,7 +54,7 @@ class Calibration(KnownErrorModel):
     errors : ErrorModel
         An object from `mepenal.errors`.
     family : str or statsmodels family, default "gaussian"
-        ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"`` or a probit family.
+        ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"``, ``"probit"`` or ``"cox"``.
     intercept, weights, groups, offset, exposure, missing
         As in `RIV`.
     method : {"auto", "linear", "mixture", "kernel"}, default "auto"
@@ -142,6 +143,8 @@ class Calibration(KnownErrorModel):
         return alike and settings["method"] in methods and settings["density"] is None
 
     def solve(self, problem: ErrorProblem) -> Correction:
+        if problem.family.survival:
+            return calibrate_cox(problem, self._first_stage)
         gaussian = problem.family.linear
         integrate = bool(problem.options.settings["integrate"] and not gaussian)
         integrate &= len(problem.variables) > 0

@@ -11,6 +11,7 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.corrected import scores
 from mepenal.estimators.corrected.least_squares import CorrectedLeastSquares
 from mepenal.estimators.corrected.semiparametric import POSITED, solve_semiparametric
+from mepenal.estimators.cox.scores import solve_cox_score
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.roots import solve_score
 from mepenal.fitting.estimator import Estimator
@@ -21,8 +22,8 @@ from mepenal.selection.options import Options
 # What the summary calls each method, and the families (or, for binary outcomes, links) it serves.
 _METHODS = {
     "least_squares": ("corrected least squares", ("gaussian",)),
-    "corrected_score": ("corrected score", ("gaussian", "poisson", "gamma")),
-    "conditional_score": ("conditional score", ("gaussian", "logit")),
+    "corrected_score": ("corrected score", ("gaussian", "poisson", "gamma", "cox")),
+    "conditional_score": ("conditional score", ("gaussian", "logit", "cox")),
     "semiparametric": ("semiparametric score", ("logit", "probit")),
 }
 
@@ -42,7 +43,7 @@ class CorrectedGLM(KnownErrorModel):
     errors : ErrorModel
         An object from `mepenal.errors`.
     family : str or statsmodels family, default "gaussian"
-        ``"gaussian"``, ``"binomial"``, ``"poisson"`` or ``"gamma"``.
+        ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"`` or ``"cox"``.
     intercept : bool, default True
         Whether to fit one.
     weights, groups, offset, exposure : array-like, optional
@@ -55,9 +56,9 @@ class CorrectedGLM(KnownErrorModel):
         ``"least_squares"``
             Gaussian outcomes (Fuller 1987). It takes more columns than rows.
         ``"corrected_score"``
-            Poisson and gamma outcomes (Nakamura 1990).
+            Poisson and gamma outcomes, and Cox models with Laplace errors (Nakamura 1990).
         ``"conditional_score"``
-            Logistic or Gaussian outcomes with normal errors (Stefanski and Carroll 1987).
+            Logistic, Cox or Gaussian outcomes with normal errors (Stefanski and Carroll 1987).
         ``"semiparametric"``
             Binary outcomes with one mismeasured variable, in any terms and with any of the laws
             of error (Tsiatis and Ma 2004).
@@ -136,6 +137,8 @@ class CorrectedGLM(KnownErrorModel):
         method = self._method(problem.design, problem.size, problem.options)
         if problem.family.linear:
             return scores.solve_gaussian_conditional(problem)
+        if problem.family.survival:
+            return solve_cox_score(problem, method == "conditional_score")
         if method == "semiparametric":
             return solve_semiparametric(problem)
         score = scores.corrected_score if method == "corrected_score" else scores.conditional_score
@@ -155,6 +158,8 @@ class CorrectedGLM(KnownErrorModel):
             return "least_squares" if size.dist == "normal" else method  # The two then coincide.
         if method is not None:
             return method
+        if self.family.survival and size.dist == "normal":
+            return "conditional_score"
         if not self.family.binary:
             return "corrected_score"
         plain = self._kind == "logit" and size.dist == "normal" and not design.curved_terms

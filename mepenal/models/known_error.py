@@ -166,14 +166,15 @@ class KnownErrorModel(Model):
 
     def estimate(self, design: Design, options: Options) -> Estimate:
         for drift in self._drifts(design):
-            if options.covariance:  # A resample is not refused for what chance adds to it.
-                drift.require_alike(design, options.sampling(design).robust())
             design = drift.removed(design)
         return super().estimate(design, options)
 
     def estimator(self, problem: Problem) -> Estimator:
         design, options = problem.design, problem.options
+        # A resample needs no covariance, and is not refused for what chance adds to it.
         size, drifts = self.measure(design), self._drifts(design) if options.covariance else []
+        for drift in drifts:
+            drift.require_alike(problem)
         estimator = self._estimator(problem, size)
         changes = size.outside if self.outside_steps and size.outside is not None else ()
         shifts = [(drift, each) for drift in drifts for each in drift.alternatives()]

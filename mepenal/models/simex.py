@@ -10,6 +10,8 @@ import numpy as np
 
 from mepenal.design.design import Design
 from mepenal.error_size.size import ErrorSize
+from mepenal.estimators.cox.baseline import Inflation
+from mepenal.estimators.cox.simex import CoxSimulation
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.simex.extrapolation import Polynomial, Rational, Refitted
 from mepenal.estimators.simex.simulation import Simulation
@@ -94,13 +96,16 @@ class SIMEX(KnownErrorModel):
         jackknife = (
             options.settings["cov_method"] == "jackknife" or problem.whole.sampling.model_based
         )
-        simulation = Simulation(problem, levels, draws // 2, jackknife)
+        simulation = (CoxSimulation if problem.family.survival else Simulation)(
+            problem, levels, draws // 2, jackknife
+        )
         fit, name, doubt = _extrapolate(simulation.curve, name, problem.family.binary)
         grid, coefs = np.linspace(-1, levels[-1], _PLOTTED), simulation.curve.coefs
         details = Details(
             {"SIMEX": f"{name}, {draws} draws" + (", jackknife" if jackknife else "")},
             [Note(doubt, UnstableEstimateWarning)] if doubt else [],
             simex=SimexCurve(levels, problem.params(coefs), grid, problem.params(fit.at(grid))),
+            risk=Inflation.of_error(problem, fit.coef) if problem.family.survival else None,
         )
         dispersion = problem.mean_square(problem.naive) if problem.family.linear else 1.0
         return Correction(fit.coef, partial(simulation.equations, fit), dispersion, details)

@@ -83,6 +83,12 @@ def test_a_resurvey_is_right_where_replicates_are_refused(how):
             fit(data, Replicates(TWICE), "case ~ w + z", family="binomial")
 
 
+def test_a_drift_that_depends_on_a_covariate_is_not_refused():
+    data = cohort(20_000, "all")
+    found = fit(data.assign(later=data.later + 0.2 * data.z), Replicates(TWICE))
+    assert found.params["w"] == pytest.approx(1, rel=0.04)
+
+
 def test_a_difference_too_small_to_matter_is_not_refused():
     data = cohort(100_000, "all")
     found = fit(data.assign(later=data.later + 0.02 * data.y), Replicates(TWICE))

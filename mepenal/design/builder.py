@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mepenal.design.curves import curve_roles
 from mepenal.design.design import Design, Measurement
 from mepenal.design.follow_up import check_family
 from mepenal.design.measurement import Splitter, instrumented_roles, stated_roles
@@ -175,7 +176,9 @@ class Builder:
             raise FormulaError(f"A column named {INTERCEPT} is a term. Rename it, or leave it out.")
         roles, splitter = Measurement.none(len(endog)), Splitter(formula, frame, regressors, learnt)
         if formula.mismeasured or formula.instruments:
-            roles = instrumented_roles(splitter, excluded)
+            straight = self.family.linear or self.family.survival
+            curve = None if straight else curve_roles(splitter)
+            roles = curve or instrumented_roles(splitter, excluded)
         elif self.stated:
             roles = stated_roles(splitter, list(self.stated))
         values = {name: each.values for name, each in learnt.items()}

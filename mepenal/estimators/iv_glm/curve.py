@@ -218,6 +218,7 @@ class _Joint(Method):
         jacobian[:k, :k] = -first.products(weights * at.variance)
         jacobian[k, :k] = -self._gradient(slopes * (v + errors), share).total(weights * second)
         jacobian[:, k] = response(by_share).total(weights)
+        jacobian[k, k] -= weights @ (second * at.cross) / (2 * share)
         by_fitted = response(steepness).plus(-(second * residual)[None], np.eye(1, k + 1, k))
         pulls = 2 * _MASSES[:, None] * (at.eta - _MASSES @ at.eta) * weights / weights.sum()
         s2_gradient = np.append(

@@ -19,7 +19,7 @@ FORMULA = "y ~ x1 * z + x2 | w1 + w2 + w3 + z"
 
 def endogenous(name, families, n=800, seed=0, control=0.6):
     rng = np.random.default_rng(seed)
-    d = pd.DataFrame(rng.normal(size=(n, 7)), columns="w1 w2 w3 z z2 v1 v2".split())
+    d = pd.DataFrame(rng.normal(size=(n, 7)), columns=["w1", "w2", "w3", "z", "z2", "v1", "v2"])
     d["x1"], d["x2"] = d.w1 + 0.3 * d.z + d.v1, d.w2 + 0.5 * d.w3 + 0.5 * d.v1 + d.v2
     mean = families[name][1](0.5 * d.x1 - 0.4 * d.z + control * d.v1).to_numpy()
     d["y"] = 1 * (rng.random(n) < mean)

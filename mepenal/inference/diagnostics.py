@@ -157,7 +157,7 @@ def overidentification(fit: Coefficients) -> Statistic:
     For the Gaussian family this is Sargan's statistic under classical errors, and otherwise
     Hansen's two-step J. For other families it is the distance of the instruments' coefficients in
     the reduced form from the span of those in the first stage (Lee 1992). It is chi-squared, with a
-    degree of freedom for each spare instrument, and NaN if there is none.
+    degree of freedom for each spare instrument, and NaN if there is none or for a Cox model.
     """
     design, linear, support = (
         fit.model.design,
@@ -172,7 +172,7 @@ def overidentification(fit: Coefficients) -> Statistic:
     df = len(loadings) - len(stage.columns)
     if df <= 0:
         return Statistic(df=0)
-    if df >= (stage.sample.sampling.n_clusters or np.inf):
+    if df >= (stage.sample.sampling.n_clusters or np.inf) or fit.model.family.survival:
         return Statistic(df=df)
     spare = np.linalg.qr(loadings, mode="complete")[0][:, len(stage.columns) :]
     try:
@@ -192,7 +192,7 @@ def wu_hausman(fit: Coefficients) -> Statistic:
     This is the Wald test of their coefficients (Wu 1973; Rivers and Vuong 1988).
     """
     stage = _equation(fit)
-    if stage is None or not len(stage.columns):
+    if stage is None or not len(stage.columns) or fit.model.family.survival:
         return Statistic()
     design, support = fit.model.design, np.union1d(fit.estimate.reported.support, stage.exact)
     if fit.model.family.linear:

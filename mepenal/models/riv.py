@@ -31,7 +31,8 @@ class RIV(Model):
         Variables that predict their true values, and are unrelated both to their errors and,
         given the true covariates, to the outcome.
     family : str or statsmodels family, default "gaussian"
-        ``"gaussian"``, ``"binomial"``, ``"probit"``, ``"poisson"`` or ``"gamma"`` (log link).
+        ``"gaussian"``, ``"binomial"``, ``"probit"``, ``"poisson"``, ``"gamma"`` (log link) or
+        ``"cox"``.
     first_stage : {"auto", "full", "instruments"}
         What predicts the mismeasured covariates besides the instruments: the exact covariates
         that are found to matter, all of them, or none. The last is consistent only if they are
@@ -135,6 +136,15 @@ class RIV(Model):
 
     def estimator(self, problem: Problem) -> Estimator:
         options = problem.options
+        if self.family.survival:
+            from mepenal.estimators.cox.instruments import instrumented_cox
+
+            if options.settings != self.settings or self.first_stage != "auto" or self.latent:
+                raise ValueError(
+                    "A Cox model is fitted by the instrument score. Leave out method=, "
+                    "weighting=, first_stage= and latent=."
+                )
+            return instrumented_cox(problem)
         if not self.family.linear:
             from mepenal.estimators.iv_glm.glm import estimator_for
 

@@ -159,3 +159,15 @@ def test_statistics_that_few_clusters_cannot_support_are_missing():
     assert statistics[["Partial F (x1)", "Hansen"]].isna().all()
     assert statistics["Effective F (x1)"] > 0
     assert "not available" in str(results.summary())
+
+
+def test_a_cox_model_has_the_tests_of_strength_alone():
+    data = simulate.MeasurementError(n=400, n_instruments=2, error_var=0.3)(0).frame()
+    times = np.random.default_rng(0).exponential(np.exp(-0.5 * data.true_x1))
+    data = data.assign(time=np.minimum(times, 2), event=times < 2)
+    results = RIV.from_formula("Surv(time, event) ~ [x1 ~ w1 + w2]", data, "cox").fit()
+    statistics = results.diagnostics()["statistic"]
+    linear = RIV.from_formula("y ~ [x1 ~ w1 + w2]", data).fit().diagnostics()["statistic"]
+    assert statistics["Partial F (x1)"] == pytest.approx(linear["Partial F (x1)"])
+    assert statistics[["Hansen", "Wu-Hausman"]].isna().all()
+    assert "not available" in str(results.summary())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +9,9 @@ from functools import partial
 import numpy as np
 
 from mepenal.estimators.iv.screening import has_many_instruments, screen
-from mepenal.estimators.weak.review import Working, given_instruments, slope_set
-from mepenal.estimators.weak.strength import WEAK_F, effective_floor, strength_floor, trusted_f
-from mepenal.exceptions import IdentificationError, Note, WeakInstrumentWarning
-from mepenal.fitting.estimate import Details, Estimate
+from mepenal.estimators.weak.review import Working, discounted, given_instruments, review
+from mepenal.estimators.weak.strength import WEAK_F, strength_floor
+from mepenal.exceptions import IdentificationError, Note
 from mepenal.fitting.estimator import Solution
 from mepenal.fitting.problem import Problem
 from mepenal.inputs.messages import listing
@@ -60,7 +58,8 @@ class Plan:
         """
         solution.details.first_stage = stage
         solution.details.notes += self._notes(stage, solution.support)
-        solution.reviews.append(partial(self._review, stage, working))
+        known = self.strength if stage is self.stage else None
+        solution.reviews.append(partial(review, self.problem, stage, working, known))
         return solution
 
     def _notes(self, stage: FirstStage, columns: Ints) -> list[Note]:
@@ -74,40 +73,6 @@ class Plan:
             text = "These terms were dropped, but stay in the first stage and act as instruments"
             notes.append(Note(f"{text}: {problem.listing(dropped)}."))
         return notes
-
-    def _review(
-        self, stage: FirstStage, working: Callable[[], Working] | None, fit: Estimate
-    ) -> Details:
-        problem, found = self.problem, Details()
-        conditional = self.strength if stage is self.stage else strength_floor(stage)
-        columns = fit.support[~problem.is_exact[fit.support]]
-        wanted = problem.options.robust_sets and fit.cov is not None and len(columns)
-        if wanted and (working is not None or problem.outcome.family.linear):
-            strength = discounted(problem, stage, effective_floor(stage, conditional))
-            if (weak := strength < trusted_f(len(stage.instruments))).any():
-                # A nonlinear fit's stage holds the variables, and not their interactions.
-                weak = (
-                    weak if np.array_equal(stage.columns, columns) else np.ones(len(columns), bool)
-                )
-                own = slope_set(problem, stage, fit, weak, working() if working else None)
-                found.sets += [] if own is None else [own]
-        strength = discounted(problem, stage, conditional)
-        if (weak := strength < WEAK_F).any():
-            figures = [
-                f"{stage.names[c]} (F = {f:.3g})"
-                for c, f in zip(stage.columns[weak], strength[weak], strict=True)
-            ]
-            picked = len(stage.instruments) < len(problem.instruments)
-            allowing = ", allowing for their selection" if picked else ""
-            advice = "Wald intervals do not allow for that; see anderson_rubin()."
-            if found.sets:
-                advice = f"The intervals ({found.sets[0].label}) and p-values allow for that."
-            text = (
-                f"The instruments are weak for {listing(figures)}{allowing}, so the estimates are "
-                f"imprecise and may be biased. {advice}"
-            )
-            found.notes.append(Note(text, WeakInstrumentWarning))
-        return found
 
 
 def plan(problem: Problem, mode: str) -> Plan:
@@ -214,12 +179,3 @@ def checked_stage(
                 f"set aside, {count} are left, and each term needs one that predicts it."
             )
     return stage
-
-
-def discounted(problem: Problem, stage: FirstStage, strength: Floats) -> Floats:
-    """Return each column's F, less what picking the best instruments adds to it.
-
-    The largest of m chi-squared statistics is about 2 log m, even if no instrument is relevant.
-    """
-    picked = len(problem.instruments) / max(len(stage.instruments), 1)
-    return np.maximum(strength - 2 * math.log(picked), 0.0) if picked > 1 else strength

@@ -11,7 +11,6 @@ import numpy as np
 from mepenal.estimators.glm import OrdinaryLeastSquares
 from mepenal.estimators.iv.first_stage import (
     checked_stage,
-    discounted,
     fit_stage,
     opening_stage,
     plan,
@@ -19,6 +18,7 @@ from mepenal.estimators.iv.first_stage import (
 )
 from mepenal.estimators.iv.screening import screen
 from mepenal.estimators.weak.reduced import Reduced, pooled_stage
+from mepenal.estimators.weak.review import discounted
 from mepenal.estimators.weak.slopes import (
     METHODS,
     Slopes,

@@ -14,8 +14,11 @@ from mepenal.estimators.weak.reduced import Reduced, pooled_stage, with_products
 from mepenal.estimators.weak.scores import JackknifeScore, likelihood_ratio
 from mepenal.estimators.weak.selected import SelectedScore
 from mepenal.estimators.weak.sets import QuadricSet, SlopeSet, TabulatedSet, tabulate
-from mepenal.fitting.estimate import Estimate
+from mepenal.estimators.weak.strength import WEAK_F, effective_floor, strength_floor, trusted_f
+from mepenal.exceptions import Note, WeakInstrumentWarning
+from mepenal.fitting.estimate import Details, Estimate
 from mepenal.fitting.problem import Problem
+from mepenal.inputs.messages import listing
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.least_squares.moments import SampleMoments
 from mepenal.linalg.arrays import Flags, Floats, Ints
@@ -67,7 +70,53 @@ def given_instruments(problem: Problem, stage: FirstStage) -> Ints:
     return stage.instruments[stage.instruments < problem.response]
 
 
-def slope_set(
+def review(
+    problem: Problem,
+    stage: FirstStage,
+    working: Callable[[], Working] | None,
+    conditional: Floats | None,
+    fit: Estimate,
+) -> Details:
+    """Return the set and the warning that a fit needs; `conditional` is its F, if known."""
+    found, conditional = Details(), strength_floor(stage) if conditional is None else conditional
+    columns = fit.support[~problem.is_exact[fit.support]]
+    wanted = problem.options.robust_sets and fit.cov is not None and len(columns)
+    if wanted and (working is not None or problem.outcome.family.linear):
+        strength = discounted(problem, stage, effective_floor(stage, conditional))
+        if (weak := strength < trusted_f(len(stage.instruments))).any():
+            # A nonlinear fit's stage holds the variables, and not their interactions.
+            weak = weak if np.array_equal(stage.columns, columns) else np.ones(len(columns), bool)
+            own = _slope_set(problem, stage, fit, weak, working() if working else None)
+            found.sets += [] if own is None else [own]
+    strength = discounted(problem, stage, conditional)
+    if (weak := strength < WEAK_F).any():
+        figures = [
+            f"{stage.names[c]} (F = {f:.3g})"
+            for c, f in zip(stage.columns[weak], strength[weak], strict=True)
+        ]
+        picked = len(stage.instruments) < len(problem.instruments)
+        allowing = ", allowing for their selection" if picked else ""
+        advice = "Wald intervals do not allow for that; see anderson_rubin()."
+        if found.sets:
+            advice = f"The intervals ({found.sets[0].label}) and p-values allow for that."
+        text = (
+            f"The instruments are weak for {listing(figures)}{allowing}, so the estimates are "
+            f"imprecise and may be biased. {advice}"
+        )
+        found.notes.append(Note(text, WeakInstrumentWarning))
+    return found
+
+
+def discounted(problem: Problem, stage: FirstStage, strength: Floats) -> Floats:
+    """Return each column's F, less what picking the best instruments adds to it.
+
+    The largest of m chi-squared statistics is about 2 log m, even if no instrument is relevant.
+    """
+    picked = len(problem.instruments) / max(len(stage.instruments), 1)
+    return np.maximum(strength - 2 * math.log(picked), 0.0) if picked > 1 else strength
+
+
+def _slope_set(
     problem: Problem, stage: FirstStage, fit: Estimate, weak: Flags, working: Working | None
 ) -> SlopeSet | None:
     """Return the set for a fit's slopes, of which `weak` marks those that need one."""

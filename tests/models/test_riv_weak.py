@@ -217,8 +217,10 @@ def test_absorbed_effects_give_the_sets_and_tests_of_their_indicators(count):
     data["unit"] = np.arange(900) // 3
     swept = RIV.from_formula(formula, data, absorb="unit")
     laid_out = RIV.from_formula(f"{formula} + C(unit)", data)
-    first, second = (model.fit(None).conf_int().loc["x"] for model in (swept, laid_out))
-    assert_allclose(first, second, rtol=0.03)
+    own, other = (model.fit(None, method="2sls").conf_int().loc["x"] for model in (swept, laid_out))
+    # With absorbed effects an interval also holds Wald's.
+    wald = swept.fit(None, cov_type="jackknife").conf_int().loc["x"]
+    assert_allclose(own, [min(other[0], wald[0]), max(other[1], wald[1])], rtol=1e-5)
     first, second = (model.fit(None, cov_type="nonrobust") for model in (swept, laid_out))
     same = first.diagnostics().index.drop("Sargan")
     assert_allclose(first.diagnostics().loc[same], second.diagnostics().loc[same], rtol=1e-6)

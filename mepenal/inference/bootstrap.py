@@ -144,7 +144,7 @@ class Bootstrap(Printable):
         ax = axes(ax, rows=len(shares))
         for rows, colour, label in (kept, "C0", "selected"), (~kept, GREY, "dropped"):
             if rows.any():
-                ax.barh(height[rows], shares[rows], color=colour, label=f"{label} by the fit")
+                ax.barh(height[rows], shares[rows], color=colour, label=label)
         ax.set(xlim=(0, 1), xlabel=f"Share of {self.n - self.n_failed:,} replicates")
         ax.xaxis.set_major_formatter("{x:.0%}")
         name_rows(ax, list(shares.index))

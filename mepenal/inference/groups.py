@@ -24,9 +24,10 @@ from mepenal.outcomes.families import Family
 from mepenal.sampling.design import weights_of
 from mepenal.selection.blocks import Terms
 
-#: Harrell's (2015, section 2.4.6) quantiles for five knots.
-_KNOTS = np.array([0.05, 0.275, 0.5, 0.725, 0.95])
-_CELLS, _MOST_STEPS = 120, 50
+# The outer groups' means rest on the tails, where a natural spline is straight. The customary
+# outer knots, at 5% and 95%, shrink a parabola's contrasts by 8%, and these by half as much.
+_KNOTS = np.array([0.005, 0.15, 0.5, 0.85, 0.995])
+_CELLS, _MOST_STEPS = 60, 50
 
 
 class Grouping(NamedTuple):
@@ -109,7 +110,7 @@ def _by_true_value(
 
     # Cells are short where the rows are many, and none straddles a cut.
     edges = np.union1d(
-        np.r_[edges[::6], cuts], np.interp(np.arange(1, _CELLS) / _CELLS, cdf, edges)
+        np.r_[edges[::3], cuts], np.interp(np.arange(1, _CELLS) / _CELLS, cdf, edges)
     )
     middles = (edges[1:] + edges[:-1]) / 2
     curve = spline.evaluate({"x": middles}, pd.RangeIndex(len(middles)))

@@ -18,6 +18,7 @@ from mepenal.report.adapters import TableAdapters
 from mepenal.report.effects import Effects
 from mepenal.report.plots import Plotting
 from mepenal.report.prediction import Prediction, predict
+from mepenal.report.survival import SurvivalResults
 from mepenal.selection.options import Options
 
 # These load on first use, as they need statsmodels or SciPy's optimisers, which are slow to import.
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from mepenal.report.summary import Description
 
 
-class Results(TableAdapters, Plotting, Effects):
+class Results(TableAdapters, Plotting, Effects, SurvivalResults):
     """A fitted model: its coefficients, tests, predictions, diagnostics and plots.
 
     Every model's ``fit`` returns one.
@@ -92,7 +93,12 @@ class Results(TableAdapters, Plotting, Effects):
 
     @cached_property
     def resid(self) -> pd.Series:
-        """The outcome less `fittedvalues`; it includes the effect of the measurement error."""
+        """The outcome less `fittedvalues`; it includes the effect of the measurement error.
+
+        A Cox fit gives martingale residuals.
+        """
+        if self.model.family.survival:
+            return self._martingale
         return need_rows(self, "Residuals").endog - self.fittedvalues
 
     def predict(
@@ -183,7 +189,8 @@ class Results(TableAdapters, Plotting, Effects):
         if not self.model.can_fit:
             from mepenal.report.storage import KEPT
 
-            names = ("nobs", "n_groups", "df_model", "_given", *KEPT)
+            names: tuple[str, ...] = ("nobs", "n_groups", "df_model", "_given", *KEPT)
+            names += ("_baseline",) * ("_baseline" in vars(self))
             vars(results).update({n: getattr(self, n) for n in names}, description=self._given[1])
         return results
 

@@ -7,6 +7,7 @@ follows, and give its value for older files in `_from_version_1`.
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from mepenal.fitting.estimate import Details, Estimate, Knots, Limit, SimexCurve
 from mepenal.fitting.structural import Structural
 from mepenal.formula.encoder import Encoder
 from mepenal.inference.coefficients import Coefficients, need_rows
+from mepenal.inference.hazards import Baseline
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.table import Table
@@ -81,6 +83,9 @@ def save(
     """Write a fit, its form given the selection, their summaries' text, and perhaps the rows."""
     rows = _row_fields(need_rows(results, "Saved data")) if include_data else {}
     rows["absorbed"] = absorbed_fields(results, include_data)
+    if results.model.family.survival:
+        with suppress(ValueError):
+            rows["baseline"] = results._baseline._asdict()
     rows["given"] = {"cov_type": given.cov_type, "description": given_description._asdict()}
     archive.write(
         file,
@@ -105,6 +110,8 @@ def read(
             given = Options(cov_type=given["cov_type"]), Description(**given["description"])
             results = _results(fields, kind)
             vars(results).update({k: v for k, v in fields["kept"].items() if k in KEPT})
+            if fields.get("baseline"):
+                vars(results)["_baseline"] = Baseline(**fields["baseline"])
             return results, Description(**fields["description"]), given
     except archive.UNREADABLE as error:
         raise DataError(

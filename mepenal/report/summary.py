@@ -104,9 +104,10 @@ def summarise(
     if description.tests:
         tables.append(TextTable(description.tests, TEST_HEADER))
     if exponentiate:
+        baseline = ", so the intercept is a baseline and not a ratio" * results.has_intercept
         notes.append(
-            "Coefficients and limits are exponentiated, so the intercept is a baseline and not a "
-            "ratio. Standard errors are by the delta method."
+            f"Coefficients and limits are exponentiated{baseline}. Standard errors are by the "
+            "delta method."
         )
     state = "" if results.converged else " (NOT CONVERGED)"
     return Report(f"{description.model} results{state}", tables, notes)
@@ -176,13 +177,18 @@ def _data_facts(results: Coefficients) -> dict[str, str | None]:
     if len(formula) > _LONGEST_FORMULA:
         formula = formula[:_LONGEST_FORMULA] + " ..."
     event = "" if design.event is None else f" (event: {design.event})"
+    follow_up = design.follow_up
+    strata = follow_up and design.encoder.strata
     return {
         "Formula": formula,
         "Outcome": design.endog_name + event,
-        "Family": f"{family.name}, {family.link} link",
+        "Family": f"{family.name}, "
+        + (f"{follow_up.ties.title()} ties" if follow_up else f"{family.link} link"),
         "Mismeasured": listing(design.mismeasured.names),
         "Instruments": listing(design.instrument_terms.names),
         "Rows": f"{results.nobs:,} used, {design.n_dropped:,} dropped",
+        "Events": f"{int(design.endog.sum()):,}" if follow_up else None,
+        "Hazard strata": f"{len(strata.levels):,}" if strata else None,
         "Weights": None if design.weights is None else "sampling weights",
         "Offset": None if design.offset is None else "included",
         "Clusters": str(design.clustering or f"{results.n_groups:,}") if results.n_groups else None,

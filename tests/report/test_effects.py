@@ -152,6 +152,45 @@ def test_drift_is_taken_out_of_the_true_values(noisy):
     assert_allclose(*found, rtol=1e-3)
 
 
+def test_absorbed_effects_count_in_the_statistics(data):
+    ours = PenalizedGLM.from_formula("y ~ x + I(x**2)", data, absorb="g").fit(**PLAIN)
+    kept = PenalizedGLM.from_formula("y ~ x + I(x**2) + g", data).fit(**PLAIN)
+    for fit in ours, reloaded(ours):
+        assert_allclose([fit.rsquared, fit.scale, fit.aic], [kept.rsquared, kept.scale, kept.aic])
+        assert_allclose(fit.predict(data), kept.predict(data))
+        assert fit.table_statistics()["absorbed"] == "g"
+    assert_frame_equal(
+        ours.get_margeff().summary_frame(), kept.get_margeff(columns="x").summary_frame()
+    )
+
+
+def test_a_cox_fit_has_hazard_ratios_and_no_mean(data):
+    model = PenalizedGLM.from_formula("Surv(t, b) ~ x + I(x**2) + strata(g)", data, "cox")
+    results = model.fit(penalty=None)
+    for fit in results, reloaded(results):
+        curve = fit.effect("x", 1, [2])
+        assert curve.summary_frame().iat[0, 0] == pytest.approx(np.exp(fit.params @ [1, 3]))
+        assert "Hazard ratio" in str(curve)
+        assert "Efron ties" in str(fit.summary())
+        assert not hasattr(fit, "aic")
+    assert results.resid.sum() == pytest.approx(0, abs=1e-6)
+    rows = data.assign(q=pd.qcut(data.x, 2))
+    halves = PenalizedGLM.from_formula("Surv(t, b) ~ q + strata(g)", rows, "cox").fit(penalty=None)
+    assert results.grouped("x", 2).summary_frame().iat[1, 0] == pytest.approx(
+        np.exp(halves.params.iloc[0])
+    )
+    with pytest.raises(ValueError, match="no mean"):
+        results.get_margeff()
+
+
+def test_groups_follow_a_parabola_into_its_tails(noisy):
+    rows = noisy.assign(y=noisy.true**2)
+    results = Calibration.from_formula("y ~ x + z", rows, Replicates({"x": ["x", "w"]})).fit()
+    means = rows.y.groupby(pd.cut(rows.true, [-9, -0.7, 0.7, 9]), observed=True).mean()
+    found = results.grouped("x", cuts=[-0.7, 0.7]).summary_frame()["effect"]
+    assert found.iloc[1] == pytest.approx(means.iloc[1] - means.iloc[0], rel=0.06)
+
+
 def test_a_control_function_averages_its_structural_mean(noisy):
     model = RIV.from_formula("b ~ z + [x ~ w]", rows := noisy[:2000], "binomial")
     results = model.fit(penalty=None, method="control_function")
@@ -239,17 +278,12 @@ def test_groups_of_an_exact_column_are_its_indicators(data):
     assert_allclose(frame[["lower", "upper"]][1:], np.exp(peer.conf_int().iloc[1:3]), 1e-5)
 
 
-@pytest.mark.parametrize(("outcome", "family", "cuts"), [("b", "binomial", None)])
-def test_groups_are_those_of_the_true_values(noisy, outcome, family, cuts):
-    errors = Replicates({"x": ["x", "w"]})
-    results = Calibration.from_formula(f"{outcome} ~ x + z", noisy, errors, family=family).fit()
-    frame = results.grouped("x", cuts=cuts).summary_frame(0.002)
-    groups = pd.cut(noisy.true, [-9, *cuts, 9]) if cuts else pd.qcut(noisy.true, 4)
-    kind = sm.families.Gaussian() if cuts else sm.families.Binomial()
-    truth = (
-        smf.glm(f"{outcome} ~ q + z", noisy.assign(q=groups), family=kind).fit().params.iloc[1:-1]
-    )
-    truth = truth.to_numpy() if cuts else np.exp(truth.to_numpy())
+def test_groups_are_those_of_the_true_values(noisy):
+    errors, groups = Replicates({"x": ["x", "w"]}), pd.qcut(noisy.true, 4)
+    results = Calibration.from_formula("b ~ x + z", noisy, errors, family="binomial").fit()
+    frame = results.grouped("x").summary_frame(0.002)
+    peer = smf.logit("b ~ q + z", noisy.assign(q=groups)).fit(disp=0)
+    truth = np.exp(peer.params.to_numpy()[1:-1])
     assert ((frame["lower"][1:] < truth) & (truth < frame["upper"][1:])).all()
     assert_allclose(frame["share"], groups.value_counts(normalize=True, sort=False), atol=0.01)
 

@@ -12,7 +12,7 @@ import numpy as np
 from mepenal.fitting.estimate import Estimate
 from mepenal.formula.expression import Expression
 from mepenal.formula.products import width
-from mepenal.inference.coefficients import Coefficients, need_estimator, need_rows
+from mepenal.inference.coefficients import Coefficients, need_rows
 from mepenal.inference.true_values import without_drift
 from mepenal.inputs.columns import is_numeric
 from mepenal.inputs.messages import unknown_column
@@ -75,7 +75,8 @@ class Inputs:
 
     def values(self, name: str) -> Any:
         """Return a data column in the rows of the fit."""
-        need_estimator(self.results, f"Averaging over {name}")
+        if not self.results.model.can_fit:
+            raise ValueError(f"A saved result cannot average over {name}. Give its value in at=.")
         need_rows(self.results, "Effects")
         if name in (design := self.design).mismeasured.stated and not design.instruments.width:
             return design.mismeasured.stated[name]

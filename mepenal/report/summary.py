@@ -204,6 +204,7 @@ def _fit_facts(results: Coefficients) -> dict[str, str | None]:
         chosen = f", chosen by {estimate.criterion}" if estimate.criterion else ""
         dropped = np.ones(len(terms), dtype=bool)
         dropped[terms.of_column[estimate.support]] = False
+        dropped[terms.of_column[np.isnan(estimate.params)]] = False
         kept = [terms.names[t] for t in options.keep if t or not results.model.design.intercept]
         facts = {
             "Penalty": f"{options.penalty}{level}{chosen}" if options.chosen is None else "none",

@@ -17,7 +17,8 @@ from mepenal.linalg.dense import orthonormalize
 from mepenal.linalg.matrix import row_squares
 
 # In standard errors: where a protected term trips, and how near a tripped term is then brought.
-_PROTECTED_TRIP, _PROTECTED_NEAR, _OTHER_NEAR = 1.5, 0.5, 1.5
+# Stopping at 0.5 would leave an exposure among many small effects a mean bias of 0.75.
+_PROTECTED_TRIP, _PROTECTED_NEAR, _OTHER_NEAR = 1.5, 0.25, 1.5
 # In an exact fit, the differences and the standard errors are both no more than this.
 _ROUNDING = 1e-12
 # With so many degrees of freedom, Student's limits are within a few percent of the normal ones.
@@ -101,12 +102,15 @@ class Guard:
 
         Terms return one by one, each the one that most lessens the excess, until the limits should
         hold. Dropping a set D moves the coefficients by about ``G[:, D] inv(G[D, D]) a[D]``, for
-        the inverse G of the columns' products, so that takes no refits.
+        the inverse G of the columns' products, so that takes no refits. It is only rough where a
+        first stage changes too, so the number of terms returned at most doubles between refits.
         """
         gap, scale = self._mapped(solution.params) - self.target, self._scale
         gap[np.abs(gap) < _ROUNDING * scale * np.abs(self.target / scale).max()] = 0.0
         present, start = np.isin(self.support, solution.support), len(solution.support)
-        while not present.all():
+        for _ in range(max(sum(map(len, self.reasons.values())), 1)):
+            if present.all():
+                break
             distances = self._distances(gap[:, None], self.sizes > 0)[:, 0]
             self.tripped[self.sizes > 0] |= distances > self._trip[self.sizes > 0]
             excess = distances[self.tripped[self.sizes > 0]] - self._near[self.tripped]

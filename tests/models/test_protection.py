@@ -55,7 +55,7 @@ def test_the_limits_hold_and_intervals_hold_both_fits(name):
         fit, free, whole = model.fit(), model.fit(protect=False), model.fit(penalty=None)
         tripped = distance(free, whole) > 1.5
         broken += tripped
-        assert distance(fit, whole) <= (0.5 if tripped else 1.5)
+        assert distance(fit, whole) <= (0.25 if tripped else 1.5)
         assert set(free.selected) <= set(fit.selected)
         assert max(distance(fit, whole, z) for z in COVARIATES) < np.sqrt(np.log(500 * 14**2)) + 0.2
         kept = ["Intercept", *fit.selected]
@@ -74,8 +74,8 @@ def test_an_exact_exposure_is_protected_by_name():
         return max(distance(m.fit(**keywords), m.fit(penalty=None), "true") for m in models)
 
     assert furthest(protect=False) > 3
-    assert max(furthest(protect="true"), furthest(keep="true")) <= 0.5
-    assert min(furthest(), furthest(keep="true", protect="z0")) > 0.5
+    assert max(furthest(protect="true"), furthest(keep="true")) <= 0.25
+    assert min(furthest(), furthest(keep="true", protect="z0")) > 0.25
 
 
 def test_the_summary_says_what_was_returned_and_why():
@@ -171,3 +171,10 @@ def test_the_header_says_when_the_penalty_did_not_choose():
     draw = simulate.design("P2")(0)
     fit = PenalizedGLM(draw.endog, draw.error_free, "poisson").fit()
     assert "unused: BIC chose by backward elimination" in str(fit.summary())
+
+
+def test_few_terms_return_where_the_first_stage_moves_with_them():
+    # In this sample, trusting the predicted moves with no refit returns all sixteen controls.
+    draw = simulate.design("wide", n_exact=300)(0)
+    fit = simulate.riv()(draw)
+    assert 0 < len(fit.selected) - len(fit.model.fit(protect=False).selected) <= 8

@@ -63,11 +63,14 @@ def unseparated(problem: Problem, among: Ints) -> Unseparated:
     while family.binary or family.counts:
         design, used = problem.design, np.intersect1d(among, problem.regressors)
         loss = GLMLoss(Basis.orthonormal(problem.sample, used), problem.outcome)
-        if (runaway := loss.minimize(np.arange(len(used)), loss.origin()).runaway) is None:
+        minimum = loss.minimize(np.arange(len(used)), loss.origin())
+        if (runaway := minimum.runaway) is None:
             break
         direction, found = problem.unshift(loss.basis.params(runaway)), loss.columns_along(runaway)
         direction /= np.abs(design.exog.dot(direction)).max()
-        rows = Limit(direction, direction[None]).determined(design.exog).nonzero()[0]
+        # Absorbed effects move with the slopes, and only the loss's predictor holds them.
+        moves = np.abs(loss.predictor(minimum.coef) - loss.predictor(minimum.coef - runaway))
+        rows = (moves <= NOTICEABLE * moves.max()).nonzero()[0]
         if not (len(found) and problem.is_exact[found].all() and len(rows) >= least):
             break
         if design.intercept and abs(direction[0]) > NOTICEABLE:

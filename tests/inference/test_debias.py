@@ -34,7 +34,7 @@ def test_intervals_cover_a_term_that_selection_often_drops(n_exact):
 
 
 def test_among_many_columns_every_term_gets_an_interval():
-    results = fit(1, 90, n=80)
+    results = fit(1, 90, n=80, cov_type="jackknife")  # Separate fits give Wald intervals.
     every = results.debiased()
     assert every.bse.notna().all()
     assert_allclose(

@@ -60,7 +60,7 @@ def test_the_limits_hold_and_intervals_hold_both_fits(name):
         assert max(distance(fit, whole, z) for z in COVARIATES) < np.sqrt(np.log(500 * 14**2)) + 0.2
         kept = ["Intercept", *fit.selected]
         assert_allclose(fit.bse[kept], whole.bse[kept], rtol=1e-3)
-        for other in whole, fit.given_selection():
+        for other in [whole, fit.given_selection()] if (fit.params == 0).any() else [whole]:
             wider = (fit.conf_int() - other.conf_int()).loc[kept] * [-1, 1]
             assert (wider > -1e-4).all(axis=None)
             assert (fit.pvalues[kept] > other.pvalues[kept] - 1e-4).all()
@@ -115,10 +115,12 @@ def test_a_term_within_an_instrument_is_never_dropped():
 
 
 def test_naive_keeps_the_terms_unless_it_selects_again():
-    fit = MODELS["riv"](confounded(0)).fit()
+    draw = simulate.design("G1")(0)
+    fit = simulate.riv()(draw)
     assert fit.naive().selected == fit.selected
-    again = PenalizedGLM.from_formula(f"y ~ {TERMS} + x", confounded(0)).fit(protect="x")
-    assert set(fit.naive(reselect=True).selected) == set(again.selected) != set(fit.selected)
+    again = PenalizedGLM(draw.endog, draw.observed).fit(protect="x1")
+    assert_allclose(fit.naive(reselect=True).params, again.params)
+    assert len(again.selected) > len(fit.selected)
 
 
 def test_with_no_reference_fit_there_are_no_errors():

@@ -55,6 +55,8 @@ class Correction:
     fitted : callable or None
         Returns the regression of the columns that were fitted on the working ones. Leverages need
         it where the two differ, as for a reading in other units than the true value.
+    differential : bool
+        Whether the error may depend on the outcome, which voids the naive fit's tests.
     """
 
     coef: Floats
@@ -63,6 +65,7 @@ class Correction:
     details: Details = field(default_factory=Details)
     information: Floats | None = None
     fitted: Callable[[], Floats] | None = None
+    differential: bool = False
 
     @cached_property
     def from_fitted(self) -> Floats:

@@ -51,9 +51,8 @@ class Wald(Quadratic):
             penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])
             cov, tested = _padded(cov, problem.whiten[penalised]), penalised.sum() + 1
         if cov is not None and tested < (n_groups or np.inf) and cholesky(cov) is not None:
-            factor = cholesky(
-                _for_testing(problem, solution.coef, cov) if problem.options.refit else cov
-            )
+            narrowed = problem.options.refit and not solution.differential
+            factor = cholesky(_for_testing(problem, solution.coef, cov) if narrowed else cov)
         if factor is None:
             raise EstimationError(
                 "Selection needs the covariance of the fit with all the terms, which is singular"

@@ -130,7 +130,9 @@ DESIGNS: Mapping[str, MeasurementError | DependentError] = MappingProxyType(
         ),
         "cox": _COX,
         "cox-rare": replace(_COX, intercept=-2.7),
-        "cox-selection": replace(_COX, n=2000, z_params=(0.5, -0.4, 0.3), n_exact=19),
+        "cox-selection": replace(
+            _COX, n=2000, z_params=(0.5, -0.4, 0.3), n_exact=19, leak=(0.4, 0, 0, 0.4, 0.4)
+        ),
         "song": MeasurementError(
             family="poisson", intercept=None, n_instruments=0, error_var=0.5, error_dist="laplace"
         ),
@@ -161,7 +163,8 @@ def design(name: str, **changes: Any) -> MeasurementError | DependentError:
             500 rows, 5,000 exact covariates and three mismeasured ones.
         ``"cox"``, ``"cox-rare"``, ``"cox-selection"``
             Survival times with a reliability of 0.6 and about 70% or 10% events; and the first
-            with 20 candidates, of which four matter.
+            with 20 candidates, of which four matter and two more
+            predict the true value.
         ``"song"``
             The Poisson model with Laplace error of Song (2016).
         ``"S1-exogenous"``, ``"S1-setting1"``, ``"S1-setting2"``, and the same for ``S2``

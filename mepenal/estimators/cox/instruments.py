@@ -9,11 +9,12 @@ import numpy as np
 
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.cox.baseline import Inflation, outcome_of
-from mepenal.estimators.known.estimator import Corrector
+from mepenal.estimators.known.estimator import CorrectedEstimator, Corrector
 from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.weak.review import review
 from mepenal.exceptions import EstimationError, IdentificationError
 from mepenal.fitting.estimate import Details
-from mepenal.fitting.estimator import Estimator
+from mepenal.fitting.estimator import Estimator, Solution
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.least_squares.moments import SampleMoments
@@ -21,6 +22,7 @@ from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import combined, laid_out
 from mepenal.linalg.table import Table
 from mepenal.sampling.design import weights_of
+from mepenal.selection.select import Selection
 from mepenal.solvers.roots import Evaluation, find_root
 from mepenal.variance.equations import Equations
 
@@ -41,8 +43,20 @@ def instrumented_cox(problem: Problem) -> Estimator:
         )
     method = Corrector(solve_instrument_score, lambda _: _UNKNOWN, lambda _: True)
     estimator = method.estimator(problem, _UNKNOWN)
+    if isinstance(estimator, CorrectedEstimator):  # Else not even the naive fit is finite.
+        estimator = _Reviewed(method, estimator.full)
     estimator.details.facts["Method"] = "instrument score"
     return estimator
+
+
+class _Reviewed(CorrectedEstimator):
+    """Warns of weak instruments."""
+
+    def solve(self, columns: Ints, selection: Selection | None) -> Solution:
+        solution = super().solve(columns, selection)
+        if (stage := solution.details.first_stage) is not None:
+            solution.reviews.append(partial(review, self.problem, stage, None, None))
+        return solution
 
 
 def solve_instrument_score(problem: ErrorProblem) -> Correction:

@@ -53,6 +53,7 @@ class ProfiledCounts(Outcome):
     def predictor(self, values: Floats) -> Floats:
         """Add the offset and the best effects: the first factor's exactly, the rest by Newton."""
         given = super().predictor(values)
+        given = given - given.mean()
         if len(self.absorbed.codes) == 1:
             return self._levelled(given)[0]
         start, total = self._start, self._counts.sum()
@@ -62,7 +63,8 @@ class ProfiledCounts(Outcome):
             scores = start.sweep.sums(self._counts - means)
             step = start.sweep.solve(scores, 0.1 * np.sqrt(_SETTLED * total), 1e-3)
             if not (gain := float(step @ scores)) > _SETTLED * total:
-                break
+                start.effects = effects
+                return eta
             if gain > _GOOD_PROGRESS * last:
                 start.sweep, last = self.absorbed.sweep(means + _TINY), np.inf
                 continue
@@ -73,8 +75,7 @@ class ProfiledCounts(Outcome):
                 if self._counts @ (reached[0] - eta) >= -1e-13 * total:
                     (eta, means), effects = reached, effects + step / 2**halvings
                     break
-        start.effects = effects
-        return eta
+        return eta * np.nan  # No step ends here, and no fit is said to have converged.
 
     def hessian(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
         return super().hessian(rows, self.swept(rows, exog), weights)
@@ -120,9 +121,10 @@ class ProfiledCounts(Outcome):
 
     @cached_property
     def _start(self) -> _Start:
-        means = self._levelled(super().predictor(np.zeros(len(self.endog))))[1]
-        sweep = self.absorbed.sweep(means + _TINY)
-        return _Start(np.zeros_like(sweep.sums(means)), sweep)
+        guess = self.endog + self.endog.mean() / 10
+        sweep = self.absorbed.sweep(self._weighted(guess))
+        logs = np.log(guess) - (0.0 if self.offset is None else self.offset)
+        return _Start(np.concatenate(sweep.fit(logs)[0][1:]), sweep)
 
 
 def with_effects(design: Design, family: Family, params: Floats) -> Absorbed:
@@ -131,10 +133,12 @@ def with_effects(design: Design, family: Family, params: Floats) -> Absorbed:
     assert absorbed is not None
     if absorbed.effects is not None:
         return absorbed
-    outcome, fitted = ProfiledCounts.of(design, family), design.exog.dot(params)
-    eta = design.endog if family.linear else outcome.predictor(fitted)
+    fitted = design.exog.dot(params) + (0.0 if design.offset is None else design.offset)
+    eta = design.endog
+    if family.counts:
+        eta = ProfiledCounts.of(replace(design, offset=fitted), family).predictor(0 * fitted)
     sweep = absorbed.sweep(design.weights)
-    found = sweep.fit(eta - Outcome.predictor(outcome, fitted))[0]
+    found = sweep.fit(eta - fitted)[0]
     rng = np.random.default_rng(0)
     drawn = [rng.normal(size=len(each)) for each in found]
     seen = sweep.fit(np.sum([d[c] for d, c in zip(drawn, sweep.codes, strict=True)], axis=0))[0]

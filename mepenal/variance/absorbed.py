@@ -1,49 +1,61 @@
-"""Rows or clusters that are fitted exactly, but only with the help of absorbed effects."""
+"""Rows or clusters that carry a coefficient alone, which absorbed effects can disguise."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
 from mepenal.least_squares.sweeping import Sweep
 from mepenal.linalg.arrays import Flags, Floats
 from mepenal.linalg.matrix import row_squares
-from mepenal.sampling.design import Sampling, weights_of
-from mepenal.variance.covariance import NO_RESIDUAL, Adjustment, Covariance
-from mepenal.variance.equations import Equations
+from mepenal.sampling.design import weights_of
+from mepenal.variance.covariance import NO_RESIDUAL, Covariance
+from mepenal.variance.leverage import Leverage, Regressors
 
 # The sweep leaves such a unit about half of its leverage, if it is one of two rows, or else more.
 _HEAVY = 1 / 3
+# If all the others hold less than this share of a direction, its variance is that one unit's.
+_ALONE = 0.1
 
 
-def hidden_by_effects(equations: Equations, sampling: Sampling) -> list[Covariance]:
-    """Return a floor that marks the contrasts which rest on such units, if there are any.
+def allow_for_effects(found: Covariance, regressors: Regressors, leverage: Leverage) -> Covariance:
+    """Correct a jackknife on swept columns in the directions that one unit carries.
 
     One treated state among year effects is an example. The sweep spreads its column over all the
-    states, so the leverages of the swept columns do not show that nothing is left without it.
+    states, so the others seem to say more than they do. The jackknife's variance falls short in
+    that proportion, and there is none if they say nothing.
     """
-    assert equations.regressors is not None
-    sample, weights = equations.regressors.sample, weights_of(sampling)
+    sample, sampling = regressors.sample, leverage.sampling
     if sample.sampling.absorbed is None or (sweep := sample.rows.sweep) is None:
-        return []
-    values = sample.row_values(equations.regressors.combinations) / np.sqrt(sample.nobs)
+        return found
+    assert found.adjustment is not None
+    values = sample.row_values(regressors.combinations @ leverage.whitener)
+    weights = weights_of(sampling) * (regressors.information() if regressors.information else 1.0)
     units = np.arange(sample.nobs) if sampling.clusters is None else sampling.clusters
-    leverages, width = np.bincount(units, weights * row_squares(values)), values.shape[1]
-    heavy = (leverages > _HEAVY).nonzero()[0]
-    lost = [_lost_without(units == unit, values, weights, sweep) for unit in heavy]
-    directions = np.concatenate([np.empty((0, width)), *lost])
-    if not len(directions):
-        return []
-    df = np.full(width, np.inf)
-    adjustment = Adjustment(np.eye(width), directions.T @ directions, df, len(leverages))
-    return [Covariance(np.zeros((width, width)), equations.axes, np.inf, adjustment)]
+    axes, hidden = found.axes, found.adjustment.hidden
+    for unit in (np.bincount(units, weights * row_squares(values)) > _HEAVY).nonzero()[0]:
+        own = units == unit
+        for share, direction in zip(*_left_without(own, values, weights, sweep), strict=True):
+            along, seeming = (
+                np.outer(direction, direction),
+                weights * ~own @ (values @ direction) ** 2,
+            )
+            if share <= NO_RESIDUAL < seeming:
+                hidden = along if hidden is None else hidden + along
+            elif NO_RESIDUAL < share < _ALONE:
+                axes = axes + (np.sqrt(seeming / share) - 1) * axes @ along
+    return replace(found, axes=axes, adjustment=found.adjustment._replace(hidden=hidden))
 
 
-def _lost_without(own: Flags, values: Floats, weights: Floats, sweep: Sweep) -> Floats:
-    """Return the directions, one a row, that the effects explain in all other rows."""
+def _left_without(
+    own: Flags, values: Floats, weights: Floats, sweep: Sweep
+) -> tuple[Floats, Floats]:
+    """Return the shares that the other rows hold, swept afresh, of some directions, one a row."""
     _, sizes, directions = np.linalg.svd(values[own] * np.sqrt(weights[own, None]), False)
     if sizes[0] ** 2 <= _HEAVY:
-        return directions[:0]
+        return sizes[:0], directions[:0]
     others = Sweep(sweep.codes, weights * ~own)
     left = np.array([others.fit(values @ direction)[1] for direction in directions])
-    roots, vectors = np.linalg.eigh((left * others.weights) @ left.T)
-    return vectors[:, roots <= NO_RESIDUAL].T @ directions
+    shares, vectors = np.linalg.eigh((left * others.weights) @ left.T)
+    return shares, vectors.T @ directions

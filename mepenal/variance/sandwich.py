@@ -10,7 +10,7 @@ from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import cholesky, invert
 from mepenal.sampling.clusters import Strata
 from mepenal.sampling.design import Sampling
-from mepenal.variance.absorbed import hidden_by_effects
+from mepenal.variance.absorbed import allow_for_effects
 from mepenal.variance.covariance import Covariance, NoCovariance
 from mepenal.variance.equations import Equations
 from mepenal.variance.jackknife import jackknife
@@ -56,8 +56,8 @@ def covariance(
     for way in sampling.one_way() if judged and sampling.adjusts else ():
         assert regressors is not None
         if not (leverage := Leverage(regressors, way)).is_negligible():
-            jackknives.append(jackknife(equations, bread, way, leverage))
-            jackknives += hidden_by_effects(equations, way)
+            plain = jackknife(equations, bread, way, leverage)
+            jackknives.append(allow_for_effects(plain, regressors, leverage))
     if jackknives and not sampling.is_conventional:
         found = jackknives[0]
     else:

@@ -3,7 +3,8 @@
 python tests/studies/default_coverage.py [--runs N] [--seconds S] [--jobs N] [--csv FILE] [PATTERN]
 
 A pattern such as "instruments/*" picks designs. With --seconds, a design stops once it has had that
-much processor time. With --csv, the rows replace those of the same names in that file.
+much processor time. With --csv, the rows replace those of the same names in that file. With
+--resume FOLDER, the runs are kept there, and a later call adds to them.
 """
 
 import argparse
@@ -68,12 +69,15 @@ def one_run(design, rng):
     }
 
 
-def study(name, runs, seconds):
-    design, start, found = all_designs()[name], time.process_time(), []
+def study(name, runs, seconds, folder):
+    design, start, seed = all_designs()[name], time.process_time(), zlib.crc32(name.encode())
+    kept = folder and folder / f"{seed}.pickle"
+    found = pd.read_pickle(kept) if kept and kept.exists() else []
     with warnings.catch_warnings(action="ignore"):
         while len(found) < runs and time.process_time() < start + seconds:
-            rng = np.random.default_rng([zlib.crc32(name.encode()), len(found)])
-            found.append(one_run(design, rng))
+            found.append(one_run(design, np.random.default_rng([seed, len(found)])))
+    if kept:
+        pd.to_pickle(found, kept)
     fits = pd.DataFrame([each for each in found if each is not None])
     row = {"Design": name, "Runs": len(found), "Refused": 100 - 100 * len(fits) / len(found)}
     if fits.empty:
@@ -104,9 +108,10 @@ def main():
     parser.add_argument("--seconds", type=float, default=np.inf)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--csv", type=Path)
+    parser.add_argument("--resume", type=Path)
     given, designs = parser.parse_args(), all_designs()
     names = [name for name in designs if any(fnmatch(name, each) for each in given.patterns)]
-    tasks = (delayed(study)(name, given.runs, given.seconds) for name in names)
+    tasks = (delayed(study)(name, given.runs, given.seconds, given.resume) for name in names)
     for row in Parallel(given.jobs, return_as="generator")(tasks):
         table = pd.DataFrame([row]).set_index("Design").round({"Bias": 2, "Width": 2})
         table = table.round(dict.fromkeys(table.columns.difference(["Bias", "Width"]), 1))

@@ -146,6 +146,8 @@ class ModifiedMoments(KnownErrorModel):
         return model
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
+        if self.family.survival:
+            raise ValueError("ModifiedMoments fits a mean. For a Cox model, use CorrectedGLM.")
         require_laplace(size, "ModifiedMoments")
         if self.own_function and design.offset is not None:
             raise ValueError(

@@ -2,7 +2,17 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from mepenal import RIV, SIMEX, Calibration, CorrectedGLM, PenalizedGLM, criteria, errors, simulate
+from mepenal import (
+    RIV,
+    SIMEX,
+    Calibration,
+    CorrectedGLM,
+    ModifiedMoments,
+    PenalizedGLM,
+    criteria,
+    errors,
+    simulate,
+)
 from mepenal.estimators.cox.scores import ConditionalScore, CorrectedScore
 from mepenal.estimators.known.problem import ErrorProblem
 from mepenal.exceptions import EstimationError, UnstableEstimateWarning, WeakInstrumentWarning
@@ -144,5 +154,7 @@ def test_what_a_method_cannot_correct_is_refused(cohort):
         build(RIV, cohort, "Surv(time, event) ~ x1 + z1 + x1:z1").fit()
     with pytest.raises(EstimationError, match="do not determine x1"):
         build(RIV, cohort.assign(w1=cohort.site), FORMULA + " + strata(site)").fit()
+    with pytest.raises(ValueError, match="fits a mean"):
+        build(ModifiedMoments, cohort, known=errors.Known(var={"x1": 0.3}, dist="laplace")).fit()
     with pytest.raises(ValueError, match="only its sandwich"):
         build(SIMEX, cohort).fit(cov_method="jackknife")

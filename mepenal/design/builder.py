@@ -19,7 +19,7 @@ from mepenal.formula.coding import INTERCEPT, lay_out
 from mepenal.formula.expression import Categories
 from mepenal.formula.factors import Learnt
 from mepenal.formula.parse import parse_formula
-from mepenal.formula.readings import define_mean, find_transforms, read_reading
+from mepenal.formula.readings import define_mean, find_transforms, read_reading, read_with_gaps
 from mepenal.formula.roles import Formula
 from mepenal.inputs.columns import check_finite
 from mepenal.inputs.frame import Frame
@@ -64,6 +64,8 @@ class Builder:
         Columns for `Design.extra`, which holds the readings too. They may have missing values.
     required : sequence of str
         Those of `extra` in which a missing value makes the row incomplete.
+    labels : sequence of str
+        Columns of any type for `Design.extra`, which are not converted to numbers.
     ties : str or None
         A Cox model's rule for tied events.
     """
@@ -77,6 +79,7 @@ class Builder:
     truth: Mapping[str, str] = field(default_factory=dict)
     extra: Sequence[str] = ()
     required: Sequence[str] = ()
+    labels: Sequence[str] = ()
     ties: str | None = None
 
     def __post_init__(self) -> None:
@@ -97,7 +100,7 @@ class Builder:
     @property
     def carried(self) -> list[str]:
         """The columns that go in `Design.extra`."""
-        return list(dict.fromkeys(chain(self.extra, *self.means.values())))
+        return list(dict.fromkeys(chain(self.extra, self.labels, *self.means.values())))
 
     @property
     def reserved(self) -> list[str]:
@@ -129,7 +132,9 @@ class Builder:
         """
         readings = {**self.means, **{name: [column] for name, column in self.truth.items()}}
         owner = {column: name for name, columns in readings.items() for column in columns}
-        extra = {c: read_reading(frame, c, owner.get(c, c), transforms) for c in self.carried}
+        numbers = (column for column in self.carried if column not in self.labels)
+        extra = {c: read_reading(frame, c, owner.get(c, c), transforms) for c in numbers}
+        labels = {column: read_with_gaps(frame, column) for column in self.labels}
         per_row = read_per_row(self.per_row, frame)
         if "exposure" in per_row and self.family.link != "log":
             raise ValueError(
@@ -153,7 +158,7 @@ class Builder:
             "positions": None if rows is None else np.flatnonzero(rows),
             "n_dropped": nobs - len(frame.index),
             "unused": unused,
-            "extra": extra,
+            "extra": extra | {name: subset(values, rows) for name, values in labels.items()},
         }
 
     def finish(self, found: Mapping[str, Any]) -> dict[str, Any]:

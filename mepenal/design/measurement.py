@@ -21,7 +21,7 @@ from mepenal.formula.expression import Expression, column_of
 from mepenal.formula.factors import Factor, Learnt, learn_factor
 from mepenal.formula.hierarchy import powers
 from mepenal.formula.products import NonlinearTerms, Product, column_names, multiply
-from mepenal.formula.readings import check_scale
+from mepenal.formula.readings import FOR_CATEGORIES, check_scale
 from mepenal.formula.roles import Formula
 from mepenal.formula.syntax import factors_of
 from mepenal.inputs.frame import Frame
@@ -250,13 +250,17 @@ def _values(variables: Sequence[Factor], frame: Frame) -> Table:
     blocks = [learn_factor(each, frame, frame.index).values for each in variables]
     for each in variables:
         if each.levels is not None or each.width != 1:
-            raise DataError(f"{each.name} has a stated error, so it must be one numeric column.")
+            raise DataError(
+                f"{each.name} has a stated error, so it must be one numeric column. "
+                + FOR_CATEGORIES
+            )
     return Table(len(frame.index), blocks)
 
 
 def _not_a_regressor(name: str) -> FormulaError:
     return FormulaError(
-        f"An error is stated for {name}, but no regressor uses it. Add it to the formula."
+        f"An error is stated for {name}, but no regressor uses it. Add it to the formula; or, "
+        "if it is the outcome, give CorrectedGLM errors.Misclassified or one Validation."
     )
 
 

@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
 from mepenal.design.design import Design
-from mepenal.design.measurement import measured_in
 from mepenal.error_size.freedom import size_left
-from mepenal.error_size.occasions import CRITICAL_VALUE
 from mepenal.error_size.size import ErrorSize
-from mepenal.errors import ErrorModel, Validation
-from mepenal.exceptions import DataError, IdentificationError, Note, UnstableEstimateWarning
+from mepenal.errors import ErrorModel
+from mepenal.exceptions import DataError, IdentificationError
 from mepenal.fitting.estimate import Details
 from mepenal.fitting.problem import Problem
+from mepenal.formula.readings import FOR_CATEGORIES
 from mepenal.inputs.messages import listing
 from mepenal.least_squares.moments import SampleMoments
 from mepenal.least_squares.rows import Tile
@@ -48,7 +46,7 @@ def refuse_binary(errors: ErrorModel, design: Design, size: ErrorSize) -> None:
         if not design.reduce(partial(others, name=name)):
             raise DataError(
                 f"{name} is always 0 or 1, so its error depends on its true value and cannot be "
-                "additive. Describe it with errors.Misclassified."
+                f"additive. {FOR_CATEGORIES}"
             )
 
 
@@ -96,58 +94,6 @@ def check_spread(
     return Details(_facts(size, ratios), reliability=reliability)
 
 
-def describe_validation(errors: ErrorModel, design: Design) -> Details:
-    """Describe an error that need not be classical.
-
-    The reliability is the squared correlation of the reading and the true value. Under classical
-    error, that equals Var(true) / Var(measured).
-    """
-    ratios = np.zeros(len(errors.variables))
-    for j, measured in enumerate(design.measured.take().T):
-        truth = design.extra[errors.columns[j]]
-        known = ~np.isnan(truth)
-        weights = None if design.weights is None else design.weights[known]
-        cov = np.cov(measured[known], truth[known], aweights=weights)
-        ratios[j] = min(cov[0, 1] ** 2 / (cov[0, 0] * cov[1, 1]), 1) if cov[0, 1] else 0
-    facts = {
-        "Error": "as found in the validation rows",
-        "Reliability": _describe(errors.variables, ratios),
-    }
-    return Details(facts, reliability=dict(zip(errors.variables, ratios.tolist(), strict=True)))
-
-
-def validation_warnings(errors: ErrorModel, design: Design) -> list[Note]:
-    """Warn of each error that the validation rows show to be off centre, or tied to the truth."""
-    if not isinstance(errors, Validation):
-        return []
-
-    def moments(part: Design, centre: Any) -> Floats:
-        truth = np.column_stack([part.extra[column] for column in errors.columns])
-        error, present = (
-            np.nan_to_num(measured_in(part, errors.variables) - truth),
-            ~np.isnan(truth),
-        )
-        weights = present if part.weights is None else present * part.weights[:, None]
-        terms = np.array(
-            [error, error * np.nan_to_num(truth - centre), np.nan_to_num(truth), present]
-        )
-        terms *= weights
-        return np.array([terms.sum(axis=1), (terms**2).sum(axis=1)])
-
-    totals = design.reduce(lambda part: moments(part, 0.0))[0]
-    totals, squares = design.reduce(lambda part: moments(part, totals[2] / totals[3]))
-    text = (
-        "In the validation rows the error in {} is {}, so it is not classical and this correction "
-        "is biased. The default method of Calibration allows for that."
-    )
-    departures = ("off centre", "correlated with the true value")
-    found = np.nonzero(totals[:2] ** 2 > CRITICAL_VALUE * squares[:2])
-    return [
-        Note(text.format(errors.variables[j], departures[kind]), UnstableEstimateWarning)
-        for kind, j in zip(*found, strict=True)
-    ]
-
-
 def _variances(sample: SampleMoments, places: Floats) -> Floats:
     squares = sample.spread[places] ** 2
     if sample.intercept:
@@ -188,12 +134,13 @@ def _facts(size: ErrorSize, ratios: Floats) -> dict[str, str]:
     source = "given" if size.influence is None and size.outside is None else "estimated"
     return {
         "Error": f"{kind}, {_LAWS[size.dist]}, of {source} size",
-        "Error variance": _describe(size.names, size.params[: len(ratios)]),
-        "Reliability": _describe(size.names, ratios),
+        "Error variance": describe_each(size.names, size.params[: len(ratios)]),
+        "Reliability": describe_each(size.names, ratios),
     }
 
 
-def _describe(names: Sequence[str], values: Floats) -> str:
+def describe_each(names: Sequence[str], values: Floats) -> str:
+    """List a figure for each variable, or their range."""
     if len(names) > _MOST_LISTED:
         return f"{values.min():.3g} to {values.max():.3g}"
     return ", ".join(f"{name} {value:.3g}" for name, value in zip(names, values, strict=True))

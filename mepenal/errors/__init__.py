@@ -5,7 +5,7 @@ A variable is named as the formula writes it, either a column (``"sbp"``) or a f
 readings applies the factor's transform to them, so their columns hold untransformed values. A list
 of descriptions serves for different variables.
 
-Each description but `Reference` takes `dist`, the law of the error:
+Each description but `Reference` and `Misclassified` takes `dist`, the law of the error:
 
 ``"normal"``
     The default.
@@ -17,6 +17,7 @@ Each description but `Reference` takes `dist`, the law of the error:
 
 from mepenal.errors.base import ErrorModel
 from mepenal.errors.measured import Reference, Replicates, Resurvey, Validation
+from mepenal.errors.misclassified import Misclassified
 from mepenal.errors.stated import Attenuation, Berkson, Known, Reliability
 from mepenal.laplace import multivariate_laplace
 
@@ -25,6 +26,7 @@ __all__ = [
     "Berkson",
     "ErrorModel",
     "Known",
+    "Misclassified",
     "Reference",
     "Reliability",
     "Replicates",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.errors.base import ErrorModel, by_variable, distinct
+from mepenal.errors.base import ErrorModel, by_variable, distinct, is_number
 
 
 class Replicates(ErrorModel):
@@ -111,10 +111,11 @@ class Reference(ErrorModel):
 
 
 class Validation(ErrorModel):
-    """Error that is estimated from the rows where the true value is known too.
+    """Error in covariates, categories or the outcome, whose true values some rows hold.
 
-    The default method of `~mepenal.Calibration` allows a reading that is biased, or whose error
-    depends on the true value. The other methods take the error as classical.
+    `~mepenal.CorrectedGLM` and `~mepenal.Calibration` rake: they fit the validated rows, weighted
+    to stand for all. That allows any form of error. The other models, Dask and a list of
+    descriptions need classical error in a random sample, and refuse data that show otherwise.
 
     Parameters
     ----------
@@ -122,12 +123,49 @@ class Validation(ErrorModel):
         By variable, the column of its true values, missing outside the validation rows. Under a
         name such as ``"np.log(sbp - 50)"``, it holds the true ``sbp``, and not its logarithm.
     dist : {"normal", "laplace", "multivariate_laplace"}
-        The law of the error.
+        The law of the error, which raking does not need.
+    strata : str or list of str, optional
+        Columns within whose levels the rows were drawn at random. They are crossed with a binary
+        outcome, an event or the lowest counts. Among arrays, such a column is no regressor.
+    probability : str or float, optional
+        Each row's chance of validation. The default is the validated share of its stratum.
+    representative : bool, default False
+        Whether the rows are a simple random sample, and the error says nothing of the outcome.
+        True gives the model's own, more precise correction: `~mepenal.Calibration` regresses the
+        true values on the readings, and the others take the error as classical.
     """
 
-    def __init__(self, truth: Mapping[str, str], dist: str = "normal") -> None:
+    def __init__(
+        self,
+        truth: Mapping[str, str],
+        dist: str = "normal",
+        *,
+        strata: str | Sequence[str] | None = None,
+        probability: str | float | None = None,
+        representative: bool = False,
+    ) -> None:
         self.truth = _one_each(truth, "true value", '{"sbp": "sbp_true"}')
         self.columns = distinct(list(self.truth.values()))
+        self.strata = (
+            ()
+            if strata is None
+            else tuple(strata)
+            if isinstance(strata, list | tuple)
+            else (strata,)
+        )
+        if not all(isinstance(name, str) for name in self.strata):
+            raise TypeError("strata must be the name of a column, or a list of names.")
+        named = isinstance(probability, str)
+        if not (
+            probability is None or named or (is_number(probability) and 0 < float(probability) <= 1)
+        ):
+            raise ValueError("probability must name a column, or be above 0 and at most 1.")
+        if not isinstance(representative, bool | np.bool_):
+            raise TypeError(f"representative must be True or False, not {representative!r}.")
+        self.probability, self.representative = probability, bool(representative)
+        self.sampled_by = (*self.strata, *[str(probability)] * named)
+        if representative and self.sampled_by:
+            raise ValueError("Representative rows need no strata= or probability=. Leave one out.")
         super().__init__(list(self.truth), dist)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,10 @@ from mepenal.inputs.columns import as_floats, read_numbers
 from mepenal.inputs.frame import Frame
 from mepenal.linalg.arrays import Floats
 
+FOR_CATEGORIES = (
+    "For categories, give CorrectedGLM or Calibration errors.Misclassified, or one Validation; two "
+    "fallible classifications are not supported."
+)
 _REMEDY = "Compute the variable and its readings as columns, and use their plain names."
 
 
@@ -42,10 +47,21 @@ def find_transforms(names: Iterable[str], columns: Collection[str]) -> dict[str,
 
 def read_reading(frame: Frame, column: str, name: str, transforms: Mapping[str, str]) -> Floats:
     """Read a column as a reading of `name`: transformed, if that is among `transforms`."""
-    values = as_floats(frame.read(column), column)
+    try:
+        values = as_floats(frame.read(column), column)
+    except DataError as error:
+        if name == column or column not in frame.names:
+            raise
+        raise DataError(f"{error} {FOR_CATEGORIES}") from error
     if name in transforms:
         return transform(name, transforms[name], values, column, frame.index)
     return values.copy()
+
+
+def read_with_gaps(frame: Frame, column: str) -> Any:
+    """Copy a column of any type, with NaN where it is missing."""
+    values, missing, _ = frame.read(column)
+    return values.copy() if missing is None else pd.Series(values).mask(missing).array
 
 
 def define_mean(

@@ -123,7 +123,7 @@ class Sensitivity(Printable):
 
 
 def vary(results: Coefficients, over: str | None, values: Any) -> Sensitivity:
-    """Vary an instrument's direct effect or, without instruments, a variable's reliability."""
+    """Vary an instrument's direct effect, a variable's reliability, or rates of wrong labels."""
     design = results.model.design
     if values is not None:
         values = np.unique(np.asarray(values, dtype=float))
@@ -131,7 +131,9 @@ def vary(results: Coefficients, over: str | None, values: Any) -> Sensitivity:
             raise ValueError("values must hold one or more finite numbers.")
     if design.instruments.width:
         return _direct_effect(results, over, values)
-    if design.mismeasured.names:
+    if getattr(results.model, "rates", None):
+        return _rates(results, over, values)
+    if hasattr(results.model, "errors") or design.mismeasured.names:
         return _reliability(results, over, values)
     raise ValueError(
         "This model takes its covariates as exact, so it has no instrument or reliability to "
@@ -169,6 +171,7 @@ def _reliability(results: Coefficients, over: str | None, values: Floats | None)
     model, options, estimate = results.model, results.options, results.estimate
     design, mismeasured = model.design, model.design.mismeasured
     known = estimate.details.reliability
+    model.require_additive("a reliability to vary")
     names = list(design.head.mismeasured.stated)
     name = names[_find(over, names, "mismeasured variables")]
     assumed = known.get(name)
@@ -194,6 +197,42 @@ def _reliability(results: Coefficients, over: str | None, values: Floats | None)
     return Sensitivity(
         results, fit, pd.Index(values, name=f"Reliability of {name}"), assumed, focus
     )
+
+
+def _rates(results: Coefficients, over: str | None, values: Floats | None) -> Sensitivity:
+    """Vary a sensitivity or a specificity, or multiply all of a variable's rates of mistakes."""
+    model, options = results.model, results.options
+    design, names = model.design, list(model.rates)
+    level = {"specificity": 0, "sensitivity": 1}.get("" if over in names else str(over))
+    name = names[0 if level is not None else _find(over, names, "misclassified variables")]
+    matrix, label, assumed = model.rates[name], f"Multiple of the mistakes in {name}", 1.0
+    identity, mistakes = np.eye(len(matrix)), 1 - matrix.diagonal()
+    if level is not None:
+        if len(names) > 1 or len(matrix) > 2:
+            raise ValueError(f"over={over!r} needs one variable with two levels. Name a variable.")
+        label, assumed = f"{str(over).capitalize()} of {name}", float(matrix[level, level])
+    if values is None:
+        most = 0.1 if level is None else max(1.5 * mistakes[level], 0.05)
+        values = np.linspace(0, 1.5, 7) if level is None else np.linspace(1 - most, 1, 7)
+    elif values[0] < 0 or (level is not None and values[-1] > 1):
+        raise ValueError("A multiple cannot be negative, and a rate lies between 0 and 1.")
+    columns = [j for j in design.mismeasured.columns if name in design.names[j]]
+    if options.penalty is not None:
+        fitted = design.fitted_terms(results.estimate.support)
+        options = options.with_terms(fitted | design.terms.holding(columns[:1]))
+
+    def fit(value: float) -> Estimate:
+        moved = identity + value * (matrix - identity)
+        if level is not None:
+            moved = matrix.copy()
+            moved[:, level] = np.where(identity[level], value, 1 - value)
+        try:
+            return model.with_rates(name, moved).estimate(design, options)
+        except ValueError as error:
+            raise EstimationError(str(error)) from error
+
+    focus = columns[0] if columns else None
+    return Sensitivity(results, fit, pd.Index(values, name=label), assumed, focus)
 
 
 def _find(name: str | None, names: Sequence[str], kind: str) -> int:

@@ -90,7 +90,7 @@ class Calibration(KnownErrorModel):
     """
 
     settings: ClassVar[Mapping[str, Any]] = {"method": "auto", "density": None, "integrate": True}
-    takes_references = integrates = True
+    takes_references = takes_labels = integrates = True
     outside_steps = ()
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
@@ -130,7 +130,8 @@ class Calibration(KnownErrorModel):
 
     def regresses_on_truth(self, options: Options) -> bool:
         default = options.settings["method"] == "auto" and options.settings["density"] is None
-        return self.reference is not None or (default and isinstance(self.errors, Validation))
+        validated = default and isinstance(self.errors, Validation)
+        return validated or self.reference is not None or self.labels is not None
 
     def allows_for_columns(self, problem: ErrorProblem) -> bool:
         size, settings = problem.size, problem.options.settings

@@ -85,7 +85,7 @@ class CorrectedGLM(KnownErrorModel):
 
     settings: ClassVar[Mapping[str, Any]] = {"method": None, "posited": "normal"}
     model_based = classical = True
-    partitioned = True
+    partitioned = takes_labels = True
 
     @property
     def can_absorb(self) -> bool:

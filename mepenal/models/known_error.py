@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +14,7 @@ from mepenal.design import build
 from mepenal.design.design import Design
 from mepenal.error_size.checks import (
     check_spread,
-    describe_validation,
     refuse_binary,
-    validation_warnings,
 )
 from mepenal.error_size.equation import CalibrationEquation
 from mepenal.error_size.estimation import Rescaled, error_size, no_error
@@ -22,17 +22,22 @@ from mepenal.error_size.occasions import Drift
 from mepenal.error_size.outside import read_studies
 from mepenal.error_size.regression import exact_columns
 from mepenal.error_size.size import ErrorSize
-from mepenal.errors import ErrorModel, Reference, Replicates
+from mepenal.error_size.validation import calibration_doubts, classical_doubts, describe_validation
+from mepenal.errors import ErrorModel, Misclassified, Reference, Replicates, Validation
 from mepenal.errors.base import as_one
+from mepenal.errors.misclassified import checked_matrix
 from mepenal.estimators.known.estimator import Corrector
 from mepenal.estimators.known.inputs import Moved, UncertainInputs
 from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.labels.phases import Phases
 from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
+from mepenal.inputs.columns import is_partitioned
 from mepenal.inputs.messages import listing
-from mepenal.linalg.arrays import Ints
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.models.base import Model
+from mepenal.models.labels import Build, KnownRates, LabelMethod, read_labels
 from mepenal.models.penalized_glm import PenalizedGLM
 from mepenal.outcomes.families import get_family
 from mepenal.selection.options import Options
@@ -58,6 +63,9 @@ class KnownErrorModel(Model):
     integrates = False
     #: Whether the model can calibrate a reading against references.
     takes_references = False
+    #: Whether the model can rake, and correct misclassification; and the method, if it does.
+    takes_labels = False
+    labels: LabelMethod | None = None
     #: Whether the model can be fitted to a Dask DataFrame.
     partitioned = False
     #: The changes, in standard errors, over which a refit finds the effect of an outside estimate
@@ -75,8 +83,7 @@ class KnownErrorModel(Model):
         **keywords: Any,
     ) -> None:
         rows = self._describe(errors, family, keywords)
-        design = build.from_arrays(endog, exog, intercept=intercept, **rows)
-        self.errors, self.design = read_studies(self.errors, design)
+        self._read(partial(build.from_arrays, endog, exog, intercept=intercept, **rows))
 
     @classmethod
     def from_formula(
@@ -103,9 +110,29 @@ class KnownErrorModel(Model):
         """
         model = cls.__new__(cls)
         rows = model._describe(errors, family, keywords)
-        design = build.from_formula(formula, data, partitioned=cls.partitioned, **rows)
-        model.errors, model.design = read_studies(model.errors, design)
+        reader = partial(build.from_formula, formula, data, partitioned=cls.partitioned, **rows)
+        model._read(reader, not is_partitioned(data))
         return model
+
+    def _read(self, reader: Build, in_memory: bool = True) -> None:
+        """Build the design, and find whether its error needs a method of its own."""
+        errors = self.errors
+        if self.takes_labels and in_memory and isinstance(errors, Misclassified | Validation):
+            self.labels, self.design = read_labels(errors, reader, self.family, self.integrates)
+        else:
+            self._refuse_labels()
+            self.errors, self.design = read_studies(errors, reader())
+
+    def _refuse_labels(self) -> None:
+        for part in self.errors.parts:
+            if isinstance(part, Misclassified) or part.sampled_by:
+                what = "strata= or probability=" if part.sampled_by else "Misclassified"
+                raise ValueError(
+                    f"{what} is for CorrectedGLM and Calibration, as the only description of the "
+                    "error, with the rows in memory."
+                    + " There is no MC-SIMEX, which only approximates them."
+                    * (not part.sampled_by)
+                )
 
     def _describe(self, errors: Any, family: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         """Take the model's own keywords, and return those for the design's builder."""
@@ -115,6 +142,8 @@ class KnownErrorModel(Model):
                 f"{type(self).__name__} corrects classical error, and a reading that needs a "
                 "Reference may be biased. Use Calibration."
             )
+        if not self.takes_labels:
+            self._refuse_labels()
         # The constructor's keywords become this model's defaults for `fit`.
         vars(self)["settings"] = {k: keywords.pop(k, v) for k, v in self.settings.items()}
         return self._checked(keywords) | {
@@ -128,8 +157,28 @@ class KnownErrorModel(Model):
     def with_reliability(self, reliability: Mapping[str, float]) -> Self:
         """Return the model with the errors of some variables scaled to these reliabilities."""
         model = copy.copy(self)
-        model.errors = Rescaled(self.errors, reliability)
+        model.errors, model.labels = Rescaled(self.errors, reliability), None
         return model
+
+    def with_rates(self, name: str, matrix: Floats) -> Self:
+        """Return the model with another matrix of misclassification for one variable."""
+        assert isinstance(self.labels, KnownRates)
+        model, matrices = copy.copy(self), {name: checked_matrix(name, matrix)}
+        model.labels = replace(self.labels, matrices=self.labels.matrices | matrices)
+        return model
+
+    @property
+    def rates(self) -> Mapping[str, Floats]:
+        """The matrix of each variable that is misclassified at known rates."""
+        return self.labels.matrices if isinstance(self.labels, KnownRates) else {}
+
+    def require_additive(self, what: str) -> None:
+        """Refuse what has a meaning only for the error in a number."""
+        if self.labels is not None and not self.labels.additive:
+            raise ValueError(
+                f"Only a numeric covariate in smooth terms has {what}. This fit "
+                f"({self.labels.name}) is of categories, steps or a mismeasured outcome."
+            )
 
     def redrawn(self, rng: np.random.Generator) -> Self:
         model = copy.copy(self)
@@ -152,6 +201,9 @@ class KnownErrorModel(Model):
         """Return the true values' regression on the readings and the exact ones of some columns."""
         design, reference, noisy = self.design, self.reference, True
         design.require_rows("The first stage")
+        self.require_additive("a calibration equation")
+        if self.labels is not None:
+            design = Phases(design, self.family).weighted(design)
         for drift in self._drifts(design):
             design = drift.removed(design)
         if reference is None and self.regresses_on_truth(options):
@@ -171,6 +223,15 @@ class KnownErrorModel(Model):
 
     def estimator(self, problem: Problem) -> Estimator:
         design, options = problem.design, problem.options
+        if self.labels is not None:
+            for key, default in type(self).settings.items():
+                if options.settings[key] is not default and options.settings[key] != default:
+                    raise ValueError(
+                        f"This fit ({self.labels.name}) takes no {key}=. Leave it out"
+                        + ", or give Validation representative=True" * self.labels.additive
+                        + "."
+                    )
+            return self.labels.estimator(problem)
         # A resample needs no covariance, and is not refused for what chance adds to it.
         size, drifts = self.measure(design), self._drifts(design) if options.covariance else []
         for drift in drifts:
@@ -203,7 +264,9 @@ class KnownErrorModel(Model):
         self.check(design, size, options)
         if self.reference is None and self.regresses_on_truth(options):
             # Var(reading - truth) is no error variance here, and must not be checked as one.
-            details, size = describe_validation(self.errors, design), no_error(self.errors)
+            details, size = describe_validation(self.errors.truth, design), no_error(self.errors)
+            truth = np.column_stack([design.extra[column] for column in self.errors.columns])
+            details.notes += calibration_doubts(problem, design.measured.take(), truth)
             method = Corrector(self.solve, lambda _: size, self.allows_for_columns)
             estimator = method.estimator(problem, size)
         else:
@@ -212,19 +275,22 @@ class KnownErrorModel(Model):
             details = check_spread(
                 problem, size, not self.needs_full_fit(problem, size), referenced
             )
-            if not isinstance(self.errors, Rescaled):
-                for part in self.errors.parts:
-                    details.notes += validation_warnings(part, design)
+            for part in self.errors.parts if self._is_checked(options) else ():
+                if isinstance(part, Validation):
+                    details.notes += classical_doubts(part, design)
             estimator = self.correct(problem, size)
         estimator.details = details | estimator.details
         return estimator
+
+    def _is_checked(self, options: Options) -> bool:
+        return options.covariance and not isinstance(self.errors, Rescaled)
 
     def uncorrected(self) -> Model:
         return PenalizedGLM.on(self.design.as_exact(), self.family)
 
     def regresses_on_truth(self, options: Options) -> bool:
-        """Whether the true values are regressed on the readings, which allows any form of error."""
-        return False
+        """Whether the fit reads true values or labels, so that the readings may have any bias."""
+        return self.labels is not None
 
     def allows_for_columns(self, problem: ErrorProblem) -> bool:
         """Whether `solve` stays consistent when the columns are a large share of the rows."""

@@ -1,0 +1,1 @@
+"""Validation samples, and categories that are misclassified."""

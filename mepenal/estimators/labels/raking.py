@@ -1,0 +1,180 @@
+"""Generalised raking: the validated rows' fit, under weights that reproduce the naive one.
+
+The weights make the validated rows' totals of the naive scores equal those of all the rows
+(Deville and Sarndal 1992; Breslow and others 2009). Nothing is assumed of the error.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.labels.phases import ENOUGH, TRUE, VALIDATED, Phases
+from mepenal.exceptions import EstimationError, Note, UnstableEstimateWarning
+from mepenal.fitting.estimate import Details
+from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.matrix import laid_out
+from mepenal.outcomes.cox import CoxOutcome
+from mepenal.outcomes.outcome import Outcome
+from mepenal.solvers.roots import Evaluation, find_root
+from mepenal.variance.equations import Equations
+
+_TOLERANCE = 1e-9
+_REMEDY = (
+    "Validate more rows, or fit fewer terms; or, if they are a random sample and the error does "
+    "not depend on the outcome, give Validation representative=True."
+)
+
+
+def solve_raking(problem: ErrorProblem) -> Correction:
+    """Fit the validated rows' true values, with each row's influence through the weights."""
+    design, linear = problem.design, problem.family.linear
+    phases, whole = Phases(design, problem.family), problem.whole.outcome
+    rows, exog = phases.validated.nonzero()[0], laid_out(problem.exog)
+    naive = laid_out(whole.scores(whole.loss(exog @ problem.naive + problem.offset), exog))
+    raked = _Weights(phases, naive, problem.weights)
+    weights = problem.weights[rows] * raked.factors[rows]
+
+    true = measured = exog[rows]
+    if len(problem.mixing):
+        values = design.extra[TRUE + "regressors"][rows][:, problem.involved[1]]
+        values = values - design.exog.take(problem.columns[problem.involved[0]])[rows]
+        true = measured + values @ problem.mixing
+    # True values may have other units than the readings, so they get a basis of their own.
+    shares = weights / weights.sum()
+    upper = np.linalg.qr(true * np.sqrt(shares)[:, None], "r")
+    if len(rows) <= len(problem.columns):
+        raise EstimationError(f"The {len(rows):,} validated rows are too few. {_REMEDY}")
+    if (lost := np.abs(upper.diagonal()) <= 1e-7 * np.linalg.norm(upper, axis=0)).any():
+        raise EstimationError(
+            f"The validated rows do not vary in {problem.whole.listing(problem.columns[lost])}, "
+            f"given the other columns. {_REMEDY}"
+        )
+    basis, outcome = true @ np.linalg.inv(upper), _true_outcome(problem, rows, weights)
+    offset = np.broadcast_to(problem.offset, design.nobs)[rows]
+
+    def evaluate(coef: Floats) -> Evaluation:
+        loss = outcome.loss(basis @ coef + offset)
+        return weights * loss.score @ basis, lambda: outcome.hessian(loss, basis, weights)
+
+    if linear:
+        coef = shares * (outcome.endog - offset) @ basis
+    else:
+        with np.errstate(all="ignore"):
+            coef, inverse = find_root(
+                evaluate, shares * (measured @ problem.naive) @ basis, _TOLERANCE
+            )
+        if inverse is None or np.abs(inverse).max() * weights.sum() > 1 / _TOLERANCE:
+            raise EstimationError(
+                f"The {len(rows):,} validated rows have no finite fit, as some column predicts "
+                f"their outcomes perfectly. {_REMEDY}"
+            )
+    loss = outcome.loss(basis @ coef + offset)
+
+    def equations() -> Equations:
+        scores = raked.influence(laid_out(outcome.scores(loss, basis)))
+        return Equations.of_rows([scores], outcome.hessian(loss, basis, weights) @ upper)
+
+    def fitted() -> Floats:
+        return np.linalg.lstsq(measured, true)[0]
+
+    dispersion = shares @ loss.score**2 if linear else 1.0
+    details = Details(notes=_few_rows(problem, outcome))
+    return Correction(
+        np.linalg.solve(upper, coef),
+        equations,
+        dispersion,
+        details,
+        fitted=fitted,
+        differential=True,
+    )
+
+
+class _Weights:
+    """Factors for the validated rows' weights, which match the totals of some auxiliary columns.
+
+    Rows that were certain to be validated stand for themselves alone.
+    """
+
+    def __init__(self, phases: Phases, scores: Floats, weights: Floats) -> None:
+        self.phases, self.drawn = phases, phases.validated & phases.sampled
+        self.factors = 1.0 * phases.validated
+        # Centred within strata, the columns need no indicators beside them, however many those are.
+        self._strata, self._prior = phases.strata[self.drawn], weights[self.drawn]
+        inside, count = weights * phases.sampled, phases.strata.max() + 1
+        sizes = np.bincount(phases.strata, inside) + 1e-300
+        means = np.array([np.bincount(phases.strata, inside * each) for each in scores.T]).T
+        centred = (scores - (means / sizes[:, None])[phases.strata]) * phases.sampled[:, None]
+        values, vectors = np.linalg.eigh((centred.T * inside) @ centred / sizes.sum())
+        kept = values > 1e-12 * np.mean(scores[:, -1] ** 2)
+        self._centred, self._count = centred, count
+        self._whitener = vectors[:, kept] / np.sqrt(values[kept])
+        self._own = own = centred[self.drawn] @ self._whitener
+        base = self._prior / phases.chance[self.drawn]
+
+        def tilted(tilt: Floats) -> Floats:
+            raw = base * np.exp(own @ tilt)
+            return raw * (sizes / (np.bincount(self._strata, raw, count) + 1e-300))[self._strata]
+
+        def evaluate(tilt: Floats) -> Evaluation:
+            raked = tilted(tilt)
+            within = own - self._means(own, raked)[self._strata]
+            return -raked @ own, lambda: (within.T * raked) @ within
+
+        tilt = np.zeros(own.shape[1])
+        if len(tilt):
+            with np.errstate(all="ignore"):
+                tilt, inverse = find_root(evaluate, tilt, _TOLERANCE)
+            if inverse is None:
+                raise EstimationError(
+                    f"No weights make the {phases.validated.sum():,} validated rows stand for the "
+                    f"rest in {scores.shape[1]} columns: they are too few, or lack a level. "
+                    + _REMEDY
+                )
+        self._raked = tilted(tilt)
+        self.factors[self.drawn] = self._raked / self._prior
+
+    def influence(self, scores: Floats) -> Floats:
+        """Predict the validated rows' scores for every row, and add their weighted residuals."""
+        phases, raked, strata = self.phases, self._raked, self._strata
+        own = scores[self.drawn[phases.validated]]
+        centres, levels = self._means(self._own, raked), self._means(own, raked)
+        within = self._own - centres[strata]
+        dual = within @ np.linalg.inv((within.T * raked) @ within) * raked[:, None]
+        slopes = dual.T @ own
+        rows = (
+            self._centred @ (self._whitener @ slopes) + (levels - centres @ slopes)[phases.strata]
+        )
+        leverage = np.einsum("ij,ij->i", dual, within) + raked / np.bincount(strata, raked)[strata]
+        gain = (self.factors[self.drawn] - 1) / np.maximum(1 - leverage, 1e-6)
+        residuals = own - rows[self.drawn]
+        rows[phases.validated] = scores
+        rows[self.drawn] += residuals * gain[:, None]
+        return rows
+
+    def _means(self, values: Floats, weights: Floats) -> Floats:
+        sums = np.zeros((self._count, values.shape[1]))
+        np.add.at(sums, self._strata, values * weights[:, None])
+        return sums / (np.bincount(self._strata, weights, self._count) + 1e-300)[:, None]
+
+
+def _true_outcome(problem: ErrorProblem, rows: Ints, weights: Floats) -> Outcome:
+    design, extra = problem.design, problem.design.extra
+    endog = extra.get(TRUE + "endog", design.endog)[rows]
+    if design.follow_up is None:
+        return Outcome(problem.family, endog)
+    times = {role: extra[TRUE + role] for role in ("exit", "entry") if TRUE + role in extra}
+    return CoxOutcome.of(replace(design.follow_up, **times).take(rows), endog, None, weights)
+
+
+def _few_rows(problem: ErrorProblem, outcome: Outcome) -> list[Note]:
+    count, width = int(problem.design.extra[VALIDATED].sum()), len(problem.columns)
+    if count >= ENOUGH * width and outcome.capacity(count) >= width:
+        return []
+    text = (
+        f"The {count:,} validated rows, or their events, are few for {width} coefficients, so the "
+        f"estimates may be too large and their intervals too short. {_REMEDY}"
+    )
+    return [Note(text, UnstableEstimateWarning)]

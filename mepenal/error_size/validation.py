@@ -78,7 +78,7 @@ def classical_doubts(errors: Validation, design: Design) -> list[Note]:
 
 def calibration_doubts(problem: Problem, measured: Floats, truth: Floats) -> list[Note]:
     """Warn if the outcome predicts validation, or the readings beyond the true values."""
-    design, known = problem.design, ~np.isnan(truth).any(axis=1)
+    design, known = problem.design, ~np.isnan(truth.sum(axis=1))
     exact = design.exog.rows(known.nonzero()[0]).take(problem.exact(problem.regressors))
     given = np.column_stack([exact, truth[known]])
     targets = np.column_stack([measured, design.endog])
@@ -87,7 +87,7 @@ def calibration_doubts(problem: Problem, measured: Floats, truth: Floats) -> lis
     residuals[known] = targets[known] - given @ np.linalg.lstsq(given, targets[known])[0]
     chosen = np.broadcast_to(1.0 * known[:, None], measured.shape)
     pairs = [(residuals[:, :-1], residuals[:, -1:]), (chosen, design.endog[:, None])]
-    related = _related(design, lambda _: pairs).any(axis=1)
+    related = _related(design, lambda _: pairs).sum(axis=1)
     names = problem.listing(design.mismeasured.columns)
     texts = (_DIFFERENTIAL, _ON_OUTCOME)
     return _warnings([text.format(names) for text, so in zip(texts, related, strict=True) if so])

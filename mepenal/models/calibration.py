@@ -131,7 +131,7 @@ class Calibration(KnownErrorModel):
     def regresses_on_truth(self, options: Options) -> bool:
         default = options.settings["method"] == "auto" and options.settings["density"] is None
         validated = default and isinstance(self.errors, Validation)
-        return validated or self.reference is not None or self.labels is not None
+        return validated or self.reference is not None or self.label_method is not None
 
     def allows_for_columns(self, problem: ErrorProblem) -> bool:
         size, settings = problem.size, problem.options.settings

@@ -65,7 +65,7 @@ class KnownErrorModel(Model):
     takes_references = False
     #: Whether the model can rake, and correct misclassification; and the method, if it does.
     takes_labels = False
-    labels: LabelMethod | None = None
+    label_method: LabelMethod | None = None
     #: Whether the model can be fitted to a Dask DataFrame.
     partitioned = False
     #: The changes, in standard errors, over which a refit finds the effect of an outside estimate
@@ -118,7 +118,9 @@ class KnownErrorModel(Model):
         """Build the design, and find whether its error needs a method of its own."""
         errors = self.errors
         if self.takes_labels and in_memory and isinstance(errors, Misclassified | Validation):
-            self.labels, self.design = read_labels(errors, reader, self.family, self.integrates)
+            self.label_method, self.design = read_labels(
+                errors, reader, self.family, self.integrates
+            )
         else:
             self._refuse_labels()
             self.errors, self.design = read_studies(errors, reader())
@@ -157,27 +159,29 @@ class KnownErrorModel(Model):
     def with_reliability(self, reliability: Mapping[str, float]) -> Self:
         """Return the model with the errors of some variables scaled to these reliabilities."""
         model = copy.copy(self)
-        model.errors, model.labels = Rescaled(self.errors, reliability), None
+        model.errors, model.label_method = Rescaled(self.errors, reliability), None
         return model
 
     def with_rates(self, name: str, matrix: Floats) -> Self:
         """Return the model with another matrix of misclassification for one variable."""
-        assert isinstance(self.labels, KnownRates)
+        assert isinstance(self.label_method, KnownRates)
         model, matrices = copy.copy(self), {name: checked_matrix(name, matrix)}
-        model.labels = replace(self.labels, matrices=self.labels.matrices | matrices)
+        model.label_method = replace(
+            self.label_method, matrices=self.label_method.matrices | matrices
+        )
         return model
 
     @property
     def rates(self) -> Mapping[str, Floats]:
         """The matrix of each variable that is misclassified at known rates."""
-        return self.labels.matrices if isinstance(self.labels, KnownRates) else {}
+        return self.label_method.matrices if isinstance(self.label_method, KnownRates) else {}
 
     def require_additive(self, what: str) -> None:
         """Refuse what has a meaning only for the error in a number."""
-        if self.labels is not None and not self.labels.additive:
+        if self.label_method is not None and not self.label_method.additive:
             raise ValueError(
                 f"Only a numeric covariate in smooth terms has {what}. This fit "
-                f"({self.labels.name}) is of categories, steps or a mismeasured outcome."
+                f"({self.label_method.name}) is of categories, steps or a mismeasured outcome."
             )
 
     def redrawn(self, rng: np.random.Generator) -> Self:
@@ -202,7 +206,7 @@ class KnownErrorModel(Model):
         design, reference, noisy = self.design, self.reference, True
         design.require_rows("The first stage")
         self.require_additive("a calibration equation")
-        if self.labels is not None:
+        if self.label_method is not None:
             design = Phases(design, self.family).weighted(design)
         for drift in self._drifts(design):
             design = drift.removed(design)
@@ -223,20 +227,20 @@ class KnownErrorModel(Model):
 
     def estimator(self, problem: Problem) -> Estimator:
         design, options = problem.design, problem.options
-        if self.labels is not None:
+        if self.label_method is not None:
             for key, default in type(self).settings.items():
                 if options.settings[key] is not default and options.settings[key] != default:
                     raise ValueError(
-                        f"This fit ({self.labels.name}) takes no {key}=. Leave it out"
-                        + ", or give Validation representative=True" * self.labels.additive
+                        f"This fit ({self.label_method.name}) takes no {key}=. Leave it out"
+                        + ", or give Validation representative=True" * self.label_method.additive
                         + "."
                     )
-            return self.labels.estimator(problem)
+            return self.label_method.estimator(problem)
         # A resample needs no covariance, and is not refused for what chance adds to it.
         size, drifts = self.measure(design), self._drifts(design) if options.covariance else []
+        estimator = self._estimator(problem, size)
         for drift in drifts:
             drift.require_alike(problem)
-        estimator = self._estimator(problem, size)
         changes = size.outside if self.outside_steps and size.outside is not None else ()
         shifts = [(drift, each) for drift in drifts for each in drift.alternatives()]
 
@@ -290,7 +294,7 @@ class KnownErrorModel(Model):
 
     def regresses_on_truth(self, options: Options) -> bool:
         """Whether the fit reads true values or labels, so that the readings may have any bias."""
-        return self.labels is not None
+        return self.label_method is not None
 
     def allows_for_columns(self, problem: ErrorProblem) -> bool:
         """Whether `solve` stays consistent when the columns are a large share of the rows."""

@@ -209,7 +209,8 @@ def _true_values(errors: Validation, at: Substitution, family: Family) -> dict[s
         if (codes := find_levels(own)[0]).min() < 0:
             raise DataError(f"The validation stratum {name} is missing in some rows. Label them.")
         extra[STRATUM] = find_levels(extra.get(STRATUM, 0) * (codes.max() + 1) + codes)[0]
-    if isinstance(chance := errors.probability, str):
+    chance: Any = errors.probability
+    if isinstance(chance, str):
         chance = as_floats(read_column(design.extra[chance], chance), chance)
         if ((chance <= 0) | (chance > 1) | (np.isnan(chance) & known)).any():
             raise DataError(

@@ -82,7 +82,7 @@ def categories(rng, family, n, levels=2, bent=False):
     c = draw(rng, softmax(odds[:levels], axis=0))
     label = draw(rng, (TWO if levels == 2 else THREE)[:, c])
     columns, left = outcome(rng, family, np.array([0, 1, -0.5])[c] + 0.5 * z)
-    true = pd.Series({"C(w)[T.1]": 1, "z": 0.5, "C(w)[T.2]": -0.5}).iloc[: levels + 1]
+    true = pd.Series({"z": 0.5, "C(w)[T.1]": 1, "C(w)[T.2]": -0.5}).iloc[:levels]
     return pd.DataFrame(columns | {"z": z, "c": c, "w": label}), f"{left} ~ C(w) + z", true
 
 

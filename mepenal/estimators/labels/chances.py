@@ -90,9 +90,10 @@ class Chances:
         """Return each row's effect on some equations, given their rows' slopes in each log odds."""
         features = RowVectors.of(self.features)
         moves = np.vstack([features.products(self.weights, each) for each in slopes])
-        moves = np.split(np.linalg.solve(self._information(), moves), len(slopes))
-        residuals = (self.posterior - self._prior)[1:, :, None]
-        return sum(own * (self.features @ move) for own, move in zip(residuals, moves, strict=True))
+        residuals = (self.posterior - self._prior)[1:]
+        return np.hstack(list(residuals[:, :, None] * self.features)) @ np.linalg.solve(
+            self._information(), moves
+        )
 
 
 def calibrate_levels(problem: ErrorProblem, matrix: Floats | None) -> Correction:

@@ -7,6 +7,7 @@ The weights make the validated rows' totals of the naive scores equal those of a
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def solve_raking(problem: ErrorProblem) -> Correction:
         true = measured + values @ problem.mixing
     # True values may have other units than the readings, so they get a basis of their own.
     shares = weights / weights.sum()
-    upper = np.linalg.qr(true * np.sqrt(shares)[:, None], "r")
+    upper: Any = np.linalg.qr(true * np.sqrt(shares)[:, None], "r")
     if len(rows) <= len(problem.columns):
         raise EstimationError(f"The {len(rows):,} validated rows are too few. {_REMEDY}")
     if (lost := np.abs(upper.diagonal()) <= 1e-7 * np.linalg.norm(upper, axis=0)).any():
@@ -165,7 +166,9 @@ def _true_outcome(problem: ErrorProblem, rows: Ints, weights: Floats) -> Outcome
     endog = extra.get(TRUE + "endog", design.endog)[rows]
     if design.follow_up is None:
         return Outcome(problem.family, endog)
-    times = {role: extra[TRUE + role] for role in ("exit", "entry") if TRUE + role in extra}
+    times: dict[str, Any] = {
+        role: extra[TRUE + role] for role in ("exit", "entry") if TRUE + role in extra
+    }
     return CoxOutcome.of(replace(design.follow_up, **times).take(rows), endog, None, weights)
 
 

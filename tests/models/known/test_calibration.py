@@ -47,7 +47,7 @@ def test_validation_rows_keep_their_true_values_and_predict_the_rest(noisy):
     data = noisy().assign(x=lambda d: 3 + 2 * d.x)
     first = sm.OLS.from_formula("checked ~ x + z", data).fit()
     peer = sm.OLS.from_formula("y ~ x + z", data.assign(x=data.checked.fillna(first.predict(data))))
-    errors = Validation({"x": "checked"})
+    errors = Validation({"x": "checked"}, representative=True)
     assert_allclose(fit(data, errors).params, peer.fit().params, rtol=1e-8)
     with pytest.raises(IdentificationError, match="does not vary among them"):
         fit(data.assign(rare=data.index % 4 == 1), errors, "y ~ x + rare")
@@ -115,7 +115,7 @@ def test_berkson_error_has_closed_forms(noisy):
     ("family", "errors", "keywords"),
     [
         ("gaussian", Reliability({"x": 0.6}), {}),
-        ("binomial", Validation({"x": "checked"}), {}),
+        ("binomial", Validation({"x": "checked"}, representative=True), {}),
         ("binomial", Replicates({"x": ["first", "again"]}), {"method": "linear"}),
         ("poisson", Replicates({"x": ["first", "again"]}, "laplace"), {}),
         ("gaussian", KNOWN, {"density": stats.norm(0, 0.97**0.5)}),

@@ -83,7 +83,7 @@ def test_the_sandwich_of_two_correlated_errors_matches_the_jackknife(family, sou
     data = noisy(family, n=240, slope=0.5, var=0.1)
     error = data.x - data.true
     data = data.assign(v=data.u + 0.6 * error + 0.2 * error[::-1].to_numpy())
-    errors = Validation({"x": "true", "v": "u"})
+    errors = Validation({"x": "true", "v": "u"}, representative=True)
     if source == "multivariate":
         cov = pd.DataFrame([[0.1, 0.06], [0.06, 0.2]], ["x", "v"], ["x", "v"])
         errors = Known(cov=cov, dist="normal" if family == "binomial" else "laplace")

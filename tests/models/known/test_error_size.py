@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -62,7 +64,7 @@ def test_each_source_matches_its_textbook_estimate(noisy):
         (Known(sd={"x": 0.5}), 0.25),
         (Known(sd={"x": "sd"}), (data.sd**2).mean()),
         (Reliability({"x": 0.7}), 0.3 * data.x.var(ddof=0)),
-        (Validation({"x": "checked"}), (data.x - data.checked).var()),
+        (Validation({"x": "checked"}, representative=True), (data.x - data.checked).var()),
     ]:
         assert size_of("y ~ x", data, errors).params == pytest.approx([expected])
     twice = size_of("y ~ m", data, Replicates({"m": ["first", "again"]}, drift=False))
@@ -73,7 +75,7 @@ def test_each_source_matches_its_textbook_estimate(noisy):
     ("errors", "error", "message"),
     [
         (Replicates({"m": ["first", "nothing"]}), IdentificationError, "two or more readings"),
-        (Validation({"m": "nothing"}), IdentificationError, "a true value"),
+        (Validation({"m": "nothing"}), DataError, "a true value"),
         (Known({"m": "u"}), DataError, "cannot be negative"),
     ],
 )
@@ -90,9 +92,15 @@ def test_data_that_cannot_size_the_error_are_refused(errors, error, message, noi
 def test_validation_rows_expose_an_error_that_is_not_classical(shift, factor, flaw, noisy):
     data = noisy().assign(x=lambda d: shift + factor * d.x)
     with pytest.warns(UnstableEstimateWarning, match=flaw):
-        CorrectedGLM.from_formula("y ~ x + z", data, Validation({"x": "checked"})).fit()
+        CorrectedGLM.from_formula(
+            "y ~ x + z", data, Validation({"x": "checked"}, representative=True)
+        ).fit()
     assert "classical and" not in str(
-        CorrectedGLM.from_formula("y ~ x", noisy(), Validation({"x": "checked"})).fit().summary()
+        CorrectedGLM.from_formula(
+            "y ~ x", noisy(), Validation({"x": "checked"}, representative=True)
+        )
+        .fit()
+        .summary()
     )
 
 
@@ -138,7 +146,8 @@ def assert_same_fit(model, expected, **options):
     ],
 )
 @pytest.mark.parametrize(
-    ("source", "columns"), [(Replicates, ["first", "again"]), (Validation, "checked")]
+    ("source", "columns"),
+    [(Replicates, ["first", "again"]), (partial(Validation, representative=True), "checked")],
 )
 def test_readings_are_transformed_as_the_name_says(model, terms, options, source, columns, scales):
     logs, raw = scales
@@ -215,7 +224,7 @@ def test_framingham_pressures_are_logged_and_then_averaged(framingham):
 
 
 def test_calibration_on_true_values_takes_a_reading_in_any_units(noisy):
-    data, errors = noisy(), Validation({"x": "checked"})
+    data, errors = noisy(), Validation({"x": "checked"}, representative=True)
     usual = Calibration.from_formula("y ~ x + z", data, errors)
     shrunk = Calibration.from_formula("y ~ x + z", data.assign(x=3 - 0.1 * data.x), errors)
     assert_same_fit(shrunk, usual, cov_type="HC0")
@@ -228,6 +237,8 @@ def test_calibration_on_true_values_takes_a_reading_in_any_units(noisy):
 
 def test_calibration_warns_where_it_takes_the_error_as_classical(noisy):
     data = noisy().assign(x=lambda d: 1.4 * d.x)
-    model = Calibration.from_formula("y ~ x + z", data, Validation({"x": "checked"}))
+    model = Calibration.from_formula(
+        "y ~ x + z", data, Validation({"x": "checked"}, representative=True)
+    )
     with pytest.warns(UnstableEstimateWarning, match="correlated"):
         model.fit(method="linear")

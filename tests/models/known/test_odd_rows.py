@@ -60,7 +60,7 @@ def test_a_huge_value_that_predicts_its_row(model, errors, noisy):
 
 @pytest.mark.parametrize("u", [np.arange(1000) == 999, np.append(np.cos(np.arange(999)), 1e9)])
 def test_an_odd_row_need_not_be_validated(u, noisy):
-    data, errors = noisy().assign(u=1.0 * u), Validation({"x": "checked"})
+    data, errors = noisy().assign(u=1.0 * u), Validation({"x": "checked"}, representative=True)
     fit = Calibration.from_formula("y ~ x + z + u", data, errors).fit(penalty=None)
     rest = Calibration.from_formula("y ~ x + z", data[:999], errors).fit(penalty=None)
     assert_allclose(fit.params[:3], rest.params, rtol=1e-5)

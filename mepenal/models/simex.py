@@ -19,6 +19,7 @@ from mepenal.exceptions import Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details, SimexCurve
 from mepenal.linalg.arrays import Floats
 from mepenal.models.known_error import KnownErrorModel, check_choice
+from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
 
 _DEGREES = {"linear": 1, "quadratic": 2}
@@ -39,8 +40,8 @@ class SIMEX(KnownErrorModel):
     extrapolant : {"rational", "quadratic", "linear"}, default "rational"
         The quadratic one is the default of R's simex, and leaves half the bias at a reliability
         of 0.5.
-    zeta : sequence of float, default (0.5, 1, 1.5, 2)
-        The multiples of the error's covariance to add.
+    zeta : sequence of float, optional
+        The multiples of the error's covariance to add: 0.5, 1, 1.5 and 2, or for Cox a quarter.
     draws : int, default 100
         The number of refits at each, in antithetic pairs.
     cov_method : {"asymptotic", "jackknife"}, optional
@@ -68,7 +69,7 @@ class SIMEX(KnownErrorModel):
 
     settings: ClassVar[Mapping[str, Any]] = {
         "extrapolant": "rational",
-        "zeta": (0.5, 1.0, 1.5, 2.0),
+        "zeta": None,
         "draws": 100,
         "cov_method": None,
     }
@@ -80,7 +81,7 @@ class SIMEX(KnownErrorModel):
         check_choice(settings, "cov_method", (None, "asymptotic", "jackknife"))
         if settings["cov_method"] == "asymptotic":
             options.sampling(design).require_robust("The asymptotic covariance is a sandwich")
-        draws, levels = settings["draws"], _levels(options)
+        draws, levels = settings["draws"], _levels(options, self.family)
         if not isinstance(draws, int | np.integer) or draws % 2 or not 4 <= draws <= _MOST_DRAWS:
             raise ValueError(f"draws must be an even number from 4 to {_MOST_DRAWS:,}: {draws!r}")
         fewest = 1 if settings["extrapolant"] == "linear" else 2
@@ -91,7 +92,7 @@ class SIMEX(KnownErrorModel):
         return problem.family.linear
 
     def solve(self, problem: ErrorProblem) -> Correction:
-        options, levels = problem.options, _levels(problem.options)
+        options, levels = problem.options, _levels(problem.options, self.family)
         name, draws = options.settings["extrapolant"], options.settings["draws"]
         jackknife = (
             options.settings["cov_method"] == "jackknife" or problem.whole.sampling.model_based
@@ -127,5 +128,8 @@ def _extrapolate(
     return fit, name, doubt if fit.held else None
 
 
-def _levels(options: Options) -> Floats:
-    return np.union1d(0.0, np.asarray(options.settings["zeta"], dtype=float))
+def _levels(options: Options, family: Family) -> Floats:
+    if (zeta := options.settings["zeta"]) is None:
+        # A Cox model's curve is rational only nearby: levels up to 2 overcorrect by as much as 9%.
+        return np.linspace(0, 0.5 if family.survival else 2, 5)
+    return np.union1d(0.0, np.asarray(zeta, dtype=float))

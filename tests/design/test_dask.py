@@ -98,7 +98,7 @@ def test_riv(data, lazy, keywords, options):
         (Known(sd={"x": "sd"}), "y ~ x * z1 + z2"),
         (Reliability({"x": 0.9}), "y ~ x + z2 + region"),
         (Replicates({"mean": ["x", "x2"]}), "y ~ mean * z1 + z2"),
-        (Validation({"x": "truth"}), "y ~ x + z1 + z2"),
+        (Validation({"x": "truth"}, representative=True), "y ~ x + z1 + z2"),
     ],
 )
 def test_corrected_least_squares(data, lazy, errors, formula):

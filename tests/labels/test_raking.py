@@ -17,7 +17,11 @@ CHECKED = Validation({"w": "true"})
 
 @pytest.fixture
 def data():
-    rng, n = np.random.default_rng(0), 3000
+    return simulated(3000)
+
+
+def simulated(n):
+    rng = np.random.default_rng(0)
     x, z, e, noise = rng.normal(size=(4, n))
     grade = np.array(["low", "mid", "top"])[rng.integers(3, size=n)]
     frame = pd.DataFrame(
@@ -72,14 +76,15 @@ def test_validating_every_row_gives_the_fit_of_the_true_values(data, formula, tr
     assert_allclose(found.bse, expected.bse, rtol=0.02)
 
 
-def test_standard_errors_match_the_effect_of_each_cluster(data):
+def test_standard_errors_match_the_effect_of_each_cluster():
+    data = simulated(50_000)  # The two differ by a term of the order of 1 / sqrt(n).
     data["true"] = data["x"].where(data["u"] < np.where(data["b"], 0.9, 0.3))
-    groups, rows = np.arange(len(data)) % 100, {"family": "binomial"}
+    groups, rows = np.arange(len(data)) % 20, {"family": "binomial"}
     whole = CorrectedGLM.from_formula("b ~ w + z", data, CHECKED, groups=groups, **rows)
     whole = whole.fit(penalty=None, cov_type="cluster")
-    moved = [fit("b ~ w + z", data, weights=1 + 1e-4 * (groups == g), **rows) for g in range(100)]
+    moved = [fit("b ~ w + z", data, weights=1 + 1e-4 * (groups == g), **rows) for g in range(20)]
     influence = np.array([other.params - whole.params for other in moved]) / 1e-4
-    assert_allclose(whole.bse, np.sqrt((influence**2).sum(axis=0) * 100 / 99), rtol=0.03)
+    assert_allclose(whole.bse, np.sqrt((influence**2).sum(axis=0) * 20 / 19), rtol=0.03)
 
 
 def test_a_reading_may_have_any_units(data):
@@ -139,7 +144,7 @@ def test_undeclared_sampling_is_refused_until_it_is_declared(data, on, named):
 
 def test_whole_clusters_may_be_validated(data):
     data["site"] = np.arange(len(data)) // 50
-    data["z"] = np.random.default_rng(0).normal(size=60)[data["site"]]
+    data["z"] = data["site"] // 3 + 1.5 * (data["site"] % 3 == 0)  # Chance, among 60 clusters.
     data["true"] = data["x"].where(data["site"] % 3 == 0)
     with pytest.raises(DataError, match="not declared"):
         fit("y ~ w + z", data)

@@ -103,7 +103,8 @@ def two_labels(rng, kind, n=4000):
     data = data.assign(z=z, a=draw(rng, TWO[:, first]), b=draw(rng, TWO[:, second]))
     errors = Misclassified({"a": TWO, "b": TWO})
     model = kind.from_formula("y ~ a * z + b", data, errors, family="binomial")
-    return model, {}, pd.Series({"a": 1, "b": -0.5, "z": 0.5, "a:z": 0.3}), "a"
+    # Without the interaction, the coefficient of z would mean something else.
+    return model, {"keep": "a:z"}, pd.Series({"a": 1, "b": -0.5, "z": 0.5, "a:z": 0.3}), "a"
 
 
 def wrong_outcome(rng, level=-1.0, n=2000):

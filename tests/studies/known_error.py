@@ -53,7 +53,7 @@ def estimator(model, source="known", dist="normal", **keywords):
             )
         else:
             frame["true"] = np.where(row % 5 == 0, draw.latent[:, 0], np.nan)
-            errors = Validation({"x1": "true"}, dist)
+            errors = Validation({"x1": "true"}, dist, representative=True)
         return model(draw.endog, frame, errors, family=draw.family, groups=draw.groups).fit(
             **keywords
         )

@@ -180,7 +180,7 @@ def test_what_references_cannot_do_is_refused():
         CorrectedGLM.from_formula("y ~ q", data, Reference(TWO))
     with pytest.raises(ValueError, match="outside substudy"):
         Reference(TWO, carry="error")
-    with pytest.raises(DataError, match="data given to Reference.*z"):
+    with pytest.raises(DataError, match=r"data given to Reference.*z"):
         fit("y ~ q + z", data, Reference(TWO, data=data.drop(columns="z")))
     for share in 0, 0.006:
         with pytest.raises(IdentificationError, match="too few"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -19,12 +20,17 @@ def absorbing(design: Design, family: Family) -> Design:
     codes, design = design.absorbed.codes, design.without_intercept()
     rows, notes = np.arange(design.nobs), []
     if family.counts:
-        empty = _in_any([np.bincount(each, design.endog)[each] == 0 for each in codes])
-        if empty.any():
+        while (
+            len(rows)
+            and (lost := _separated([c[rows] for c in codes], design.endog[rows] > 0)).any()
+        ):
+            rows = rows[~lost]
+            if len(codes) <= 2:  # One pass finds them all.
+                break
+        if len(rows) < design.nobs:
             notes.append(
-                f"Rows dropped in absorbed levels whose counts are all 0: {empty.sum():,}."
+                f"Rows dropped as zeros that absorbed effects fit: {design.nobs - len(rows):,}."
             )
-            rows = rows[~empty]
     count = len(rows)
     while (alone := _in_any([_alone(each[rows]) for each in codes])).any():
         rows = rows[~alone]
@@ -39,11 +45,36 @@ def absorbing(design: Design, family: Family) -> Design:
         return design
     return replace(
         design.take(rows),
-        index=design.index[rows],
+        index=None if design.index is None else design.index[rows],
         positions=rows if design.positions is None else design.positions[rows],
         n_dropped=design.n_dropped + design.nobs - len(rows),
         notes=(*design.notes, *notes),
     )
+
+
+def _separated(codes: list[Ints], positive: Flags) -> Flags:
+    """Mark the zeros whose means one or two factors' effects can take to zero, moving no other."""
+    empty = [np.bincount(each, positive)[each] == 0 for each in codes]
+    pairs = combinations(sorted(codes, key=np.max, reverse=True), 2)
+    return _in_any(empty + [_one_way(*pair, positive) for pair in pairs if not positive.all()])
+
+
+def _one_way(first: Ints, second: Ints, positive: Flags) -> Flags:
+    """Mark the rows that lie on no cycle, if a count links its levels both ways and a zero one way.
+
+    Each level of the first factor is merged with one of the second that a count links it to.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    size = second.max() + 2
+    merged = np.full(first.max() + 1, size - 1)
+    merged[first[positive]] = second[positive]
+    starts = merged[first]
+    links = np.append(starts, second[positive]), np.append(second, starts[positive])
+    graph = coo_array((np.ones(len(links[0]), dtype=bool), links), shape=(size, size))
+    labels = connected_components(graph, connection="strong")[1]
+    return labels[starts] != labels[second]
 
 
 def _alone(codes: Ints) -> Flags:

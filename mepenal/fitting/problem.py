@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mepenal.criteria import CV
+from mepenal.design.absorbing import absorbing
 from mepenal.design.dask_rows import PartitionedRows
 from mepenal.design.design import Design
 from mepenal.exceptions import DataError, EstimationError, MepenalWarning, Note
@@ -66,6 +67,8 @@ class Problem:
     @classmethod
     def of(cls, design: Design, options: Options, family: Family) -> Problem:
         """Summarise a design's rows."""
+        if family.counts and design.index is None:  # A resample has separated zeros of its own.
+            design = absorbing(design, family)
         rows, variables = rows_of(design, options.sampling(design))
         outcome = Outcome(family, design.endog, design.offset)
         if design.absorbed is not None and family.counts:

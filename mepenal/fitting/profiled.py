@@ -20,6 +20,9 @@ from mepenal.solvers.newton import MOST_HALVINGS, MOST_STEPS
 _SETTLED = 1e-19
 # The equations of the effects are set up afresh when a step fails to cut the gain to this share.
 _GOOD_PROGRESS = 0.01
+# The most that a step moves a row within its level of the first factor. The likelihood as a whole
+# would not notice one small level that is thrown so far that Newton's method cannot return.
+_LONGEST_MOVE = 1.5
 # In place of a mean of zero, which separated rows tend to.
 _TINY = 1e-100
 
@@ -69,6 +72,11 @@ class ProfiledCounts(Outcome):
                 start.sweep, last = self.absorbed.sweep(means + _TINY), np.inf
                 continue
             move, last = start.sweep.spread(step), gain
+            if np.ptp(step) > _LONGEST_MOVE:
+                share = _LONGEST_MOVE / max(
+                    np.abs(start.sweep.centred(move)[1]).max(), _LONGEST_MOVE
+                )
+                step, move = share * step, share * move
             for halvings in range(MOST_HALVINGS):
                 reached = self._levelled(eta + move / 2**halvings)
                 # The means keep their total, so this is all that the likelihood gains.

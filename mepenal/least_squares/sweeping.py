@@ -48,7 +48,7 @@ class Sweep:
 
     def fit(self, values: Floats) -> tuple[list[Floats], Floats]:
         """Return each factor's effects on a column, and the residuals."""
-        means, left = self._centred(values)
+        means, left = self.centred(values)
         if len(self.codes) == 1:
             return [means], left
         weighted = self._weighted(left)
@@ -107,7 +107,7 @@ class Sweep:
         """Each row's leverage; the part of many levels outside the first factor is estimated."""
         total = self._inverse[self.codes[0]]
         for effects in self._directions():
-            total += self._centred(self.spread(effects))[1] ** 2
+            total += self.centred(self.spread(effects))[1] ** 2
         return self._weighted(total)
 
     def _directions(self) -> Iterator[Floats]:
@@ -116,7 +116,7 @@ class Sweep:
         if size > _FEW_LEVELS:
             rng, root = np.random.default_rng(0), np.sqrt(self._weighted(np.ones(nobs)))
             for _ in range(_PROBES):
-                left = self._centred(rng.choice([-1.0, 1.0], nobs) / root)[1]
+                left = self.centred(rng.choice([-1.0, 1.0], nobs) / root)[1]
                 yield self.solve(self.sums(self._weighted(left)), 1e-6) / np.sqrt(_PROBES)
         elif size:
             roots, vectors = np.linalg.eigh([self._product(unit) for unit in np.eye(size)])
@@ -126,7 +126,8 @@ class Sweep:
     def _weighted(self, values: Floats) -> Floats:
         return values if self.weights is None else self.weights * values
 
-    def _centred(self, values: Floats) -> tuple[Floats, Floats]:
+    def centred(self, values: Floats) -> tuple[Floats, Floats]:
+        """Return a column's means in the levels of the first factor, and what they leave."""
         means = np.bincount(self.codes[0], self._weighted(values)) * self._inverse
         return means, values - means[self.codes[0]]
 

@@ -128,7 +128,7 @@ def test_rows_that_the_effects_fit_exactly_are_dropped():
     assert fit.resid.index.equals(used.index)
     assert data.index[model.design.positions].equals(used.index)
     assert_allclose(fit.params, full.params[["x", "z"]], rtol=1e-7)
-    assert f"all 0: {(data.unit == 0).sum()}." in str(fit.summary())
+    assert f"effects fit: {(data.unit == 0).sum()}." in str(fit.summary())
     with pytest.raises(DataError, match="fit every row exactly"):
         poisson("count ~ x", data.assign(row=data.index), absorb="row")
 
@@ -150,6 +150,22 @@ def test_counts_that_are_separated():
         for rows in (data, data[(data.rare == 0) | (data.unit % 2 == 0)])
     ]
     assert_allclose(fits[0].params, fits[1].params, rtol=1e-6)
+    assert fits[0].nobs == fits[1].nobs
+
+
+def test_sparse_counts_of_workers_who_seldom_move():
+    rng, worker = np.random.default_rng(9), np.arange(600).repeat(4)
+    moves = (rng.random((600, 4)) < 0.1) * rng.integers(-2, 3, (600, 4))
+    firm = (rng.integers(150, size=(600, 1)) + moves.cumsum(axis=1)).ravel()
+    own = rng.normal(size=600)[worker] + rng.normal(size=170)[firm]
+    x = own + rng.normal(size=2400)
+    counts = rng.poisson(np.exp(0.3 * x + 0.5 * own - 1))
+    fit = PenalizedGLM(counts, x, "poisson", absorb=[worker, firm]).fit(penalty=None)
+    assert fit.params.iloc[0] == pytest.approx(0.3, abs=3 * fit.bse.iloc[0])
+    # At the maximum, the residuals add up to zero in every level and along x.
+    rows, resid = fit.resid.index, counts[fit.resid.index] - fit.fittedvalues
+    assert_allclose([*resid.groupby(firm[rows]).sum(), resid @ x[rows]], 0, atol=1e-6)
+    assert len(fit.bootstrap(5, rng=0).params) == 5
 
 
 @pytest.mark.parametrize(("most", "weights"), [(2, None), (4, "weight")])

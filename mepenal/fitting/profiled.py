@@ -64,10 +64,11 @@ class ProfiledCounts(Outcome):
         eta, means = self._levelled(given + start.sweep.spread(effects))
         for _ in range(MOST_STEPS):
             scores = start.sweep.sums(self._counts - means)
-            step = start.sweep.solve(scores, 0.1 * np.sqrt(_SETTLED * total), 1e-3)
+            step = start.sweep.solve(scores, 1e-4 * np.sqrt(_SETTLED * total), 1e-3)
             if not (gain := float(step @ scores)) > _SETTLED * total:
-                start.effects = effects
-                return eta
+                # Slopes that run off have so faint a score that this last step matters to it.
+                start.effects = effects + step
+                return self._levelled(eta + start.sweep.spread(step))[0]
             if gain > _GOOD_PROGRESS * last:
                 start.sweep, last = self.absorbed.sweep(means + _TINY), np.inf
                 continue

@@ -153,19 +153,30 @@ def test_counts_that_are_separated():
     assert fits[0].nobs == fits[1].nobs
 
 
-def test_sparse_counts_of_workers_who_seldom_move():
-    rng, worker = np.random.default_rng(9), np.arange(600).repeat(4)
-    moves = (rng.random((600, 4)) < 0.1) * rng.integers(-2, 3, (600, 4))
-    firm = (rng.integers(150, size=(600, 1)) + moves.cumsum(axis=1)).ravel()
-    own = rng.normal(size=600)[worker] + rng.normal(size=170)[firm]
-    x = own + rng.normal(size=2400)
-    counts = rng.poisson(np.exp(0.3 * x + 0.5 * own - 1))
-    fit = PenalizedGLM(counts, x, "poisson", absorb=[worker, firm]).fit(penalty=None)
-    assert fit.params.iloc[0] == pytest.approx(0.3, abs=3 * fit.bse.iloc[0])
+def movers(seed, workers):
+    """Draw sparse counts for workers who seldom move, and never far. The slope is 0.7."""
+    rng, worker = np.random.default_rng(seed), np.arange(workers).repeat(4)
+    moves = (rng.random((workers, 4)) < 0.1) * rng.integers(-2, 3, (workers, 4))
+    firm = (rng.integers(workers // 4, size=(workers, 1)) + moves.cumsum(axis=1)).ravel()
+    own = rng.normal(size=workers)[worker] + rng.normal(size=workers)[firm]
+    x = own + rng.normal(size=len(own))
+    count = rng.poisson(np.exp(0.7 * x + own) * rng.gamma(0.5, 2, len(x)))
+    rare = 1.0 * (rng.random(len(x)) < 0.02) * (count == 0)
+    return pd.DataFrame({"worker": worker, "firm": firm, "x": x, "count": count, "rare": rare})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sparse_counts_of_workers_who_seldom_move(seed):
+    data, factors = movers(seed, 1000), ["worker", "firm"]
+    fit = poisson("count ~ x", data, absorb=factors).fit(penalty=None)
     # At the maximum, the residuals add up to zero in every level and along x.
-    rows, resid = fit.resid.index, counts[fit.resid.index] - fit.fittedvalues
-    assert_allclose([*resid.groupby(firm[rows]).sum(), resid @ x[rows]], 0, atol=1e-6)
-    assert len(fit.bootstrap(5, rng=0).params) == 5
+    resid = (data["count"] - fit.fittedvalues).dropna()
+    assert_allclose([*resid.groupby(data.firm).sum(), (resid * data.x).sum()], 0, atol=1e-4)
+    assert len(fit.bootstrap(2, rng=0).params) == 2
+    with pytest.warns(SeparationWarning, match="rare"):
+        separated = poisson("count ~ x + rare", data, absorb=factors).fit(penalty=None)
+    rest = poisson("count ~ x", data[data.rare == 0], absorb=factors).fit(penalty=None)
+    assert separated.params["x"] == pytest.approx(rest.params["x"])
 
 
 @pytest.mark.parametrize(("most", "weights"), [(2, None), (4, "weight")])

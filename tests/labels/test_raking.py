@@ -156,7 +156,7 @@ def test_few_validated_rows(data):
         fit("y ~ w + z", data.assign(true=data["x"][:25]))
     with pytest.raises(EstimationError, match="too few"):
         fit("y ~ w + z", data.assign(true=data["x"][:3]))
-    with pytest.raises(DataError, match="No row is validated among"):
+    with pytest.raises(DataError, match="two rows are validated among"):
         fit("b ~ w", data.assign(true=data["true"].where(data["b"] == 0)), family="binomial")
     with pytest.raises(EstimationError, match="no finite fit"):
         fit("b ~ w", data.assign(true=data["true"] * 0 + data["b"]), family="binomial")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from mepenal.estimators.labels.scores import LABEL, Levels, solved
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
-from mepenal.linalg.matrix import RowVectors, laid_out
+from mepenal.linalg.matrix import RowVectors, cross_products, laid_out
 from mepenal.solvers.roots import Evaluation, find_root
 from mepenal.variance.equations import Equations
 
@@ -46,17 +47,25 @@ class Chances:
             first = np.eye(count)[levels.labels][:, np.unique(levels.labels)]
         else:
             evidence, first = matrix[levels.labels].T, np.ones((problem.design.nobs, 1))
-        self.features, self.weights = np.hstack([first, laid_out(exact)]), problem.weights
-        self._evidence = evidence
+        features = np.vstack([first.T, laid_out(exact).T]).T
+        rows = np.flatnonzero(~np.isnan(truth)) if matrix is None else slice(None)
+        self.features, self.weights, self._evidence = (
+            features[rows],
+            problem.weights[rows],
+            evidence[:, rows],
+        )
         start = np.zeros((count - 1) * self.features.shape[1])
         with np.errstate(all="ignore"):
-            inverse = find_root(self._evaluate, start, _TOLERANCE, quick=0.1).inverse
+            params, inverse = find_root(self._evaluate, start, _TOLERANCE, quick=0.1)
         if inverse is None:
             raise EstimationError(
                 "The true levels' chances have no estimate: the rates imply more mistakes than "
                 "some group of rows has labels, or too few rows are validated. Check the rates, "
                 "or fit fewer terms."
             )
+        self._hessian = self._information()
+        self.features, self.weights, self._evidence = features, problem.weights, evidence
+        self._evaluate(params)
 
     def _evaluate(self, params: Floats) -> Evaluation:
         odds = params.reshape(-1, self.features.shape[1]) @ self.features.T
@@ -79,8 +88,9 @@ class Chances:
                 ]
                 for j in places
             ]
-            weighted = self.features.T * self.weights
-            total = np.block([[weighted * each @ self.features for each in row] for row in blocks])
+            total = np.block(
+                [[cross_products(self.features, self.weights * v) for v in row] for row in blocks]
+            )
             total += _PRIOR * np.eye(len(total))
             if np.linalg.eigvalsh(total)[0] > 0:
                 break
@@ -92,7 +102,7 @@ class Chances:
         moves = np.vstack([features.products(self.weights, each) for each in slopes])
         residuals = (self.posterior - self._prior)[1:]
         return np.hstack(list(residuals[:, :, None] * self.features)) @ np.linalg.solve(
-            self._information(), moves
+            self._hessian, moves
         )
 
 
@@ -125,6 +135,7 @@ def calibrate_levels(problem: ErrorProblem, matrix: Floats | None) -> Correction
 
     found = solved(problem, score)
 
+    @cache
     def equations() -> Equations:
         slopes, residual, gaps, variance = moments(found.coef)
         effect = chances.effect([slopes.times(-each / variance) for each in (shares * gaps)[1:]])
@@ -139,6 +150,7 @@ def _cox(levels: Levels, chances: Chances) -> Correction:
     refuse_late_entry(problem)
     point = maximise(problem, lambda _: Nodes(shares, levels.changes))
 
+    @cache
     def equations() -> Equations:
         scores, slopes = point.scores(point), []
         for step in _STEP * np.eye(len(shares))[1:, :, None]:

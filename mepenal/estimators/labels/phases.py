@@ -8,7 +8,9 @@ from mepenal.design.design import Design
 from mepenal.exceptions import DataError
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.matrix import cross_products, laid_out
 from mepenal.outcomes.families import Family
+from mepenal.sampling.meat import cluster_sums
 
 #: Keys of `Design.extra`. The true ``regressors``, ``endog``, ``exit`` and ``entry`` follow TRUE.
 VALIDATED, STRATUM, CHANCE, TRUE = (
@@ -47,10 +49,10 @@ class Phases:
             codes = codes * (_MOST_COUNTS + 1) + _levels(design, family, validated, codes)
         self.strata = strata = np.searchsorted(np.bincount(codes).nonzero()[0], codes)
         counts = np.bincount(strata, validated)
-        if not counts.all():
+        if (short := counts < np.minimum(np.bincount(strata), 2)).any():
             raise DataError(
-                f"No row is validated among {np.sum(counts[strata] == 0):,} that share a level of "
-                "the outcome and of any strata=, so nothing tells their true values. Merge strata; "
+                f"Fewer than two rows are validated among {short[strata].sum():,} that share a "
+                "level of the outcome and of any strata=, which is too few. Merge strata; "
                 "or, if the error is the same there, give Validation representative=True."
             )
         self.chance = extra.get(CHANCE, (counts / np.bincount(strata))[strata])
@@ -69,34 +71,41 @@ class Phases:
             return
         columns = problem.regressors[int(design.intercept) :]
         outcome = [design.endog, *([design.follow_up.exit] if design.follow_up else [])]
-        values = np.vstack([design.exog.take(columns).T, *outcome]).take(rows, axis=1)
-        values -= values.mean(axis=1, keepdims=True)
-        values /= np.sqrt(np.einsum("ji,ji->j", values, values) / len(rows))[:, None] * 2 + 1e-300
-        values /= 1 + np.abs(values)  # Outliers would spoil the chi-squared approximation.
         curved = np.append(~problem.is_exact[columns], [True] * len(outcome))
-        values = np.vstack([values, values[curved] ** 2])
+        values = np.empty((len(curved) + curved.sum(), len(rows)))
+        given = (*(design.exog.take(columns[[j]])[:, 0] for j in range(len(columns))), *outcome)
+        for out, column in zip(values, given, strict=False):
+            column.take(rows, out=out, mode="clip")
+            out -= out.mean()
+            # Outliers would spoil the chi-squared approximation, so the values are bounded.
+            out /= np.abs(out) + (2 * np.sqrt(out @ out / len(out)) + 1e-300)
+        values[len(curved) :] = values[: len(curved)][curved] ** 2
         strata, validated, chance = self.strata[rows], self.validated[rows], self.chance[rows]
         # Raking sets each stratum's level, so only the chances' ratios are put to the test.
-        residual = validated - chance * _ratios(strata, validated, chance)
-        spread = np.abs(validated - residual) * (1 - chance)
-        for column in values:
-            column -= _ratios(strata, spread * column, spread)
-        scaled = values * np.sqrt(spread)
-        sizes, axes = np.linalg.eigh(scaled @ scaled.T)
+        expected = chance * means_by(strata, (validated / chance)[:, None], chance)[strata, 0]
+        residual, spread = validated - expected, expected * (1 - chance)
+        means = means_by(strata, values.T, spread)
+        variance = cross_products(values.T, spread)
+        variance -= cross_products(means, np.bincount(strata, spread))
+        sizes, axes = np.linalg.eigh(variance)
         kept = sizes > 1e-9 * max(sizes[-1], 1.0)
         whitener = axes[:, kept] / np.sqrt(sizes[kept])
         total = values @ residual
         statistic, df = np.sum((total @ whitener) ** 2), int(kept.sum())
         if df and design.groups is not None:  # Whole clusters may have been validated.
-            sums = np.array([np.bincount(design.groups[rows], each * residual) for each in values])
-            shares = np.linalg.eigvalsh(whitener.T @ np.cov(sums) @ whitener * sums.shape[1])
+            sums = cluster_sums(
+                (values.T - means[strata]) * residual[:, None], design.groups[rows]
+            )[1]
+            shares = np.linalg.eigvalsh(
+                whitener.T @ np.cov(laid_out(sums).T) @ whitener * len(sums)
+            )
             statistic /= max(shares[-1], 1.0)
         from scipy.special import chdtrc
 
         if df and chdtrc(df, statistic) < _LEVEL:
             names = [design.names[column] for column in columns] + ["the outcome"] * len(outcome)
             names += [name for name, squared in zip(names, curved, strict=True) if squared]
-            worst = np.argmax(total**2 / (np.einsum("ji,ji->j", scaled, scaled) + 1e-9))
+            worst = np.argmax(total**2 / (variance.diagonal() + 1e-9))
             raise DataError(
                 f"Which rows are validated depends on {names[worst]} (p < {_LEVEL}) in a way that "
                 "is not declared, which would bias the fit. Give Validation the strata= within "
@@ -104,9 +113,12 @@ class Phases:
             )
 
 
-def _ratios(strata: Ints, above: Floats, below: Floats) -> Floats:
-    """Return, for each row, the ratio of two sums over its stratum."""
-    return (np.bincount(strata, above) / (np.bincount(strata, below) + 1e-300))[strata]
+def means_by(strata: Ints, values: Floats, weights: Floats) -> Floats:
+    """Return the weighted means of some columns in each stratum, and zeros for an empty one."""
+    totals = np.bincount(strata, weights)[:, None] + 1e-300
+    if len(totals) <= values.shape[1]:  # One matrix product is then quicker than a pass a column.
+        return (strata == np.arange(len(totals))[:, None]) * weights @ values / totals
+    return np.column_stack([np.bincount(strata, weights * each) for each in values.T]) / totals
 
 
 def _levels(design: Design, family: Family, validated: Floats, codes: Ints) -> Ints:

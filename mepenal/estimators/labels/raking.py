@@ -7,16 +7,17 @@ The weights make the validated rows' totals of the naive scores equal those of a
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from mepenal.estimators.known.problem import Correction, ErrorProblem
-from mepenal.estimators.labels.phases import ENOUGH, TRUE, VALIDATED, Phases
+from mepenal.estimators.labels.phases import ENOUGH, TRUE, VALIDATED, Phases, means_by
 from mepenal.exceptions import EstimationError, Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.matrix import laid_out
+from mepenal.linalg.matrix import cross_products, laid_out
 from mepenal.outcomes.cox import CoxOutcome
 from mepenal.outcomes.outcome import Outcome
 from mepenal.solvers.roots import Evaluation, find_root
@@ -74,6 +75,7 @@ def solve_raking(problem: ErrorProblem) -> Correction:
             )
     loss = outcome.loss(basis @ coef + offset)
 
+    @cache
     def equations() -> Equations:
         scores = raked.influence(laid_out(outcome.scores(loss, basis)))
         return Equations.of_rows([scores], outcome.hessian(loss, basis, weights) @ upper)
@@ -96,69 +98,64 @@ def solve_raking(problem: ErrorProblem) -> Correction:
 class _Weights:
     """Factors for the validated rows' weights, which match the totals of some auxiliary columns.
 
-    Rows that were certain to be validated stand for themselves alone.
+    Each stratum's total weight is matched too. Rows that were certain to be validated stand for
+    themselves alone.
     """
 
     def __init__(self, phases: Phases, scores: Floats, weights: Floats) -> None:
-        self.phases, self.drawn = phases, phases.validated & phases.sampled
-        self.factors = 1.0 * phases.validated
-        # Centred within strata, the columns need no indicators beside them, however many those are.
-        self._strata, self._prior = phases.strata[self.drawn], weights[self.drawn]
-        inside, count = weights * phases.sampled, phases.strata.max() + 1
-        sizes = np.bincount(phases.strata, inside) + 1e-300
-        means = np.array([np.bincount(phases.strata, inside * each) for each in scores.T]).T
-        centred = (scores - (means / sizes[:, None])[phases.strata]) * phases.sampled[:, None]
-        values, vectors = np.linalg.eigh((centred.T * inside) @ centred / sizes.sum())
-        kept = values > 1e-12 * np.mean(scores[:, -1] ** 2)
-        self._centred, self._count = centred, count
-        self._whitener = vectors[:, kept] / np.sqrt(values[kept])
-        self._own = own = centred[self.drawn] @ self._whitener
-        base = self._prior / phases.chance[self.drawn]
+        self.phases, self._scores = phases, scores
+        self.drawn = drawn = (phases.validated & phases.sampled).nonzero()[0]
+        self.factors, self._strata = 1.0 * phases.validated, phases.strata[drawn]
+        inside = weights * phases.sampled
+        sizes, base = np.bincount(phases.strata, inside), weights[drawn] / phases.chance[drawn]
+        within = scores[drawn] - means_by(self._strata, scores[drawn], base)[self._strata]
+        values, vectors = np.linalg.eigh(cross_products(within, base))
+        kept = values > 1e-12 * values[-1]
+        self._whitener = vectors[:, kept] * np.sqrt(base.sum() / values[kept])
+        self._own = own = scores[drawn] @ self._whitener
+        wanted = inside @ scores @ self._whitener
 
         def tilted(tilt: Floats) -> Floats:
             raw = base * np.exp(own @ tilt)
-            return raw * (sizes / (np.bincount(self._strata, raw, count) + 1e-300))[self._strata]
+            return raw * sizes[self._strata] / np.bincount(self._strata, raw)[self._strata]
 
         def evaluate(tilt: Floats) -> Evaluation:
             raked = tilted(tilt)
-            within = own - self._means(own, raked)[self._strata]
-            return -raked @ own, lambda: (within.T * raked) @ within
+            return wanted - raked @ own, lambda: cross_products(self._within(own, raked), raked)
 
         tilt = np.zeros(own.shape[1])
-        if len(tilt):
+        if len(drawn):
             with np.errstate(all="ignore"):
-                tilt, inverse = find_root(evaluate, tilt, _TOLERANCE)
-            if inverse is None:
+                tilt, inverse = find_root(evaluate, tilt, _TOLERANCE, quick=0.1)
+            if inverse is None or len(drawn) <= len(tilt) + np.count_nonzero(sizes):
                 raise EstimationError(
                     f"No weights make the {phases.validated.sum():,} validated rows stand for the "
                     f"rest in {scores.shape[1]} columns: they are too few, or lack a level. "
                     + _REMEDY
                 )
         self._raked = tilted(tilt)
-        self.factors[self.drawn] = self._raked / self._prior
+        self.factors[drawn] = self._raked / weights[drawn]
 
     def influence(self, scores: Floats) -> Floats:
         """Predict the validated rows' scores for every row, and add their weighted residuals."""
         phases, raked, strata = self.phases, self._raked, self._strata
-        own = scores[self.drawn[phases.validated]]
-        centres, levels = self._means(self._own, raked), self._means(own, raked)
-        within = self._own - centres[strata]
-        dual = within @ np.linalg.inv((within.T * raked) @ within) * raked[:, None]
+        if not len(strata):
+            return scores
+        own, within = scores[phases.sampled[phases.validated]], self._within(self._own, raked)
+        dual = within @ np.linalg.inv(cross_products(within, raked)) * raked[:, None]
         slopes = dual.T @ own
-        rows = (
-            self._centred @ (self._whitener @ slopes) + (levels - centres @ slopes)[phases.strata]
-        )
+        left = own - self._own @ slopes
+        levels = means_by(strata, left, raked)
+        rows = self._scores @ (self._whitener @ slopes)
+        rows += levels.take(phases.strata, axis=0, mode="clip")
+        rows[phases.validated] = scores
         leverage = np.einsum("ij,ij->i", dual, within) + raked / np.bincount(strata, raked)[strata]
         gain = (self.factors[self.drawn] - 1) / np.maximum(1 - leverage, 1e-6)
-        residuals = own - rows[self.drawn]
-        rows[phases.validated] = scores
-        rows[self.drawn] += residuals * gain[:, None]
+        rows[self.drawn] += (left - levels[strata]) * gain[:, None]
         return rows
 
-    def _means(self, values: Floats, weights: Floats) -> Floats:
-        sums = np.zeros((self._count, values.shape[1]))
-        np.add.at(sums, self._strata, values * weights[:, None])
-        return sums / (np.bincount(self._strata, weights, self._count) + 1e-300)[:, None]
+    def _within(self, values: Floats, weights: Floats) -> Floats:
+        return values - means_by(self._strata, values, weights)[self._strata]
 
 
 def _true_outcome(problem: ErrorProblem, rows: Ints, weights: Floats) -> Outcome:

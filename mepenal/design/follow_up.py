@@ -79,6 +79,13 @@ class Survival:
         if "strata" in columns:
             check_exact_labels(columns["strata"], "strata")
             codes, levels = find_levels(columns["strata"])
+            if idle := [
+                repr(levels[h]) for h in np.flatnonzero(np.bincount(codes, self.endog) == 0)
+            ]:
+                raise DataError(
+                    f"There are no events in the stratum {listing(idle, 5)}, so it says nothing of "
+                    "the hazard ratios. Merge it with a like stratum, or leave it out with subset=."
+                )
             self.follow_up = replace(self.follow_up, strata=codes)
             self.strata = replace(
                 strata or Factor("strata", ["strata"]), levels=list(map(plain_level, levels))

@@ -279,7 +279,8 @@ class Results(TableAdapters, Plotting, Effects, SurvivalResults):
         ----------
         over : str, optional
             An instrument or, if the model has none, a mismeasured variable. The default is the
-            first.
+            first. For `~mepenal.errors.Misclassified`, a variable, whose rates of mistakes
+            `values` multiply; or ``"sensitivity"`` or ``"specificity"``.
         values : array_like, optional
             Direct effects of one unit of the instrument on the linear predictor, by default up to
             its whole association with the outcome in each direction; or reliabilities, by default

@@ -130,6 +130,8 @@ def without_rows(results: Any, estimate: Estimate) -> Any:
             for name in ("_n_absorbed", "_clusters", "_absorbed", "_spans")
         }
     )
+    terms = {k: np.intersect1d(v, estimate.support) for k, v in results._term_columns.items()}
+    vars(found)["_term_columns"] = {k: v.tolist() for k, v in terms.items() if len(v)}
     return found
 
 

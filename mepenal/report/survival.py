@@ -13,7 +13,7 @@ import pandas as pd
 from mepenal.display.axes import axes, plain
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Estimate
-from mepenal.inference.coefficients import Coefficients, need_estimator, need_one_fit, need_rows
+from mepenal.inference.coefficients import Coefficients, need_estimator, need_one_fit
 from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.outcomes.risk_sets import RiskSets
@@ -133,7 +133,7 @@ class SurvivalResults(Coefficients):
         from mepenal.outcomes.concordance import concordance
 
         self._need_cox("concordance()")
-        design = need_rows(self, "The pairs of concordance()")
+        design = need_estimator(self, "concordance()").design
         assert design.follow_up is not None
         sets = RiskSets(design.follow_up, design.endog, design.weights)
         eta = design.exog.dot(self.estimate.params)

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mepenal import PenalizedGLM, Surv, criteria, simulate
-from mepenal.exceptions import DataError, EstimationError, FormulaError, MepenalWarning
+from mepenal.exceptions import DataError, EstimationError, FormulaError
 
 FORMULA = "Surv(time, event) ~ x1 + z1 + z2 + z3"
 
@@ -140,9 +140,13 @@ def test_keywords_that_do_not_apply_are_refused(cohort):
         cox(FORMULA, pytest.importorskip("dask.dataframe").from_pandas(cohort, 2))
 
 
-def test_a_stratum_with_no_events_is_named_and_changes_nothing(cohort):
+def test_a_stratum_with_no_events_is_refused_but_not_in_a_resample(cohort):
+    formula, first = FORMULA + " + strata(site)", cohort.index[cohort.site == 3][0]
     cohort.loc[cohort.site == 3, "event"] = 0
-    with pytest.warns(MepenalWarning, match="no events.*1: 3"):
-        fit = cox(FORMULA + " + strata(site)", cohort).fit(penalty=None)
-    rest = cox(FORMULA + " + strata(site)", cohort[cohort.site < 3]).fit(penalty=None)
-    assert_allclose(fit.params, rest.params)
+    with pytest.raises(DataError, match=r"no events in the stratum 3,.*subset="):
+        cox(formula, cohort)
+    assert cox(formula, cohort, subset=cohort.site < 3).fit().nobs == (cohort.site < 3).sum()
+    cohort.loc[first, "event"] = 1  # One fold, and a third of the resamples, lack this event.
+    fit = cox(formula, cohort).fit(criterion="cv")
+    assert fit.converged
+    assert fit.bootstrap(10, progress=False).n_failed == 0

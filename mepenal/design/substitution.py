@@ -14,10 +14,10 @@ import pandas as pd
 from mepenal.design.design import Design, Measurement
 from mepenal.design.steps import jumps
 from mepenal.exceptions import DataError, FormulaError
-from mepenal.formula.expression import Categories, Expression
+from mepenal.formula.expression import Categories
 from mepenal.formula.factors import Factor
 from mepenal.formula.products import width
-from mepenal.formula.readings import find_transforms
+from mepenal.formula.readings import columns_in, find_transforms
 from mepenal.inputs.columns import is_numeric
 from mepenal.inputs.rows import read_outcome
 from mepenal.linalg.arrays import Floats, Ints
@@ -151,11 +151,5 @@ def _outcome_factors(design: Design, known: list[str]) -> dict[str, Factor]:
         if code in known or code.isidentifier() or design.formula is None:
             factors[role] = Factor(code, [code])
         else:
-            tree = ast.walk(ast.parse(code, mode="eval"))
-            nodes = [(node, getattr(node, "func", getattr(node, "value", None))) for node in tree]
-            called = {
-                id(inner) for node, inner in nodes if isinstance(node, ast.Call | ast.Attribute)
-            }
-            names = [n.id for n, _ in nodes if isinstance(n, ast.Name) and id(n) not in called]
-            factors[role] = Factor(code, list(Expression(code, {*known, *names}).columns), code)
+            factors[role] = Factor(code, list(columns_in(code, known)), code)
     return factors

@@ -155,11 +155,11 @@ class Validation(ErrorModel):
         )
         if not all(isinstance(name, str) for name in self.strata):
             raise TypeError("strata must be the name of a column, or a list of names.")
-        named = isinstance(probability, str)
+        named = isinstance(probability, str) and probability not in self.truth
         if not (
             probability is None or named or (is_number(probability) and 0 < float(probability) <= 1)
         ):
-            raise ValueError("probability must name a column, or be above 0 and at most 1.")
+            raise ValueError("probability must name another column, or be above 0 and at most 1.")
         if not isinstance(representative, bool | np.bool_):
             raise TypeError(f"representative must be True or False, not {representative!r}.")
         self.probability, self.representative = probability, bool(representative)

@@ -35,14 +35,19 @@ def find_transforms(names: Iterable[str], columns: Collection[str]) -> dict[str,
         is_code = re.search(r"\w\(", name) or (words and all(word in columns for word in words))
         if name in columns or not is_code:
             continue
-        inner = {*re.findall(r"\w+", name), *re.findall(r"""Q\(["'](.*?)["']\)""", name)} - {"np"}
-        variable, *others = Expression(name, inner.union(columns)).columns
+        variable, *others = columns_in(name, columns)
         if others:
             raise FormulaError(
                 f"{name} uses several columns, so it is unclear which was measured again. {_REMEDY}"
             )
         found[name] = variable
     return found
+
+
+def columns_in(code: str, known: Collection[str]) -> Sequence[str]:
+    """Return the columns that some code reads, whether or not they are among those `known`."""
+    inner = {*re.findall(r"\w+", code), *re.findall(r"""Q\(["'](.*?)["']\)""", code)} - {"np"}
+    return Expression(code, inner.union(known)).columns
 
 
 def read_reading(frame: Frame, column: str, name: str, transforms: Mapping[str, str]) -> Floats:

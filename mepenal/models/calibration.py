@@ -44,6 +44,7 @@ class Calibration(KnownErrorModel):
     A first stage estimates the law of the true values given the readings and the exact
     covariates. The outcome's mean is averaged over that law and fitted by quasi-likelihood.
     Standard errors include the first stage, and the error's size where that is estimated.
+    With ``Validation`` it rakes instead, unless the rows are declared representative.
 
     Parameters
     ----------

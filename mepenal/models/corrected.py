@@ -31,7 +31,8 @@ _METHODS = {
 class CorrectedGLM(KnownErrorModel):
     """A generalised linear model whose equations are corrected for classical error.
 
-    Every method is consistent whatever the distribution of the true values.
+    Every method is consistent whatever the distribution of the true values. With ``Validation`` it
+    rakes, and with ``Misclassified`` it corrects wrong labels; neither takes a `method`.
 
     Parameters
     ----------

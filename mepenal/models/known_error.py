@@ -133,7 +133,7 @@ class KnownErrorModel(Model):
                     f"{what} is for CorrectedGLM and Calibration, as the only description of the "
                     "error, with the rows in memory."
                     + " There is no MC-SIMEX, which only approximates them."
-                    * (not part.sampled_by)
+                    * (not (part.sampled_by or self.takes_labels))
                 )
 
     def _describe(self, errors: Any, family: Any, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -208,8 +208,7 @@ class KnownErrorModel(Model):
         self.require_additive("a calibration equation")
         if self.label_method is not None:
             design = Phases(design, self.family).weighted(design)
-        for drift in self._drifts(design):
-            design = drift.removed(design)
+        design = self.without_drift(design)
         if reference is None and self.regresses_on_truth(options):
             reference, noisy = Reference(self.errors.truth), False
         size = self.measure(design) if noisy else no_error(self.errors)
@@ -221,9 +220,7 @@ class KnownErrorModel(Model):
         return error_size(self.errors, design)
 
     def estimate(self, design: Design, options: Options) -> Estimate:
-        for drift in self._drifts(design):
-            design = drift.removed(design)
-        return super().estimate(design, options)
+        return super().estimate(self.without_drift(design), options)
 
     def estimator(self, problem: Problem) -> Estimator:
         design, options = problem.design, problem.options
@@ -253,6 +250,12 @@ class KnownErrorModel(Model):
                 yield [(1.0, self.correct(moved, size))]
 
         return UncertainInputs(estimator, inputs) if len(changes) or shifts else estimator
+
+    def without_drift(self, design: Design) -> Design:
+        """Return a design, less any shift between the occasions on which readings were taken."""
+        for drift in self._drifts(design):
+            design = drift.removed(design)
+        return design
 
     def _drifts(self, design: Design) -> list[Drift]:
         parts = (part for part in self.errors.parts if isinstance(part, Replicates))

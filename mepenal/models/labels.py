@@ -205,7 +205,7 @@ def _true_values(errors: Validation, at: Substitution, family: Family) -> dict[s
         extra[TRUE + role] = np.full((design.nobs, *each.shape[1:]), np.nan)
         extra[TRUE + role][known] = each
     for name in errors.strata:
-        own = design.extra[name] if name in design.extra else at.measured(name)
+        own = at.measured(name) if name in at.covariates else design.extra.get(name, design.endog)
         if (codes := find_levels(own)[0]).min() < 0:
             raise DataError(f"The validation stratum {name} is missing in some rows. Label them.")
         extra[STRATUM] = find_levels(extra.get(STRATUM, 0) * (codes.max() + 1) + codes)[0]

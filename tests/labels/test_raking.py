@@ -64,6 +64,8 @@ def test_large_samples_give_the_truth(designs, name):
         ("y ~ np.exp(w / 2) * z + I(w > 0)", {"w": "x"}, "gaussian"),
         ("b ~ label * z + w", {"label": "grade", "w": "x"}, "binomial"),
         ("np.exp(y) ~ z", {"y": "x"}, "gamma"),
+        ("y.abs() ~ w", {"w": "x"}, "gaussian"),
+        ("Q('y') ~ z", {"y": "x"}, "gaussian"),
         ("I(w > 0) ~ z", {"w": "x"}, "probit"),
         ("Surv(u, b) ~ w + strata(grade)", {"u": "t", "w": "x"}, "cox"),
     ],
@@ -178,6 +180,22 @@ def test_few_validated_rows(data):
 def test_models_that_cannot_rake_refuse_what_they_see(data, kind, change, message):
     with pytest.raises(DataError, match=f"{message}.*CorrectedGLM"):
         fit("y ~ w + z", data.assign(**change), kind=kind)
+
+
+def test_dask_cannot_rake_and_refuses_differential_error(data):
+    dd = pytest.importorskip("dask.dataframe")
+    lazy = dd.from_pandas(data.assign(w=data["w"] + 0.3 * (data["y"] - data["x"])), npartitions=3)
+    with pytest.raises(DataError, match=r"depends on the outcome.*rows in memory"):
+        fit("y ~ w + z", lazy)
+
+
+def test_a_validated_outcome_may_name_the_strata(data):
+    data["true"] = (data["x"] > 0).where(data["u"] < np.where(data["b"], 0.5, 0.1))
+    given, default = (
+        fit("b ~ z", data, Validation({"b": "true"}, strata=strata), family="binomial")
+        for strata in ("b", None)
+    )
+    assert_allclose(given.params, default.params)
 
 
 @pytest.mark.filterwarnings("error")

@@ -12,7 +12,7 @@ from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.exceptions import EstimationError
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import cholesky, invert_upper
-from mepenal.linalg.matrix import row_squares
+from mepenal.linalg.matrix import cross_products, row_squares
 from mepenal.sampling.design import Sampling
 from mepenal.selection.basis import Basis
 from mepenal.selection.loss import VarianceRatios
@@ -114,7 +114,7 @@ def _filled(equations: Equations, cov: Floats, sampling: Sampling) -> Floats:
         return cov
     lost, axes = np.zeros(cov.shape), leverage.whitener
     for units in leverage.units():
-        lost += units.rows.T @ (units.rows * row_squares(units.rows)[:, None])
+        lost += cross_products(units.rows, row_squares(units.rows))
     inverse, left = invert_upper(axes), 1 - lost.diagonal()
     ratios = (inverse @ cov * inverse).sum(axis=1) / np.maximum(left, NO_RESIDUAL)
     return cov + np.median(ratios[left >= left.max() / 2]) * axes @ lost @ axes.T

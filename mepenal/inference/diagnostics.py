@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,16 +18,20 @@ from mepenal.estimators.weak.strength import (
 from mepenal.exceptions import EstimationError
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import last_columns, regress
-from mepenal.least_squares.first_stage import FirstStage
+from mepenal.least_squares.first_stage import FirstStage, SharedRows
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import independent, orthonormalize, squared_norms
-from mepenal.linalg.matrix import combined, cross_products
+from mepenal.linalg.matrix import combined
 from mepenal.linalg.table import Table
-from mepenal.sampling.design import weights_of
-from mepenal.selection.options import Options
+from mepenal.outcomes.outcome import Outcome
+from mepenal.selection.basis import Basis
+from mepenal.selection.blocks import Blocks
+from mepenal.selection.glm import GLMLoss
 from mepenal.variance.wald import Statistic, wald, wald_pvalue
 
 TEST_HEADER = ["Instruments", "statistic", "df", "p-value"]
+# A fall in the deviance that no longer moves a statistic.
+_TOLERANCE = 1e-8
 
 
 class FirstStageResults(Printable):
@@ -180,7 +183,7 @@ def overidentification(fit: Coefficients) -> Statistic:
             outcome = design.exog.width + design.instruments.width
             value = _linear_distance(stage, outcome, spare)
         else:
-            value = _generalised_distance(fit.model, stage, spare)
+            value = _generalised_distance(fit, stage, spare)
     except EstimationError:
         return Statistic(df=df)
     return Statistic(value, df, np.nan, float(wald_pvalue(value, df)))
@@ -280,27 +283,31 @@ def _linear_distance(stage: FirstStage, outcome: int, spare: Floats) -> float:
     return kept * wald(sample.nobs * gap[:, 0], sample.meat([directions, residual]))
 
 
-def _generalised_distance(model: Any, stage: FirstStage, spare: Floats) -> float:
-    design, sample, (projection,) = model.design, stage.sample, stage.projections
-    count = len(spare)
-    instruments = sample.row_values(instrument_directions(stage))
-    blocks = [*sample.rows.table.columns(stage.exact).blocks, instruments]
-    params = regress(model, blocks, Options()).params
-    eta = Table(design.nobs, blocks).dot(params) + (0.0 if design.offset is None else design.offset)
-    _, score, row_hessian = model.family.loss(design.endog, eta)
-    # These span the same, are orthonormal, and end with the same instruments.
-    combinations = projection.combinations(np.eye(len(projection.upper)), sample.width)
-    columns = sample.row_matrix(combinations)
-    hessian = cross_products(columns, row_hessian * weights_of(sample.rows))
-    slopes = _slopes(projection.loadings, params[-count:])
-    gap, sensitivity = spare.T @ params[-count:], np.linalg.inv(hessian)[:, -count:] @ spare
+def _generalised_distance(fit: Coefficients, stage: FirstStage, spare: Floats) -> float:
+    design, sample, (projection,) = fit.model.design, stage.sample, stage.projections
+    count, predictors = len(spare), projection.predictors
+    # These coordinates are orthonormal, and end with the instruments' own directions.
+    basis = Basis.dense(sample, Blocks.single(predictors), None, predictors, projection.upper)
+    columns = SharedRows(sample).combined(basis.combinations(np.eye(basis.width)))
+    loss = GLMLoss(basis, Outcome(fit.model.family, design.endog, design.offset), columns)
+    every, start = np.arange(basis.width), loss.origin()
+    # Under the null hypothesis, the fit's own slopes are near those of the reduced form.
+    slopes = np.nan_to_num(fit.estimate.reported.params)
+    first = int(design.intercept)
+    start[first:] = (projection.basis.T @ (sample.root[:, : len(slopes)] @ slopes))[first:]
+    minimum = loss.minimize(every, start, _TOLERANCE)
+    if not minimum.converged:
+        raise EstimationError("The reduced form has no solution.")
+    point, reduced = loss.at(every, minimum.coef), minimum.coef[-count:]
+    own = np.eye(basis.width)[:, -count:] @ spare
+    gap, sensitivity = reduced @ spare, np.linalg.solve(point.hessian() * sample.nobs, own)
     # The scores are moved to the null hypothesis; at the free fit, few clusters reject too often.
-    restriction = sensitivity @ np.linalg.solve(spare.T @ sensitivity[-count:], gap)
-    score = score + row_hessian * (columns @ restriction)
+    moves, instruments = np.hsplit(combined(columns, np.c_[sensitivity, own]), 2)
+    restriction = moves @ np.linalg.solve(own.T @ sensitivity, gap)
+    score = point.rows.score + point.rows.curvature * restriction
     # Each row's influence on the gap: through the reduced form, less through the first stage.
-    influence = combined(columns, sensitivity) * score[:, None]
-    stage_error = sample.row_values(stage.residuals @ slopes[:, None])
-    influence -= instruments @ spare * stage_error / sample.nobs
+    stage_error = stage.residuals @ _slopes(projection.loadings, reduced)[:, None]
+    influence = moves * score[:, None] - instruments * sample.row_values(stage_error) / sample.nobs
     return wald(gap, sample.sampling.meat(influence))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from mepenal.least_squares.moments import SampleMoments
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.dense import orthonormalize, squared_norms
+from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, RowVectors
 
 
 @dataclass(frozen=True)
@@ -152,3 +153,26 @@ class FirstStage:
     def substitute(self, combinations: Floats) -> Floats:
         """Put the fits in place of the measured columns, in combinations of the regressors."""
         return combinations - self.residuals.dot(combinations.take(self.columns, axis=0))
+
+
+@dataclass(frozen=True)
+class SharedRows:
+    """A sample's rows, of which both stages take many combinations.
+
+    Turning sums over the rows is much quicker than turning the rows, if it loses no digits.
+    """
+
+    sample: SampleMoments
+
+    def combined(self, combinations: Floats) -> Matrix:
+        """Return some combinations of the sample's first columns, row by row."""
+        sample = self.sample
+        combinations = np.pad(combinations, [(0, sample.width - len(combinations)), (0, 0)])
+        many = combinations.shape[1] > max(FEW_COLUMNS, sample.width / 2)
+        if many and sample.well_conditioned and not sample.rows.is_sparse:
+            return self._shifted @ combinations
+        return sample.row_matrix(combinations)
+
+    @cached_property
+    def _shifted(self) -> RowVectors:
+        return RowVectors.of(self.sample.rows.table.take(None, self.sample.shift))

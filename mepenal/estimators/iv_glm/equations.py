@@ -19,7 +19,7 @@ from mepenal.outcomes.averaged import average
 from mepenal.selection.basis import Basis
 from mepenal.variance.equations import Equations, Nuisance, elimination, stacked
 
-_STEP = 1e-3
+_STEP, _TILE_ROWS = 1e-3, 2048
 
 
 @dataclass
@@ -47,26 +47,50 @@ class Stacked:
         return np.eye(len(jacobian)) if self.whole else elimination(jacobian, self.basis.width)
 
     @cached_property
-    def _first_stage(self) -> list[Nuisance]:
-        stage, by_fitted = self.stage, self.linearized.by_fitted
-        return [stage.nuisance(j, by_fitted(j), self.fold) for j in range(len(stage.scale))]
+    def _turn(self) -> Floats:
+        """`fold`, and then the equations that it folds away."""
+        count, kept = self.fold.shape
+        return np.c_[self.fold, np.eye(count)[:, kept:]]
 
     @cached_property
+    def _first_stage(self) -> list[Nuisance]:
+        stage, by_fitted = self.stage, self.linearized.by_fitted
+        return [stage.nuisance(j, by_fitted(j), self._turn) for j in range(len(stage.scale))]
+
+    @cached_property
+    def _turned(self) -> list[Matrix]:
+        """What adds up to each row's turned equations, with the first stage's share.
+
+        Dense parts are added once, as each sandwich would otherwise do that again.
+        """
+        parts = stacked(RowVectors.of(self.linearized.scores) @ self._turn, self._first_stage)
+        if any(part.is_sparse for part in parts):
+            return parts
+        total = np.empty(parts[0].shape, order="F")
+        for start in range(0, len(total), _TILE_ROWS):
+            rows = slice(start, start + _TILE_ROWS)
+            total[rows] = RowVectors.add_up(parts, rows)
+        return [total]
+
+    @property
     def parts(self) -> list[Matrix]:
         """What adds up to each row's folded equations, with the first stage's share."""
-        return stacked(RowVectors.of(self.linearized.scores) @ self.fold, self._first_stage)
+        return [part[:, : self.fold.shape[1]] for part in self._turned]
 
     @cached_property
     def equations(self) -> Equations:
         """The equations of the coefficients."""
         stage, basis, method, solution = self.stage, self.basis, self.method, self.solution
+        # A closure over `self` would keep the rows in memory until the garbage is collected.
+        fold, shares = self.fold, self._first_stage
 
         def expected() -> Floats:
             assert isinstance(method, Iterated)
-            effects = [laid_out(stage.span(j) @ n.effect) for j, n in enumerate(self._first_stage)]
-            return _expected_meat(method, solution, self.fold, np.array(effects) / len(effects[0]))
+            effects = [laid_out(stage.span(j) @ n.effect) for j, n in enumerate(shares)]
+            folded = np.array(effects)[:, :, : basis.width] / len(effects[0])
+            return _expected_meat(method, solution, fold, folded)
 
-        jacobian = -self.fold.T @ self.linearized.jacobian[:, : basis.width]
+        jacobian = -fold.T @ self.linearized.jacobian[:, : basis.width]
         family = average(stage.problem.outcome.family, method.mean_s2(solution))
         information = partial(family.information, method.problem.predictor(solution.coef))
         equations = Equations.of_rows(self.parts, jacobian, expected)
@@ -89,14 +113,15 @@ class Stacked:
         k, equations, sampling = self.basis.width, self.equations, self.stage.problem.sampling
         bread, rate = np.linalg.inv(equations.jacobian), flattening / (1 + flattening * s2)
         through = gradient[k:] @ np.linalg.pinv(jacobian[k:, k:], 1e-13)
-        # This combination of the equations is the error in r, as a share of r.
-        to_r = self.fold @ ((gradient[:k] - through @ jacobian[k:, :k]) @ bread)
-        to_r = -rate * (to_r - np.append(np.zeros(k), through))
-        parts = [RowVectors.of(part) @ np.c_[bread.T, np.zeros(k)] for part in self.parts]
-        parts[0] = parts[0].plus(self.influence(to_r[:, None]).T, np.eye(1, k + 1, k))
-        inner = Equations.of_rows(parts, np.eye(k + 1), n_params=k).variance(sampling.textbook())
-        total = self.method.problem.weights @ scores
-        step = np.append(bread @ (total @ self.fold), total @ to_r)
+        # These combinations of the turned equations are the coordinates' errors, and r's share.
+        errors = np.zeros((len(jacobian), k + 1))
+        errors[:k, :k] = bread.T
+        errors[:, k] = rate * np.append(
+            (through @ jacobian[k:, :k] - gradient[:k]) @ bread, through
+        )
+        turned = Equations.of_rows(self._turned, jacobian, n_params=k)
+        inner = errors.T @ turned.variance(sampling.textbook()) @ errors
+        step = self.method.problem.weights @ scores @ self._turn @ errors
         step += rate * floor * np.append(-self.solution.coef[:k] / 2, 1.0)
         assert equations.axes is not None
         plain = self.stage.problem.unshift(self.basis.params(self.solution.coef[:k]))[fit.support]

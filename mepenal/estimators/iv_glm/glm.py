@@ -145,7 +145,7 @@ class InstrumentedGLM(Estimator):
     ) -> _Fit:
         """Solve the unpenalised equations; `narrow` gives the multipliers, if it is not None."""
         basis, pilot = stage.orthonormal(columns), self.pilot
-        latent = stage.latent(basis, basis.matrix(), columns)
+        latent = stage.latent(basis, stage.rows_in(basis), columns)
         if narrow is not None:
             latent = replace(latent, multipliers=narrow.rows_in(basis))
         method, iterated = choices.method(latent), choices.weighting == "iterated"

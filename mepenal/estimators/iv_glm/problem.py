@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mepenal.fitting.problem import Problem
-from mepenal.least_squares.first_stage import FirstStage
+from mepenal.least_squares.first_stage import FirstStage, SharedRows
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import squared_norms
 from mepenal.linalg.matrix import Matrix, RowVectors, cross_products, laid_out
@@ -254,7 +254,12 @@ class StageRows:
 
     def rows_in(self, basis: Basis) -> Matrix:
         """Return the rows of a basis, with this stage's fits in place of its own."""
-        return replace(basis, sample=self.of_regressors.sample, stage=self.of_regressors).matrix()
+        own = replace(basis, sample=self.of_regressors.sample, stage=self.of_regressors)
+        return self._rows.combined(own.combinations(np.eye(basis.width)))
+
+    @cached_property
+    def _rows(self) -> SharedRows:
+        return SharedRows(self.of_regressors.sample)
 
     def latent(self, basis: Basis, exog: Matrix, columns: Ints) -> LatentProblem:
         """Pose the problem of a basis with rows `exog`, allowing for the slopes of `columns`."""
@@ -297,7 +302,7 @@ class StageRows:
         sample, spans = self.fit.sample, []
         for part in self.fit.projections:
             combinations = part.combinations(np.eye(len(part.predictors)), sample.width)
-            spans.append((part.targets, sample.row_matrix(combinations)))
+            spans.append((part.targets, self._rows.combined(combinations)))
         return spans
 
     def _modifier_basis(self, columns: Ints) -> tuple[Floats, Floats]:

@@ -11,7 +11,7 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.cox.baseline import Inflation, outcome_of
 from mepenal.estimators.known.estimator import CorrectedEstimator, Corrector
 from mepenal.estimators.known.problem import Correction, ErrorProblem
-from mepenal.estimators.weak.review import review
+from mepenal.estimators.weak.review import Working, review
 from mepenal.exceptions import EstimationError, IdentificationError
 from mepenal.fitting.estimate import Details
 from mepenal.fitting.estimator import Estimator, Solution
@@ -50,13 +50,20 @@ def instrumented_cox(problem: Problem) -> Estimator:
 
 
 class _Reviewed(CorrectedEstimator):
-    """Warns of weak instruments."""
+    """Allows for weak instruments, by the linear fit that matches the score at its root."""
 
     def solve(self, columns: Ints, selection: Selection | None) -> Solution:
         solution = super().solve(columns, selection)
         if (stage := solution.details.first_stage) is not None:
-            solution.reviews.append(partial(review, self.problem, stage, None, None))
+            working = partial(self._working, solution.params.copy())
+            solution.reviews.append(partial(review, self.problem, stage, working, None))
         return solution
+
+    def _working(self, params: Floats) -> Working:
+        outcome, exog = self.problem.outcome, self.problem.design.exog
+        eta = outcome.predictor(exog.dot(params[: exog.width]))
+        rows = outcome.loss(eta)
+        return Working(eta, rows.score, rows.curvature)
 
 
 def solve_instrument_score(problem: ErrorProblem) -> Correction:

@@ -36,7 +36,7 @@ class Working(NamedTuple):
     Attributes
     ----------
     eta : ndarray
-        The linear predictor at the fitted first stage, with any offset.
+        The linear predictor of the fit's own loss, with any offset.
     score, information : ndarray
         Each row's, in `eta`, without sampling weights.
     ratio, bend : float
@@ -57,6 +57,8 @@ class Working(NamedTuple):
         weights = information * weights_of(sample.rows)
         rows = sample.rows.under(replace(sample.sampling, weights=weights / weights.mean()))
         table = Table(rows.nobs, [*rows.table.blocks, outcome])
+        if (follow_up := problem.design.follow_up) is not None:  # In place of an intercept.
+            table = Table(rows.nobs, [follow_up.centred(table.take(), weights)])
         return SampleMoments.of(replace(rows, table=table), sample.intercept, sample.nobs)
 
     def slopes(self, linear: Floats) -> Floats:

@@ -1,8 +1,9 @@
-"""Intervals for a binary outcome that allow for an uncertain attenuation.
+"""Intervals that allow for the uncertain size of the latent error.
 
-A coefficient is ``a / sqrt(r)``, where r is the share of its variance that the link's own noise
-has. The estimates of a and r are nearly normal and their ratio is not, so an interval is the
-ratio's range over their confidence ellipse.
+A binary coefficient is ``a / sqrt(r)``, where r is the share of its variance that the link's own
+noise has. Under the log link the intercept is ``a - 1 / (2 r)``, with ``r = 1 / (1 + s2)``. The
+estimates of a and r are nearly normal and these functions are not, so an interval is the function's
+range over their confidence ellipse.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mepenal.estimators.iv_glm.iterated import row_dots
-from mepenal.linalg.arrays import Floats
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.variance.intervals import Claim, RobustSet
 
 # A search tries this many points, and then as many again round the best.
 _POINTS, _ROUNDS = 17, 4
+_ANGLES = np.linspace(0, np.pi, 65)[:, None]
 
 
 class _Ellipses(NamedTuple):
@@ -112,10 +114,7 @@ class AttenuationSet(RobustSet):
     def _ellipses(self, claim: Claim) -> tuple[_Ellipses, Floats]:
         """Return the contrasts' ellipses, and their standard errors by the same sandwich."""
         rows, value = claim.rows @ self.axes, claim.rows @ self.plain
-        variance = np.maximum(row_dots(rows @ self.inner[:-1, :-1], rows), 1e-300)
-        spread = np.sqrt(max(self.inner[-1, -1], 1e-24))
-        shared = rows @ self.inner[:-1, -1] / spread
-        across = np.sqrt(np.maximum(variance - shared**2, 1e-12 * variance))
+        errors, shared, across, spread = _split(rows, self.inner)
         moved = value + rows @ self.step[:-1] + value * self.step[-1] / 2
         fields = (
             claim.effect - claim.rows @ self.params,
@@ -125,7 +124,68 @@ class AttenuationSet(RobustSet):
             np.array([[1.0], [max(1 + self.step[-1], 0.0)]]),
             spread,
         )
-        return _Ellipses(*np.broadcast_arrays(*fields)), np.sqrt(variance)
+        return _Ellipses(*np.broadcast_arrays(*fields)), errors
+
+
+@dataclass(frozen=True)
+class LevelSet(RobustSet):
+    """Under the log link, Wald's intervals stretched towards a larger latent error.
+
+    Attributes
+    ----------
+    level : ndarray
+        How far the coefficients fall as ``1 / r`` grows by its estimate.
+    axes, inner : ndarray
+        As for `AttenuationSet`.
+    """
+
+    level: Floats
+    axes: Floats
+    inner: Floats
+
+    @property
+    def label(self) -> str:
+        return "allowing for the uncertain latent error"
+
+    def limits(self, claim: Claim, alpha: Any) -> tuple[Floats, Floats]:
+        lower, upper = claim.wald_limits(alpha)
+        places = self._moved(claim)
+        rows, effect = claim.rows[places], claim.effect[places]
+        errors, along, across, spread = _split(rows @ self.axes, self.inner)
+        load, radius = rows @ self.level, (upper[places] - effect) / errors
+        s, t = radius * np.cos(_ANGLES), radius * np.sin(_ANGLES)
+        with np.errstate(divide="ignore"):
+            bend = (spread * s) ** 2 / np.maximum(1 + spread * s, 0)
+        reach = (across * t - np.sign(load) * along * s + np.abs(load) * bend).max(axis=0)
+        end = effect - np.sign(load) * reach
+        lower[places], upper[places] = (
+            np.minimum(lower[places], end),
+            np.maximum(upper[places], end),
+        )
+        return lower, upper
+
+    def pvalues(self, claim: Claim, null: Floats) -> Floats:
+        pvalues, places = claim.wald_pvalues(null), self._moved(claim)
+        if len(places):
+            part = Claim(claim.effect[places], claim.cov.take(places), claim.rows[places])
+            pvalues[places] = super().pvalues(part, null[places])
+        return pvalues
+
+    def joint_pvalue(self, claim: Claim, null: Floats) -> float:
+        return super().joint_pvalue(claim, null) if len(self._moved(claim)) else 0.0
+
+    def _moved(self, claim: Claim) -> Ints:
+        """Return the contrasts that hold more of the level than rounding error."""
+        return (np.abs(claim.rows @ self.level) > 1e-6 * claim.cov.bse).nonzero()[0]
+
+
+def _split(rows: Floats, inner: Floats) -> tuple[Floats, Floats, Floats, float]:
+    """Return some contrasts' standard errors, their parts along and across r's, and r's own."""
+    variance = np.maximum(row_dots(rows @ inner[:-1, :-1], rows), 1e-300)
+    spread = np.sqrt(max(inner[-1, -1], 1e-24))
+    along = rows @ inner[:-1, -1] / spread
+    across = np.sqrt(np.maximum(variance - along**2, 1e-12 * variance))
+    return np.sqrt(variance), along, across, spread
 
 
 def _largest(function: Callable[[Floats], Floats], low: Floats, high: Floats) -> Floats:

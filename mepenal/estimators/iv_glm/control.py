@@ -189,7 +189,7 @@ def omitted_causes(default: Stacked, plain: LatentProblem, fit: Estimate) -> Det
         method.problem, s2 = replace(method.problem, family=average(plain.family, s2)), 0.0
     found = method.solve(method.start(coef, s2), tolerance=1e-4)
     stacked = Stacked(default.stage, default.basis, method, found)
-    if fit.cov is None or not found.converged:
+    if not found.converged:
         return Details(tests={_TEST: Statistic()})
     contrasts, sampling = method.excess(found.coef), default.stage.problem.sampling.robust()
     influence = stacked.influence(np.linalg.solve(stacked.linearized.jacobian.T, contrasts.T))

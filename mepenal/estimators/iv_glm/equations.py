@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from mepenal.estimators.iv_glm.alternation import Iterate, Method
-from mepenal.estimators.iv_glm.attenuation import AttenuationSet
+from mepenal.estimators.iv_glm.attenuation import AttenuationSet, LevelSet
 from mepenal.estimators.iv_glm.iterated import Iterated
 from mepenal.estimators.iv_glm.problem import Linearized, StageRows
 from mepenal.estimators.iv_glm.weighted_moments import Objective
@@ -20,6 +20,8 @@ from mepenal.selection.basis import Basis
 from mepenal.variance.equations import Equations, Nuisance, elimination, stacked
 
 _STEP, _TILE_ROWS = 1e-3, 2048
+# With r known to this share, a `LevelSet` would lengthen a 95% interval by about 5% at most.
+_SETTLED = 0.05
 
 
 @dataclass
@@ -106,12 +108,12 @@ class Stacked:
         return total
 
     def attenuation(self, flattening: float, fit: Estimate) -> Details:
-        """Give a binary outcome's fit its intervals."""
+        """Give a fit its intervals; `flattening` is zero under the log link."""
         if fit.cov is None:
             return Details()
         scores, jacobian, _, s2, gradient, floor = self.linearized
         k, equations, sampling = self.basis.width, self.equations, self.stage.problem.sampling
-        bread, rate = np.linalg.inv(equations.jacobian), flattening / (1 + flattening * s2)
+        bread, rate = np.linalg.inv(equations.jacobian), 1 / (1 / (flattening or 1.0) + s2)
         through = gradient[k:] @ np.linalg.pinv(jacobian[k:, k:], 1e-13)
         # These combinations of the turned equations are the coordinates' errors, and r's share.
         errors = np.zeros((len(jacobian), k + 1))
@@ -121,9 +123,14 @@ class Stacked:
         )
         turned = Equations.of_rows(self._turned, jacobian, n_params=k)
         inner = errors.T @ turned.variance(sampling.textbook()) @ errors
-        step = self.method.problem.weights @ scores @ self._turn @ errors
-        step += rate * floor * np.append(-self.solution.coef[:k] / 2, 1.0)
         assert equations.axes is not None
+        problem = self.method.problem
+        if not flattening:
+            constant = equations.axes @ (problem.weights @ problem.exog) / problem.weights.sum()
+            level = LevelSet(constant / (2 * rate), equations.axes, inner)
+            return Details(sets=[level] if inner[-1, -1] > _SETTLED**2 else [])
+        step = problem.weights @ scores @ self._turn @ errors
+        step += rate * floor * np.append(-self.solution.coef[:k] / 2, 1.0)
         plain = self.stage.problem.unshift(self.basis.params(self.solution.coef[:k]))[fit.support]
         found = AttenuationSet(fit.params[fit.support], plain, equations.axes, inner, step)
         return Details(sets=[found])

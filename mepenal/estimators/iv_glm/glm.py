@@ -16,6 +16,7 @@ from mepenal.estimators.iv_glm.choices import Choices
 from mepenal.estimators.iv_glm.control import controlled, omitted_causes
 from mepenal.estimators.iv_glm.curve import InstrumentedCurve
 from mepenal.estimators.iv_glm.equations import Stacked
+from mepenal.estimators.iv_glm.iterated import Iterated
 from mepenal.estimators.iv_glm.pilot import FIRST_GUESS, Pilot, fit_pilot
 from mepenal.estimators.iv_glm.problem import LatentProblem, StageRows
 from mepenal.estimators.iv_glm.weighted_moments import Objective
@@ -158,7 +159,7 @@ class InstrumentedGLM(Estimator):
             solution.equations, solution.converged = lambda: stacked.equations, found.converged
             solution.details.extras["latent_variance"] = source.mean_s2(found)
             solution.reviews.append(partial(omitted_causes, stacked, latent))
-            if method.flattening and self.problem.options.robust_sets:
+            if self.problem.options.robust_sets and (method.flattening or type(source) is Iterated):
                 solution.reviews.append(partial(stacked.attenuation, method.flattening))
             return _Fit(solution, partial(_working, stacked, latent, method.flattening))
 

@@ -8,7 +8,7 @@ from scipy import stats
 
 import mepenal
 from mepenal import RIV, simulate
-from mepenal.estimators.iv_glm.attenuation import AttenuationSet
+from mepenal.estimators.iv_glm.attenuation import AttenuationSet, LevelSet
 from mepenal.variance.covariance import Covariance
 from mepenal.variance.intervals import Claim
 
@@ -88,3 +88,32 @@ def test_framingham_with_products_does_not_depend_on_origins(framingham):
     assert first.pvalues[["age", "log_sbp3"]].max() < 0.01
     for other in others:
         assert_allclose(other.summary_frame()[1:], first.summary_frame()[1:], 1e-3, 1e-6)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_log_links_intercept_ranges_over_an_ellipse(sign):
+    cov, one = np.array([[0.2, 0.05], [0.05, 0.09]]), np.ones((1, 1))
+    angles = np.linspace(0, 2 * np.pi, 100_001)
+    a, r = np.linalg.cholesky(cov) @ [np.cos(angles), np.sin(angles)] * stats.norm.isf(0.025)
+    least, to_intercept = np.min(a - 2 / (1 + r) + 2), np.array([[1, 2], [0, 1]])
+    inner = to_intercept @ cov @ to_intercept.T
+    sets = [LevelSet(np.array([2.0]), one, inner)]
+    claim = Claim(np.zeros(1), Covariance(inner[:1, :1], sign * one), sign * one, sets)
+    expected = sign * np.array([least, stats.norm.isf(0.025) * np.sqrt(inner[0, 0])])
+    assert_allclose(np.ravel(claim.limits(0.05)), np.sort(expected), rtol=1e-3)
+    assert claim.pvalues(expected[:1]) == pytest.approx(0.05, rel=0.01)
+
+
+def test_the_intercept_of_counts_is_covered_where_the_latent_error_is_large():
+    design, covered = simulate.design("P1"), []
+    for seed in range(100):
+        with warnings.catch_warnings(action="ignore"):
+            results = RIV.from_formula(FORMULA, design(rng=seed).frame(), "poisson").fit(None)
+        lower, upper = results.conf_int().loc["Intercept"]
+        covered.append(lower < design.intercept < upper)
+    assert np.mean(covered) > 0.92
+
+
+def test_counts_with_a_well_known_latent_error_have_walds_intervals():
+    data = simulate.design("P2", n=20_000)(rng=0).frame()
+    assert not RIV.from_formula(FORMULA, data, "poisson").fit(None).estimate.reported.details.sets

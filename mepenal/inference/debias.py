@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from mepenal.estimators.weak.sets import SeparateSets
 from mepenal.exceptions import FAILURES, CovarianceWarning, EstimationError, Note
 from mepenal.fitting.controls import Controls
 from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.problem import Problem
 from mepenal.inference.refit import Submodel, only
+from mepenal.linalg.arrays import Floats
 from mepenal.penalties import SCAD
 from mepenal.selection.options import Options
 from mepenal.variance.covariance import Covariance
+from mepenal.variance.intervals import RobustSet
 
 
 def debias(
@@ -65,7 +68,8 @@ def _fit_each(model: Any, options: Options, controls: Controls, progress: bool) 
     design, failed = model.design, []
     params, errors, df = np.full((3, design.exog.width), np.nan)
     shared = model.estimate(design, only(design, options, controls.common))
-    terms = range(len(design.terms))
+    terms, labels = range(len(design.terms)), set()
+    stretches: dict[int, Floats] = {}
     for term in tqdm(terms, "Debiasing", disable=not progress, delay=2, leave=False):
         fit = None
         with suppress(*FAILURES):
@@ -77,9 +81,14 @@ def _fit_each(model: Any, options: Options, controls: Controls, progress: bool) 
         params[fit.support[own]] = fit.params[fit.support[own]]
         errors[fit.support[own]] = fit.cov.bse[own]
         df[fit.support[own]] = np.broadcast_to(fit.cov.df, len(own))[own]
+        stretches |= {fit.support[p]: SeparateSets.tabulate(fit, p) for p in own.nonzero()[0]}
+        labels |= {each.label for each in fit.details.sets}
     if failed:
         text = f"{len(failed)} of the terms could not be estimated, {failed[0]} among them."
         shared.details.notes.append(Note(text, CovarianceWarning))
     support = np.flatnonzero(~np.isnan(params))
     cov = Covariance(errors[support] ** 2, None, df[support])
-    return replace(shared, params=params, support=support, cov=cov, reference=None)
+    table = np.array([stretches[column] for column in support])
+    sets: list[RobustSet] = [SeparateSets("; ".join(sorted(labels)), table)] if labels else []
+    details = replace(shared.details, sets=sets)
+    return replace(shared, params=params, support=support, cov=cov, reference=None, details=details)

@@ -11,7 +11,7 @@ import numpy as np
 from mepenal.design.design import Design
 from mepenal.estimators.glm import uncorrected_estimator
 from mepenal.exceptions import EstimationError
-from mepenal.fitting.estimate import Estimate
+from mepenal.fitting.estimate import Details, Estimate
 from mepenal.fitting.fit import estimate
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats
@@ -54,7 +54,8 @@ class Submodel:
         fit = model.estimate(self.design, self._options).reported
         params = np.zeros(self._width)
         params[self._columns] = fit.params
-        return Estimate(params, self._columns[fit.support], fit.cov, fit.converged)
+        support, details = self._columns[fit.support], Details(sets=fit.details.sets)
+        return Estimate(params, support, fit.cov, fit.converged, details=details)
 
 
 def regress(model: Any, blocks: list[Floats], options: Options) -> Estimate:

@@ -4,6 +4,7 @@ import io
 import json
 import runpy
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from scipy import optimize, stats
 
 from mepenal import RIV, load
 from mepenal.estimators.weak.scores import likelihood_ratio
-from mepenal.exceptions import WeakInstrumentWarning
+from mepenal.exceptions import EstimationError, WeakInstrumentWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
 
@@ -275,3 +276,41 @@ def test_selection_cannot_strengthen_an_instrument(read_data):
     written = model.fit(None).diagnostics().loc["Partial F (educ)", "statistic"]
     with pytest.warns(WeakInstrumentWarning, match=rf"F = {written:.3g}\).*allow for that"):
         assert len(model.fit().selected) < 15
+
+
+def test_cox_intervals_cover_where_walds_fail():
+    covered = []
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        w, (u, error) = rng.normal(size=(300, 5)), 0.7 * rng.normal(size=(2, 300))
+        x, (failure, censoring) = 0.06 * w.sum(axis=1) + u, rng.exponential(size=(2, 300))
+        failure *= np.exp(-1.5 * x)
+        data = pd.DataFrame(w).add_prefix("w").assign(x=x + error, event=failure < censoring)
+        data["time"] = np.minimum(failure, censoring)
+        formula = "Surv(time, event) ~ [x ~ w0 + w1 + w2 + w3 + w4]"
+        with warnings.catch_warnings(action="ignore"), suppress(EstimationError):
+            results = RIV.from_formula(formula, data, family="cox").fit(None)
+            lower, upper = results.conf_int().loc["x"]
+            covered.append([lower < 1.5 < upper, abs(results.params.x - 1.5) < 2 * results.bse.x])
+    own, wald = np.mean(covered, axis=0)
+    assert wald < 0.8
+    assert own > 0.92
+
+
+@pytest.mark.parametrize(("alpha", "rtol"), [(0.05, 1e-9), (0.2, 0.01)])
+def test_debiasing_every_term_keeps_the_set_of_each_terms_own_fit(alpha, rtol):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(60, 35))).add_prefix("z")
+    formula, (w, u, e) = f"y ~ {' + '.join(data)} + [x ~ w]", rng.normal(size=(3, 60))
+    x = 0.7 * w + data.z0 + u
+    results = RIV.from_formula(formula, data.assign(w=w, x=x + e, y=x - 3 * data.z0)).fit()
+    every, file = results.debiased(), io.BytesIO()
+    assert "Anderson-Rubin" in intervals_line(every)
+    for name in "x", "z0", "z7":
+        alone = results.debiased(terms=[name])
+        assert_allclose(every.conf_int(alpha).loc[name], alone.conf_int(alpha).loc[name], rtol)
+        assert every.pvalues[name] == pytest.approx(alone.pvalues[name], rel=0.05)
+    assert_allclose(every.t_test("-x").conf_int(), -every.conf_int().loc[["x"], ::-1])
+    every.save(file)
+    file.seek(0)
+    assert_allclose(load(file).conf_int(), every.conf_int())

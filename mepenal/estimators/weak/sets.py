@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mepenal.estimators.weak.reduced import Reduced
+from mepenal.fitting.estimate import Estimate
 from mepenal.linalg.arrays import Flags, Floats
 from mepenal.variance.intervals import Claim, RobustSet
 from mepenal.variance.wald import critical_value, wald_pvalue
@@ -18,6 +19,10 @@ ANGLES = np.linspace(-np.pi / 2, np.pi / 2, 121)
 # At these levels a set's ends are solved for. At others they are interpolated.
 _USUAL_LEVELS, _REFINEMENTS = np.array([0.1, 0.05, 0.01]), 4
 _LEAST_PVALUE = 1e-300
+# Close together as far as p-values are read, since a set can turn infinite at any level.
+_DEVIATES = np.union1d(
+    np.r_[np.arange(0.02, 4, 0.02), np.geomspace(4, 30, 30)], critical_value(_USUAL_LEVELS)
+)
 
 
 class _Split(NamedTuple):
@@ -253,3 +258,51 @@ class QuadricSet(SlopeSet):
 
     def _moved(self, slopes: Floats) -> Flags:
         return super()._moved(slopes[:, self.weak])
+
+
+@dataclass(frozen=True)
+class SeparateSets(RobustSet):
+    """The intervals of coefficients that each come from a fit of their own.
+
+    Attributes
+    ----------
+    name : str
+        What the summary calls them.
+    stretches : ndarray
+        By coefficient, side and level, the arctangent of the margin's ratio to Wald's.
+    """
+
+    name: str
+    stretches: Floats
+
+    @staticmethod
+    def tabulate(fit: Estimate, place: int) -> Floats:
+        """Return the stretches of the coefficient at one place in a fit's support."""
+        assert fit.cov is not None
+        if not fit.details.sets:
+            return np.full((2, len(_DEVIATES)), np.pi / 4)
+        places, alpha = np.full(len(_DEVIATES), place), wald_pvalue(_DEVIATES**2, 1)
+        rows = np.eye(1, len(fit.support), place).repeat(len(places), axis=0)
+        effect = fit.params[fit.support[places]]
+        claim = Claim(effect, fit.cov.take(places), rows, fit.details.sets)
+        margins = (np.array(claim.limits(alpha)) - effect) * [[-1], [1]]
+        return np.arctan2(margins, critical_value(alpha, claim.cov.df) * claim.cov.bse)
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def limits(self, claim: Claim, alpha: Any) -> tuple[Floats, Floats]:
+        places, each = np.abs(claim.rows).argmax(axis=1), np.arange(len(claim.rows))
+        position = np.interp(critical_value(alpha), _DEVIATES, np.arange(len(_DEVIATES)))
+        low, high, share = (
+            np.floor(position).astype(int),
+            np.ceil(position).astype(int),
+            position % 1,
+        )
+        angles = self.stretches[places, :, low].T * (1 - share)
+        angles += self.stretches[places, :, high].T * share
+        ratios = np.where(angles < np.pi / 2 - 1e-12, np.tan(angles), np.inf)
+        below, above = np.where(claim.rows[each, places] > 0, ratios, ratios[::-1])
+        wald = claim.wald_limits(alpha)[1] - claim.effect
+        return claim.effect - below * wald, claim.effect + above * wald

@@ -80,10 +80,9 @@ def main():
     )
     say(
         f"""Without height and weight the instruments are strong, and the slope is
-        {interval(default)}, near the thesis's, though now the naive fit keeps bmi too. The
-        selection is less sure than that interval
-        suggests: bootstrap samples keep age {chosen["age"]:.0%} of the time, bmi
-        {chosen["bmi"]:.0%} and chol, the thesis's third term, {chosen["chol"]:.0%}. And the
+        {interval(default)}, near the thesis's, though now the naive fit keeps bmi too. That
+        interval allows for the selection. Bootstrap samples keep age {chosen["age"]:.0%} of the
+        time, bmi {chosen["bmi"]:.0%} and chol, the thesis's third term, {chosen["chol"]:.0%}. The
         slope is bmi's own only if waist and hip bear on blood pressure through bmi alone, which
         is doubtful."""
     )

@@ -69,7 +69,7 @@ def _fit_each(model: Any, options: Options, controls: Controls, progress: bool) 
     params, errors, df = np.full((3, design.exog.width), np.nan)
     shared = model.estimate(design, only(design, options, controls.common))
     terms, labels = range(len(design.terms)), set()
-    stretches: dict[int, Floats] = {}
+    stretches: dict[Any, Floats] = {}
     for term in tqdm(terms, "Debiasing", disable=not progress, delay=2, leave=False):
         fit = None
         with suppress(*FAILURES):

@@ -15,7 +15,7 @@ from mepenal.outcomes.families import Family
 from mepenal.solvers.roots import Evaluation, find_root
 
 UNSOLVED = Note(
-    "The estimating equations were not solved, so these estimates mean nothing. The usual causes "
+    "The estimating equations were not solved, so no estimate can be trusted. The usual causes "
     "are weak instruments, too few events for the terms, and a few extreme outcomes.",
     ConvergenceWarning,
 )

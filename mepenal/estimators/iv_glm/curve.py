@@ -118,6 +118,7 @@ class InstrumentedCurve(Estimator):
             solution.separating = loss.columns_along(minimum.runaway)
         elif not found.converged:
             solution.details.notes.append(UNSOLVED)
+            solution.params[columns] = np.nan
         if method.flattening and self.problem.options.robust_sets:
             solution.reviews.append(partial(stacked.attenuation, method.flattening))
         return solution

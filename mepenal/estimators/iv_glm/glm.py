@@ -217,6 +217,8 @@ class InstrumentedGLM(Estimator):
         separated = solution.separating is not None or (selection and len(selection.separating))
         if not (solution.converged or separated):
             solution.details.notes.append(UNSOLVED)
+            if self.choices.weighting == "iterated":  # The others stop at their best point so far.
+                solution.params[solution.support] = np.nan
         return self.plan.annotated(solution, stage, working)
 
 

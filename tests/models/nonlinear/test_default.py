@@ -281,7 +281,10 @@ def test_an_unsolved_fit_says_so(draw, monkeypatch):
     monkeypatch.setattr(alternation, "_MOST_ROUNDS", 1)
     model = RIV.from_formula("y ~ x1 + z | w1 + z", draw("logit", ONE), "binomial")
     with pytest.warns(UserWarning, match="not solved"):
-        assert not model.fit().converged
+        results = model.fit()
+    assert not results.converged
+    assert np.isnan(results.params["x1"])
+    assert "not solved" in str(results.summary())
 
 
 def test_a_useless_instrument_gives_a_warning_and_a_wide_interval(name, draw, families):

@@ -12,6 +12,7 @@ from mepenal.estimators.cox.baseline import Inflation, outcome_of
 from mepenal.estimators.known.estimator import CorrectedEstimator, Corrector
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.weak.review import Working, review
+from mepenal.estimators.weak.strength import Strength
 from mepenal.exceptions import EstimationError, IdentificationError
 from mepenal.fitting.estimate import Details
 from mepenal.fitting.estimator import Estimator, Solution
@@ -56,7 +57,8 @@ class _Reviewed(CorrectedEstimator):
         solution = super().solve(columns, selection)
         if (stage := solution.details.first_stage) is not None:
             working = partial(self._working, solution.params.copy())
-            solution.reviews.append(partial(review, self.problem, stage, working, None))
+            strength = Strength(stage, len(stage.instruments))
+            solution.reviews.append(partial(review, self.problem, strength, working))
         return solution
 
     def _working(self, params: Floats) -> Working:

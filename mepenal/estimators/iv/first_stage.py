@@ -9,15 +9,15 @@ from functools import partial
 import numpy as np
 
 from mepenal.estimators.iv.screening import has_many_instruments, screen
-from mepenal.estimators.weak.review import Working, discounted, given_instruments, review
-from mepenal.estimators.weak.strength import WEAK_F, strength_floor
+from mepenal.estimators.weak.review import Working, given_instruments, review
+from mepenal.estimators.weak.strength import Strength
 from mepenal.exceptions import IdentificationError, Note
 from mepenal.fitting.estimator import Solution
 from mepenal.fitting.problem import Problem
 from mepenal.inputs.messages import listing
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.least_squares.moments import SampleMoments
-from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.arrays import Flags, Ints
 from mepenal.linalg.dense import cholesky, squared_norms
 from mepenal.selection.select import MANY_COLUMNS
 
@@ -33,10 +33,8 @@ class Plan:
     ----------
     problem : Problem
         Its options also keep the terms that weak instruments cannot do without.
-    stage : FirstStage
-        Of the mismeasured variables.
-    strength : ndarray
-        Their conditional F.
+    strength : Strength
+        That of the mismeasured variables' first stage.
     refits : bool
         Whether the first stage is fitted again once the terms are selected.
     notes : list of Note
@@ -44,10 +42,14 @@ class Plan:
     """
 
     problem: Problem
-    stage: FirstStage
-    strength: Floats
+    strength: Strength
     refits: bool
     notes: list[Note]
+
+    @property
+    def stage(self) -> FirstStage:
+        """That first stage."""
+        return self.strength.stage
 
     def annotated(
         self, solution: Solution, stage: FirstStage, working: Callable[[], Working] | None = None
@@ -58,8 +60,8 @@ class Plan:
         """
         solution.details.first_stage = stage
         solution.details.notes += self._notes(stage, solution.support)
-        known = self.strength if stage is self.stage else None
-        solution.reviews.append(partial(review, self.problem, stage, working, known))
+        strength = self.strength if stage is self.stage else replace(self.strength, stage=stage)
+        solution.reviews.append(partial(review, self.problem, strength, working))
         return solution
 
     def _notes(self, stage: FirstStage, columns: Ints) -> list[Note]:
@@ -79,9 +81,8 @@ def plan(problem: Problem, mode: str) -> Plan:
     """Fit the first stage that selection starts from, and guard against weak instruments."""
     options = problem.options
     stage, screened = opening_stage(problem, mode)
-    strength, notes = strength_floor(stage), []
-    weak = discounted(problem, stage, strength) < WEAK_F
-    if options.penalty is not None and weak.any():
+    strength, notes = Strength(stage, len(problem.instruments)), []
+    if options.penalty is not None and (weak := strength.weak).any():
         # Otherwise a dropped predictor of x would stand in for the useless instrument.
         roles = problem.design.mismeasured
         needed = roles.columns[np.isin(problem.variables[roles.variable], stage.columns[weak])]
@@ -95,7 +96,7 @@ def plan(problem: Problem, mode: str) -> Plan:
         text = "As the instruments are weak, these could not be dropped"
         notes.append(Note(f"{text}: {problem.listing(needed)}."))
     refits = mode == "auto" and options.penalty is not None and options.refit
-    return Plan(problem, stage, strength, refits, notes)
+    return Plan(problem, strength, refits, notes)
 
 
 def opening_stage(problem: Problem, mode: str) -> tuple[FirstStage, bool]:

@@ -18,7 +18,6 @@ from mepenal.estimators.iv.first_stage import (
 )
 from mepenal.estimators.iv.screening import screen
 from mepenal.estimators.weak.reduced import Reduced, pooled_stage
-from mepenal.estimators.weak.review import discounted
 from mepenal.estimators.weak.slopes import (
     METHODS,
     Slopes,
@@ -26,7 +25,6 @@ from mepenal.estimators.weak.slopes import (
     instrumented_by,
     k_class,
 )
-from mepenal.estimators.weak.strength import effective_floor, strength_floor, trusted_f
 from mepenal.fitting.estimator import Solution
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
@@ -76,17 +74,15 @@ class TwoStageLeastSquares(OrdinaryLeastSquares):
         written = pooled_stage(stage, stage.columns, exact, stage.instruments)
         if len(written.instruments) < len(written.columns):
             return
-        strength = discounted(problem, written, effective_floor(written, strength_floor(written)))
+        strength = replace(self.plan.strength, stage=written)
         if not picked:
-            self.method = "hful" if strength.min() < _F_EACH * count else None
-        elif strength[0] < trusted_f(count):
+            self.method = "hful" if strength.effective.min() < _F_EACH * count else None
+        elif strength.needs_set[0]:
             reduced = self._reduced(stage, np.append(exact, stage.columns), stage.instruments)
             if not reduced.is_perfect:
                 self.method, self._best = "selected", best_instrument(reduced, problem.instruments)
                 self.stage = fit_stage(problem, stage.columns, stage.exact, self._best[0])
-                self.plan = replace(
-                    self.plan, stage=self.stage, strength=strength_floor(self.stage)
-                )
+                self.plan = replace(self.plan, strength=replace(strength, stage=self.stage))
 
     def loss(self) -> Loss:
         return LeastSquares(self.problem.basis(self.stage), self.problem.response)

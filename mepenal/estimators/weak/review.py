@@ -14,7 +14,7 @@ from mepenal.estimators.weak.reduced import Reduced, pooled_stage, with_products
 from mepenal.estimators.weak.scores import JackknifeScore, likelihood_ratio
 from mepenal.estimators.weak.selected import SelectedScore
 from mepenal.estimators.weak.sets import QuadricSet, SlopeSet, TabulatedSet, tabulate
-from mepenal.estimators.weak.strength import WEAK_F, effective_floor, strength_floor, trusted_f
+from mepenal.estimators.weak.strength import Strength
 from mepenal.exceptions import Note, WeakInstrumentWarning
 from mepenal.fitting.estimate import Details, Estimate
 from mepenal.fitting.problem import Problem
@@ -73,28 +73,21 @@ def given_instruments(problem: Problem, stage: FirstStage) -> Ints:
 
 
 def review(
-    problem: Problem,
-    stage: FirstStage,
-    working: Callable[[], Working] | None,
-    conditional: Floats | None,
-    fit: Estimate,
+    problem: Problem, strength: Strength, working: Callable[[], Working] | None, fit: Estimate
 ) -> Details:
-    """Return the set and the warning that a fit needs; `conditional` is its F, if known."""
-    found, conditional = Details(), strength_floor(stage) if conditional is None else conditional
-    columns = fit.support[~problem.is_exact[fit.support]]
+    """Return the set and the warning that a fit needs."""
+    found, stage, columns = Details(), strength.stage, fit.support[~problem.is_exact[fit.support]]
     wanted = problem.options.robust_sets and fit.cov is not None and len(columns)
-    if wanted and (working is not None or problem.outcome.family.linear):
-        strength = discounted(problem, stage, effective_floor(stage, conditional))
-        if (weak := strength < trusted_f(len(stage.instruments))).any():
-            # A nonlinear fit's stage holds the variables, and not their interactions.
-            weak = weak if np.array_equal(stage.columns, columns) else np.ones(len(columns), bool)
-            own = _slope_set(problem, stage, fit, weak, working() if working else None)
-            found.sets += [] if own is None else [own]
-    strength = discounted(problem, stage, conditional)
-    if (weak := strength < WEAK_F).any():
+    linear = working is not None or problem.outcome.family.linear
+    if wanted and linear and (weak := strength.needs_set).any():
+        # A nonlinear fit's stage holds the variables, and not their interactions.
+        weak = weak if np.array_equal(stage.columns, columns) else np.ones(len(columns), bool)
+        own = _slope_set(problem, stage, fit, weak, working() if working else None)
+        found.sets += [] if own is None else [own]
+    if (weak := strength.weak).any():
         figures = [
             f"{stage.names[c]} (F = {f:.3g})"
-            for c, f in zip(stage.columns[weak], strength[weak], strict=True)
+            for c, f in zip(stage.columns[weak], strength.conditional[weak], strict=True)
         ]
         picked = len(stage.instruments) < len(problem.instruments)
         allowing = ", allowing for their selection" if picked else ""
@@ -107,15 +100,6 @@ def review(
         )
         found.notes.append(Note(text, WeakInstrumentWarning))
     return found
-
-
-def discounted(problem: Problem, stage: FirstStage, strength: Floats) -> Floats:
-    """Return each column's F, less what picking the best instruments adds to it.
-
-    The largest of m chi-squared statistics is about 2 log m, even if no instrument is relevant.
-    """
-    picked = len(problem.instruments) / max(len(stage.instruments), 1)
-    return np.maximum(strength - 2 * math.log(picked), 0.0) if picked > 1 else strength
 
 
 def _slope_set(

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 
-from mepenal.least_squares.first_stage import FirstStage, Projection
-from mepenal.linalg.arrays import Floats
+from mepenal.least_squares.first_stage import FirstStage
+from mepenal.linalg.arrays import Flags, Floats
 from mepenal.linalg.dense import invert, squared_norms
 from mepenal.variance.wald import Statistic, wald
 
-#: The rule of thumb of Staiger and Stock (1997).
-WEAK_F = 10.0
+# The rule of thumb of Staiger and Stock (1997).
+_WEAK_F = 10.0
 # No spread of the errors turns a classical F this large into a weak robust one; clusters may.
 _PLAINLY_STRONG = 1e4
 
@@ -23,33 +26,60 @@ def f_statistics(stage: FirstStage, conditional: bool, classical: bool = False) 
     columns explain, and has as many fewer degrees of freedom.
     """
     statistics = np.empty(len(stage.columns))
-    for projection in stage.projections:
-        statistics[projection.targets] = _f_statistics(stage, projection, conditional, classical)
+    for index, projection in enumerate(stage.projections):
+        statistics[projection.targets] = _f_statistics(stage, index, conditional, classical)
     return statistics
 
 
-def strength_floor(stage: FirstStage) -> Floats:
-    """Return the conditional F, without a pass over the rows where it is plainly large."""
-    sample = stage.sample
-    if not sample.sampling.n_clusters and sample.nobs > _PLAINLY_STRONG:
-        classical = f_statistics(stage, conditional=True, classical=True)
-        if classical.min() > _PLAINLY_STRONG:
-            return classical
-    return f_statistics(stage, conditional=True)
+@dataclass(frozen=True)
+class Strength:
+    """The verdicts on a first stage, whose instruments were picked from `offered` of them."""
 
+    stage: FirstStage
+    offered: int
 
-def effective_floor(stage: FirstStage, conditional: Floats) -> Floats:
-    """Return the effective F of a lone column, and else the `strength_floor` that is given.
+    @cached_property
+    def conditional(self) -> Floats:
+        """Each column's conditional F, allowing for the picking."""
+        return self._discounted(self._conditional)
 
-    It allows for the shrinking of residuals by many columns, if the sandwich has not.
-    """
-    sample, width = stage.sample, len(stage.exact) + len(stage.instruments)
-    plain = not sample.sampling.n_clusters and conditional[0] > _PLAINLY_STRONG
-    same = plain or len(stage.columns) > 1 or len(stage.instruments) == 1
-    kept = min(sample.sampling.factor(width) * sample.spare(width) / sample.nobs, 1.0)
-    return (conditional if same else effective_f(stage)) * (
-        1 if sample.sampling.n_clusters else kept
-    )
+    @cached_property
+    def effective(self) -> Floats:
+        """The same, but for a lone column its effective F.
+
+        It allows for the shrinking of residuals by many columns, if the sandwich has not.
+        """
+        stage, sample, values = self.stage, self.stage.sample, self._conditional
+        clustered, width = sample.sampling.n_clusters, len(stage.exact) + len(stage.instruments)
+        plain = not clustered and values[0] > _PLAINLY_STRONG
+        if not plain and len(stage.columns) == 1 < len(stage.instruments):
+            values = effective_f(stage)
+        kept = min(sample.sampling.factor(width) * sample.spare(width) / sample.nobs, 1.0)
+        return self._discounted(values if clustered else kept * values)
+
+    @property
+    def weak(self) -> Flags:
+        """Marks the columns whose estimates are imprecise and may be biased."""
+        return self.conditional < _WEAK_F
+
+    @property
+    def needs_set(self) -> Flags:
+        """Marks those for which Wald's intervals are not trusted."""
+        return self.effective < trusted_f(len(self.stage.instruments))
+
+    @cached_property
+    def _conditional(self) -> Floats:
+        sample = self.stage.sample
+        if not sample.sampling.n_clusters and sample.nobs > _PLAINLY_STRONG:
+            classical = f_statistics(self.stage, conditional=True, classical=True)
+            if classical.min() > _PLAINLY_STRONG:  # This spares a pass over the rows.
+                return classical
+        return f_statistics(self.stage, conditional=True)
+
+    def _discounted(self, values: Floats) -> Floats:
+        # The largest of m chi-squared statistics is about 2 log m, even if none is relevant.
+        picked = self.offered / max(len(self.stage.instruments), 1)
+        return np.maximum(values - 2 * np.log(picked), 0.0) if picked > 1 else values
 
 
 def trusted_f(count: int) -> float:
@@ -60,10 +90,9 @@ def trusted_f(count: int) -> float:
     return 100.0 + 10.0 * count
 
 
-def _f_statistics(
-    stage: FirstStage, projection: Projection, conditional: bool, classical: bool
-) -> Floats:
-    sample, n_exact, n_predictors = stage.sample, len(stage.exact), len(projection.predictors)
+def _f_statistics(stage: FirstStage, index: int, conditional: bool, classical: bool) -> Floats:
+    sample, projection = stage.sample, stage.projections[index]
+    n_predictors = len(projection.predictors)
     loadings, errors = projection.loadings, stage.residuals[:, projection.targets]
     count, n_targets = loadings.shape
     df = count
@@ -75,8 +104,7 @@ def _f_statistics(
     if classical or sample.sampling.model_based:
         variances = squared_norms(sample.values(errors)) / sample.spare(n_predictors)
         return squared_norms(loadings) / variances / df
-    directions = projection.combinations(np.eye(n_predictors)[:, n_exact:], sample.width)
-    walds = np.empty(n_targets)
+    directions, walds = instrument_directions(stage, index), np.empty(n_targets)
     # Few variables share one pass; many would make the joint meat needlessly large.
     for first in range(0, n_targets, together := max(32 // count, 1)):
         some = errors[:, first : first + together]

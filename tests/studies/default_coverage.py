@@ -53,7 +53,10 @@ def one_run(design, rng):
         Contrasts.coefficients(reference, wanted).claims[-1].limits(0.05)
     )
     limits = np.where(np.isnan(limits), whole, limits)
-    true = truth.reindex(names).to_numpy()
+    true = truth.reindex(names).to_numpy(float, copy=True)
+    if reference.comparable is not None:  # Without a product, its factors' slopes are at the mean.
+        at_mean = reference.comparable @ np.nan_to_num(true[reference.support])
+        true[reference.support] += at_mean - np.nan_to_num(true[reference.support])
     missed = (limits[:, 0] > true) | (limits[:, 1] < true)
     with np.errstate(invalid="ignore"):
         width = np.ptp(limits[place]) / np.ptp(whole[place])

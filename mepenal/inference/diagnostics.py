@@ -62,10 +62,11 @@ class FirstStageResults(Printable):
         for projection in stage.projections:
             explained[projection.targets] = squared_norms(projection.loadings)
         unexplained = squared_norms(stage.sample.values(stage.residuals))
+        partial, conditional = self._f_tests
         figures = {
             "partial_r2": explained / (explained + unexplained),
-            "partial_f": [test.statistic for test in self._partial],
-            "conditional_f": [test.statistic for test in self._conditional],
+            "partial_f": [test.statistic for test in partial],
+            "conditional_f": [test.statistic for test in conditional],
             "effective_f": effective_f(stage),
         }
         return pd.DataFrame(figures, self._targets)
@@ -87,10 +88,11 @@ class FirstStageResults(Printable):
 
     def diagnostics(self) -> pd.DataFrame:
         """Return every test, as `Results.diagnostics` describes them."""
+        partial, conditional = self._f_tests
         effective = [Statistic(value) for value in self.strength["effective_f"]]
         tests = {
-            **self._by_target("Partial F", self._partial),
-            **self._by_target("Conditional F", self._conditional),
+            **self._by_target("Partial F", partial),
+            **self._by_target("Conditional F", conditional),
             **self._by_target("Effective F", effective),
             "Cragg-Donald": cragg_donald(self._stage),
             self._overidentification_name: self._overidentification,
@@ -101,9 +103,10 @@ class FirstStageResults(Printable):
 
     def test_rows(self) -> list[list[str]]:
         """Return the tests that a summary prints, as text."""
-        tests = self._by_target("Partial F", self._partial)
+        partial, conditional = self._f_tests
+        tests = self._by_target("Partial F", partial)
         if len(self._targets) > 1:
-            tests |= self._by_target("Conditional F", self._conditional)
+            tests |= self._by_target("Conditional F", conditional)
         tests[f"Over-identification ({self._overidentification_name})"] = self._overidentification
         tests |= self._fit.estimate.details.tests
         return [_row(name, test) for name, test in tests.items()]
@@ -119,12 +122,8 @@ class FirstStageResults(Printable):
         ]
 
     @cached_property
-    def _partial(self) -> list[Statistic]:
-        return f_tests(self._stage, conditional=False)
-
-    @cached_property
-    def _conditional(self) -> list[Statistic]:
-        return f_tests(self._stage, conditional=True)
+    def _f_tests(self) -> tuple[list[Statistic], list[Statistic]]:
+        return f_tests(self._stage)
 
     @cached_property
     def _overidentification(self) -> Statistic:

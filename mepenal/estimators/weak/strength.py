@@ -25,10 +25,7 @@ def f_statistics(stage: FirstStage, conditional: bool, classical: bool = False) 
     conditional form (Sanderson and Windmeijer 2016) first takes out what the other mismeasured
     columns explain, and has as many fewer degrees of freedom.
     """
-    statistics = np.empty(len(stage.columns))
-    for index, projection in enumerate(stage.projections):
-        statistics[projection.targets] = _f_statistics(stage, index, conditional, classical)
-    return statistics
+    return _f_statistics(stage, [conditional], classical)[0]
 
 
 @dataclass(frozen=True)
@@ -90,34 +87,43 @@ def trusted_f(count: int) -> float:
     return 100.0 + 10.0 * count
 
 
-def _f_statistics(stage: FirstStage, index: int, conditional: bool, classical: bool) -> Floats:
-    sample, projection = stage.sample, stage.projections[index]
-    n_predictors = len(projection.predictors)
-    loadings, errors = projection.loadings, stage.residuals[:, projection.targets]
-    count, n_targets = loadings.shape
-    df = count
-    if conditional and n_targets > 1:
+def _f_statistics(stage: FirstStage, conditional: list[bool], classical: bool) -> Floats:
+    """Return a row of `f_statistics` for each flag, with as few passes as one row takes."""
+    statistics = np.empty((len(conditional), len(stage.columns)))
+    for index, projection in enumerate(stage.projections):
+        count, n_targets = projection.loadings.shape
+        flags = np.array(conditional if n_targets > 1 else [False])
         # Each column of this inverse is one variable less its two-stage fit on the others.
-        contrasts = invert(loadings.T @ loadings)
-        assert contrasts is not None  # The first stage was checked to identify them.
-        loadings, errors, df = loadings @ contrasts, errors @ contrasts, count - n_targets + 1
+        own = np.eye(n_targets)
+        given = invert(projection.loadings.T @ projection.loadings) if flags.any() else own
+        assert given is not None  # The first stage was checked to identify them.
+        contrasts = np.hstack([given if flag else own for flag in flags])
+        walds = _walds(stage, index, contrasts, classical).reshape(len(flags), n_targets)
+        statistics[:, projection.targets] = walds / (count - (n_targets - 1) * flags[:, None])
+    return statistics
+
+
+def _walds(stage: FirstStage, index: int, contrasts: Floats, classical: bool) -> Floats:
+    """Return the instruments' Wald statistics for some contrasts of one projection's targets."""
+    sample, projection = stage.sample, stage.projections[index]
+    loadings = projection.loadings @ contrasts
+    errors, width = stage.residuals[:, projection.targets] @ contrasts, len(projection.predictors)
     if classical or sample.sampling.model_based:
-        variances = squared_norms(sample.values(errors)) / sample.spare(n_predictors)
-        return squared_norms(loadings) / variances / df
-    directions, walds = instrument_directions(stage, index), np.empty(n_targets)
+        return squared_norms(loadings) * sample.spare(width) / squared_norms(sample.values(errors))
+    count, directions, walds = len(loadings), instrument_directions(stage, index), []
     # Few variables share one pass; many would make the joint meat needlessly large.
-    for first in range(0, n_targets, together := max(32 // count, 1)):
+    for first in range(0, errors.shape[1], together := max(32 // count, 1)):
         some = errors[:, first : first + together]
         meat = sample.meat([directions, some], row_products if some.shape[1] > 1 else None)
-        squares = meat * (sample.sampling.factor(n_predictors) / sample.nobs**2)
+        squares = meat * (sample.sampling.factor(width) / sample.nobs**2)
         for i in range(len(squares) // count):
             run = slice(i * count, (i + 1) * count)
             cov = squares[run, run]
             if count >= (sample.sampling.n_clusters or np.inf):
                 # So few clusters determine only the average variance, as in the effective F.
                 cov = np.eye(count) * np.trace(cov) / count
-            walds[first + i] = wald(loadings[:, first + i], cov)
-    return walds / df
+            walds.append(wald(loadings[:, first + i], cov))
+    return np.array(walds)
 
 
 def row_products(directions: Floats, errors: Floats) -> Floats:
@@ -146,19 +152,19 @@ def first_stage_errors(stage: FirstStage) -> Floats:
     return np.sqrt(variances)
 
 
-def f_tests(stage: FirstStage, conditional: bool) -> list[Statistic]:
-    """Test, for each mismeasured column, that the instruments add nothing to its first stage."""
-    values = f_statistics(stage, conditional)
-    tests = [Statistic()] * len(values)
+def f_tests(stage: FirstStage) -> tuple[list[Statistic], list[Statistic]]:
+    """Return each mismeasured column's partial F test of the instruments, and conditional one."""
+    values = _f_statistics(stage, [False, True], classical=False)
+    partial, conditional = ([Statistic()] * len(stage.columns) for _ in values)
     for projection in stage.projections:
         count, n_targets = projection.loadings.shape
-        count -= (n_targets - 1) * conditional
-        df = stage.sample.sampling.df(len(projection.predictors))
+        df, fewer = stage.sample.sampling.df(len(projection.predictors)), count - n_targets + 1
         # The clusters' sums must span the instruments.
-        if not stage.sample.sampling.n_clusters or len(projection.loadings) <= df:
+        if not stage.sample.sampling.n_clusters or count <= df:
             for j in projection.targets:
-                tests[j] = Statistic.f(values[j] * count, count, df)
-    return tests
+                partial[j] = Statistic.f(values[0, j] * count, count, df)
+                conditional[j] = Statistic.f(values[1, j] * fewer, fewer, df)
+    return partial, conditional
 
 
 def effective_f(stage: FirstStage) -> Floats:

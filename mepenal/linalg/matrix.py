@@ -117,12 +117,12 @@ class RowVectors:
         frame, directions = self._whole_frame[:, columns], self.directions[:, columns]
         part = replace(self, directions=directions, frame=frame)
         if part.width <= FEW_COLUMNS:
-            return part.take(rows)
+            return part.take(rows if isinstance(rows, slice) else np.arange(len(self))[rows])
         level, amounts = self.level[rows], self.amounts[:, rows]
         return replace(part, exog=_some_rows(self.exog, rows), level=level, amounts=amounts)
 
     def take(self, rows: Ints | slice = _ALL) -> Floats:
-        """Lay out the vectors of some rows, one a row."""
+        """Lay out the vectors of the rows at some positions, one a row."""
         return self.add_up([self], rows)
 
     @staticmethod
@@ -130,16 +130,20 @@ class RowVectors:
         """Lay out the sum of several parts in some rows."""
         directions = np.concatenate([part.directions for part in parts])
         amounts = [part.amounts[:, rows] for part in parts]
-        if any(part.is_sparse for part in parts):
-            require_room(amounts[0].shape[1], parts[0].width)
-        values = np.dot(directions.T, np.concatenate(amounts) if parts[1:] else amounts[0])
+        amount = np.concatenate(amounts) if parts[1:] else amounts[0]
+        if held := any(part.is_sparse for part in parts):
+            require_room(amount.shape[1], parts[0].width)
+        by_row = held and parts[0].width > FEW_COLUMNS
+        values = np.dot(amount.T, directions) if by_row else np.dot(directions.T, amount).T
         for part in parts:
-            own, level = _some_rows(part.exog, rows), part.level[rows]
+            level = part.level[rows]
             if part.is_sparse:
-                sparse.add_combinations(own, level, part._whole_frame, values)
+                index = np.arange(*rows.indices(len(part))) if isinstance(rows, slice) else rows
+                sparse.add_combinations(part.exog, index, level, part._whole_frame, values)
             else:
-                values += (own.T if part.frame is None else part.frame.T @ own.T) * level
-        return values.T
+                own = _some_rows(part.exog, rows).T
+                values += ((own if part.frame is None else part.frame.T @ own) * level).T
+        return values
 
     def total(self, weights: Floats) -> Floats:
         """Return the weighted sum over the rows; for several rows of weights, one for each."""
@@ -178,20 +182,23 @@ class RowVectors:
         mixed += self.directions @ self.directions.T @ amounts
         return self.level**2 * own + np.einsum("mi,mi->i", mixed, amounts)
 
-    def compressed(self, rows: Ints) -> Floats:
+    def compressed(self, rows: Ints) -> RowVectors:
         """Return few rows with the cross-products of some, if `exog` is sparse."""
         exog: Sparse = self.exog[rows]
         used = np.unique(exog.indices)
+        if len(rows) <= len(used) + len(self.amounts):
+            return self[rows]
         raw = np.hstack([exog[:, used].toarray() * self.level[rows, None], self.amounts[:, rows].T])
-        raw = np.asarray(np.linalg.qr(raw, mode="r")) if len(raw) > raw.shape[1] else raw
-        return raw @ np.vstack([self._whole_frame[used], self.directions])
+        own, amounts = np.hsplit(np.linalg.qr(raw, mode="r"), [len(used)])
+        entries = own.ravel(), np.tile(used, len(own)), len(used) * np.arange(len(own) + 1)
+        exog = type(exog)(entries, (len(own), exog.shape[1]))
+        return replace(self, exog=exog, level=np.ones(len(own)), amounts=amounts.T)
 
-    def summed_by(self, members: Sparse) -> Floats | RowVectors:
-        """Return a vector for each column of `members`: the sum over the rows that it marks."""
+    def summed_by(self, members: Sparse) -> RowVectors:
+        """Return a vector for each column of `members`: the rows' sum with those weights."""
         exog = (sparse.scaled(members, self.level).T @ self.exog).tocsr()
         amounts = sparse.sums(members, np.ones(len(self)), self.amounts)
-        sums = replace(self, exog=exog, level=np.ones(members.shape[1]), amounts=amounts)
-        return sums if exog.nnz < _SPARSE_SHARE * np.prod(exog.shape) else sums.take()
+        return replace(self, exog=exog, level=np.ones(members.shape[1]), amounts=amounts)
 
     @property
     def _whole_frame(self) -> Floats:
@@ -254,6 +261,33 @@ def read(table: Table, columns: Ints | None, shift: Floats, rows: slice = slice(
 def laid_out(matrix: Matrix) -> Floats:
     """Return a matrix as an array."""
     return matrix.take() if isinstance(matrix, RowVectors) else matrix
+
+
+def quickest(matrix: RowVectors) -> Matrix:
+    """Lay out sparse rows if they have so many entries that products are quicker that way."""
+    exog: Sparse = matrix.exog
+    return matrix if exog.nnz < _SPARSE_SHARE * np.prod(exog.shape) else matrix.take()
+
+
+def stored_cells(matrix: Matrix) -> int:
+    """Return how many numbers hold a matrix's rows."""
+    return matrix.exog.size + matrix.amounts.size if isinstance(matrix, RowVectors) else matrix.size
+
+
+def rows_of(matrix: Matrix, rows: Ints | slice) -> Floats:
+    """Lay out the rows at some positions."""
+    return matrix.take(rows) if isinstance(matrix, RowVectors) else matrix[rows]
+
+
+def concatenated(parts: Sequence[Matrix]) -> Matrix:
+    """Put arrays, or some rows of the same sparse vectors, one below another."""
+    if not isinstance(parts[0], RowVectors):
+        return np.concatenate(parts)
+    from scipy.sparse import vstack
+
+    level, amounts = (np.hstack([getattr(p, name) for p in parts]) for name in ("level", "amounts"))
+    exog = vstack([part.exog for part in parts], "csr")
+    return quickest(replace(parts[0], exog=exog, level=level, amounts=amounts))
 
 
 def row_squares(matrix: Matrix) -> Floats:

@@ -8,8 +8,6 @@ import numpy as np
 from mepenal.linalg.arrays import Floats, Ints, Sparse
 from mepenal.linalg.runtime import compiled
 
-# Rows are transposed in strips that stay in the first-level cache.
-_STRIP = 64
 _Compressed = tuple[Ints, Ints, Floats]
 
 
@@ -33,17 +31,16 @@ def sums(matrix: Sparse, weights: Floats, values: Floats) -> Floats:
     return out.T
 
 
-def add_combinations(matrix: Sparse, weights: Floats, frame: Floats, out: Floats) -> None:
-    """Add ``(diag(weights) @ matrix @ frame).T`` to `out`."""
-    _add_combinations(_compressed(matrix), _vector(weights), np.ascontiguousarray(frame), out)
+def add_combinations(
+    matrix: Sparse, rows: Ints, weights: Floats, frame: Floats, out: Floats
+) -> None:
+    """Add ``diag(weights) @ matrix[rows] @ frame`` to `out`."""
+    frame = np.ascontiguousarray(frame)
+    _add_combinations(_compressed(matrix), rows, _vector(weights), frame, out)
 
 
 def _compressed(matrix: Sparse) -> _Compressed:
-    # One type of index means one compilation.
-    starts, columns = (
-        part.astype(np.int64, copy=False) for part in (matrix.indptr, matrix.indices)
-    )
-    return starts, columns, matrix.data
+    return matrix.indptr, matrix.indices, matrix.data
 
 
 def _vector(weights: Floats) -> Floats:
@@ -71,15 +68,12 @@ def _add_sums(matrix: _Compressed, weights: Floats, values: Floats, out: Floats)
 
 
 @compiled
-def _add_combinations(matrix: _Compressed, weights: Floats, frame: Floats, out: Floats) -> None:
+def _add_combinations(
+    matrix: _Compressed, rows: Ints, weights: Floats, frame: Floats, out: Floats
+) -> None:
     starts, columns, entries = matrix
-    for first in range(0, len(weights), _STRIP):
-        strip = np.zeros((min(_STRIP, len(weights) - first), len(out)))
-        for i in range(len(strip)):
-            for a in range(starts[first + i], starts[first + i + 1]):
-                j, factor = columns[a], weights[first + i] * entries[a]
-                for k in range(len(out)):
-                    strip[i, k] += factor * frame[j, k]
-        for k in range(len(out)):
-            for i in range(len(strip)):
-                out[k, first + i] += strip[i, k]
+    for i in range(len(rows)):
+        for a in range(starts[rows[i]], starts[rows[i] + 1]):
+            j, factor = columns[a], weights[i] * entries[a]
+            for k in range(out.shape[1]):
+                out[i, k] += factor * frame[j, k]

@@ -11,7 +11,7 @@ import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import squared_norms
-from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, RowVectors, laid_out
+from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, RowVectors, laid_out, quickest
 from mepenal.linalg.products import thin_product
 
 _TILE_ROWS = 2048
@@ -108,5 +108,5 @@ def cluster_sums(values: Matrix, groups: Ints) -> tuple[Ints, Matrix]:
     count = len(groups)
     members = csr_array((np.ones(count), position, np.arange(count + 1)), (count, len(codes)))
     if isinstance(values, RowVectors):
-        return codes, values.summed_by(members)
+        return codes, quickest(values.summed_by(members))
     return codes, members.T @ values

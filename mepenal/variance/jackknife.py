@@ -11,9 +11,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from mepenal.linalg.arrays import Floats
+from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.dense import invert_upper
-from mepenal.linalg.matrix import laid_out, row_squares
+from mepenal.linalg.matrix import cross_products, laid_out, row_squares
+from mepenal.linalg.runtime import compiled
 from mepenal.sampling.design import Sampling
 from mepenal.variance.covariance import NO_RESIDUAL, Adjustment, Covariance
 from mepenal.variance.equations import Equations
@@ -35,49 +36,57 @@ def jackknife(
     assert equations.axes is not None
     width, axes = len(bread), equations.axes @ leverage.whitener
     bread = invert_upper(leverage.whitener) @ bread
-    directions = np.concatenate([axes / np.sqrt(row_squares(axes))[:, None], np.eye(width)]).T
+    contrasts = (axes / np.sqrt(row_squares(axes))[:, None]).T
     if sampling.n_clusters:
         codes, sums = equations.meat(sampling).by_cluster()
-        influence = laid_out(sums @ bread.T)
+        influence = np.ascontiguousarray(laid_out(sums @ bread.T))
     inflation, hidden = np.eye(width), np.zeros((width, width))
-    floor = np.zeros((2, directions.shape[1]))
+    floors = np.zeros((2, len(axes))), np.zeros((2, width))
     batches: list[Units] = []  # A lone batch is kept; more are found again if they are needed.
     work = 0
     for units in leverage.units():
-        rows, gain = units.rows, _gain(units.rows)
-        lost = gain == 0
-        scaled = rows * np.sqrt(np.maximum(gain - 1, 0))[:, None]
-        inflation += scaled.T @ scaled
-        hidden += rows[lost].T @ rows[lost] if lost.any() else 0.0
-        if units.codes is not None:
-            places = codes.searchsorted(units.codes)
-            along = np.einsum("ik,ik->i", rows, units.spread(influence[places]))
-            influence[places] += units.sums(rows * (along * (gain - lost))[:, None])
-        floor += _floor_sums(units, gain, directions[:, :width])
-        work += rows.size * width
-        batches = [] if work > rows.size * width else [units]
+        rows, gain = units.rows, _gain(units.leverages)
+        lost, heavy = gain == 0, units.sums(gain > 1 / (1 - _HEAVY)) > 0
+        inflation += cross_products(rows, np.maximum(gain - 1, 0))
+        if lost.any():
+            hidden += cross_products(rows[lost], np.ones(lost.sum()))
+        for run, tile, bounds in units.tiles(contrasts):
+            _add_floors(tile, bounds, gain, heavy[run], floors[0])
+        for run, tile, bounds in units.tiles():
+            _add_floors(tile, bounds, gain, heavy[run], floors[1])
+            if units.codes is not None:
+                _leave_out(tile, bounds, gain, codes.searchsorted(units.codes[run]), influence)
+        batches = [] if work else [units]
+        work += len(rows) * width**2
     inflation -= hidden
     if sampling.n_clusters:
         inner = influence.T @ influence
     else:
         inner = bread @ equations.meat(leverage.reweighted(1.0)).squares @ bread.T
+    n_units = sampling.n_clusters or sampling.nobs
+    if equations.regressors is not None and equations.regressors.baseline:
+        inner *= n_units / max(n_units - 1, 1)
     if equations.outside is not None:
         inner += bread @ equations.outside_variance @ bread.T
-    traces = np.einsum("kd,kd->d", inflation @ directions, directions)
+    traces = np.append(
+        np.einsum("kd,kd->d", inflation @ contrasts, contrasts), inflation.diagonal()
+    )
     # By the triangle inequality, the heavy units add at most their trace to the norm of M.
-    df = _satterthwaite(traces, (np.sqrt(floor[0]) + floor[1]) ** 2)
+    light, heavy_trace = np.hstack(floors)
+    df = _satterthwaite(traces, (np.sqrt(light) + heavy_trace) ** 2)
     exact = (df < _FEW_DF) | (work * width < _LITTLE_WORK)
     if 0 < work * exact.sum() < _MOST_WORK:
-        squares = _squares(batches or list(leverage.units()), directions[:, exact])
-        df[exact] = _satterthwaite(traces[exact], squares)
-    n_units = sampling.n_clusters or sampling.nobs
+        directions = np.hstack([contrasts, np.eye(width)])[:, exact]
+        df[exact] = _satterthwaite(
+            traces[exact], _squares(batches or list(leverage.units()), directions)
+        )
     adjustment = Adjustment(inflation, hidden if hidden.any() else None, df[width:], n_units)
     return Covariance((inner + inner.T) / 2, axes, df[:width], adjustment)
 
 
-def _gain(rows: Floats) -> Floats:
+def _gain(leverages: Floats) -> Floats:
     """Return the diagonal of ``pinv(I - H_gg)``."""
-    spare = 1 - row_squares(rows)
+    spare = 1 - leverages
     return np.where(spare <= NO_RESIDUAL, 0.0, 1 / np.maximum(spare, NO_RESIDUAL))
 
 
@@ -86,29 +95,49 @@ def _satterthwaite(traces: Floats, squares: Floats) -> Floats:
         return np.where(traces > 1e-8, np.maximum(traces**2 / squares, 1.0), np.inf)
 
 
-def _floor_sums(units: Units, gain: Floats, contrasts: Floats) -> Floats:
-    """Return a bound on the light units' ``sum(M**2)``, and the heavy units' trace of M.
+@compiled
+def _add_floors(readings: Floats, bounds: Ints, gain: Floats, heavy: Flags, out: Floats) -> None:
+    """Add up, by column, a bound on the light units' ``sum(M**2)`` and the heavy ones' trace."""
+    width = readings.shape[1]
+    sums = np.zeros((2, width))
+    for g in range(len(heavy)):
+        for i in range(bounds[g], bounds[g + 1]):
+            row, own = i - bounds[0], gain[i]
+            for d in range(width):
+                square = own * readings[row, d] * readings[row, d]
+                sums[0, d] += square
+                sums[1, d] += own * square
+        share = 1.0 if heavy[g] else 0.0
+        for d in range(width):
+            out[0, d] += (1.0 - share) * sums[0, d] * sums[1, d]
+            out[1, d] += share * sums[0, d]
+            sums[0, d] = sums[1, d] = 0.0
 
-    Both are for some contrasts, and then for each coordinate.
-    """
-    heavy, sums = units.sums(gain > 1 / (1 - _HEAVY)) > 0, []
-    for readings in (units.rows @ contrasts, units.rows):
-        squares = readings * readings
-        if units.codes is None:
-            trace = (gain * heavy) @ squares
-            sums.append([(gain**3 * ~heavy) @ np.square(squares, out=squares), trace])
-        else:
-            diagonal, lengths = (units.sums(squares * gain[:, None] ** p) for p in (1, 2))
-            sums.append([~heavy @ (diagonal * lengths), heavy @ diagonal])
-    return np.hstack(sums)
+
+@compiled
+def _leave_out(rows: Floats, bounds: Ints, gain: Floats, places: Ints, influence: Floats) -> None:
+    """Turn some clusters' influence into the change in the fit when each is left out."""
+    before = np.empty(rows.shape[1])
+    for g in range(len(places)):
+        own = influence[places[g]]
+        for k in range(len(own)):
+            before[k] = own[k]
+        for i in range(bounds[g], bounds[g + 1]):
+            row, along = rows[i - bounds[0]], 0.0
+            for k in range(len(own)):
+                along += row[k] * before[k]
+            along *= gain[i] if gain[i] else -1.0
+            for k in range(len(own)):
+                own[k] += along * row[k]
 
 
 def _squares(batches: list[Units], directions: Floats) -> Floats:
     """Return ``sum(M**2)`` for each direction. Off the diagonal, ``M_gh`` is ``-b_g'b_h``."""
-    rows = np.concatenate([units.rows for units in batches])
-    gain = _gain(rows)
+    rows = np.concatenate([laid_out(units.rows) for units in batches])
+    leverages = np.concatenate([units.leverages for units in batches])
+    gain = _gain(leverages)
     sizes = np.concatenate([np.diff(units.starts, append=len(units.rows)) for units in batches])
-    units = Units(rows, sizes.cumsum() - sizes, batches[0].codes)
+    units = Units(rows, leverages, sizes.cumsum() - sizes, batches[0].codes)
     heavy, totals = units.sums(gain > 1 / (1 - _HEAVY)) > 0, []
     for some in np.array_split(
         directions.T, min(rows.size * directions.shape[1] // 2**18 + 1, directions.shape[1])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +19,13 @@ from mepenal.linalg.matrix import (
     FEW_COLUMNS,
     Matrix,
     RowVectors,
-    combined,
+    concatenated,
     cross_products,
     laid_out,
     read,
     row_squares,
+    rows_of,
+    stored_cells,
 )
 from mepenal.sampling.design import Sampling, weights_of
 from mepenal.sampling.meat import Meat
@@ -31,8 +35,13 @@ from mepenal.variance.covariance import NO_RESIDUAL, NoCovariance
 NEGLIGIBLE = 0.005
 # A unit with less leverage is taken to have none, so at most 10,000 for each column are held.
 _SLIGHT = 1e-4
+_NO_LENGTH = _SLIGHT**3
+# Rotation fills a cluster's sparse rows in, so it pays only with this many columns for each.
+_WIDE = 40
 # Clusters are rotated in batches of about this many numbers.
 _BATCH_CELLS = 2**18
+# A tile of this many stays in the second-level cache.
+_TILE_CELLS = 2**16
 # A Cholesky factor whose pivots differ by more than this has lost digits that 1 - h needs.
 _ILL_CONDITIONED = 100.0
 
@@ -42,15 +51,18 @@ class Units(NamedTuple):
 
     Attributes
     ----------
-    rows : ndarray
-        The rotated rows of the orthonormal columns. Their squared lengths are the diagonal.
+    rows : ndarray or RowVectors
+        The rotated rows of the orthonormal columns.
+    leverages : ndarray
+        Their squared lengths, which are that diagonal.
     starts : ndarray
         Each unit's first row.
     codes : ndarray or None
         Each unit's cluster; None if the units are single rows.
     """
 
-    rows: Floats
+    rows: Matrix
+    leverages: Floats
     starts: Ints
     codes: Any = None
 
@@ -61,6 +73,19 @@ class Units(NamedTuple):
     def spread(self, values: Floats) -> Floats:
         """Repeat each unit's value for its rows."""
         return values.repeat(np.diff(self.starts, append=len(self.rows)), axis=0)
+
+    def tiles(self, directions: Floats | None = None) -> Iterator[tuple[slice, Floats, Ints]]:
+        """Yield runs of whole units, with their rows along any directions, and their bounds."""
+        matrix = self.rows
+        if directions is not None and isinstance(matrix, RowVectors):
+            matrix, directions = matrix @ directions, None
+        ends = np.append(self.starts, len(self.rows))
+        height = max(_TILE_CELLS // matrix.shape[1], FEW_COLUMNS)
+        cuts = np.unique(ends.searchsorted(np.append(np.arange(0, ends[-1], height), ends[-1])))
+        for first, last in pairwise(cuts.tolist()):
+            rows = rows_of(matrix, slice(ends[first], ends[last]))
+            rows = rows if directions is None else rows @ directions
+            yield slice(first, last), np.ascontiguousarray(rows), ends[first : last + 1]
 
 
 @dataclass(frozen=True)
@@ -75,11 +100,14 @@ class Regressors:
         Of the sample's columns. They are orthogonal with mean square 1, given the sampling weights.
     information : callable or None
         Returns each row's weight in the fit besides its sampling weight, for rows in memory.
+    baseline : bool
+        Whether a baseline hazard was fitted too, which takes a unit's freedom but has no column.
     """
 
     sample: SampleMoments
     combinations: Floats
     information: Callable[[], Floats] | None = None
+    baseline: bool = False
 
 
 class Leverage:
@@ -103,31 +131,33 @@ class Leverage:
             return np.eye(self._combinations.shape[1]) / np.sqrt(self.sample.nobs)
         return self._weighted[0]
 
-    def is_negligible(self) -> bool:
-        """Whether no row or cluster has enough leverage to matter."""
+    def is_negligible(self, most: float = NEGLIGIBLE) -> bool:
+        """Whether no row or cluster has more leverage than so much."""
         units = self.sampling.n_clusters or self.sampling.nobs
-        if self._combinations.shape[1] > NEGLIGIBLE * units:  # The leverages add up to the former.
+        if self._combinations.shape[1] > most * units:  # The leverages add up to the former.
             return False
-        return self._is_bounded() or self._largest <= NEGLIGIBLE
+        return self._is_bounded(most) or self._largest <= most
 
-    def _is_bounded(self) -> bool:
+    def _is_bounded(self, most: float) -> bool:
         """Try a bound that reads each number once, where leverages take a matrix product."""
-        sample, used = self.sample, occupied(self._combinations.T)
-        if self.sampling.n_clusters or self.rows.is_sparse or not sample.well_conditioned:
+        sample, used, rows = self.sample, occupied(self._combinations.T), self.rows
+        if self.sampling.n_clusters or rows.is_sparse or not sample.well_conditioned:
             return False
-        scales = sample.spread[used] ** -2.0
-        root = sample.root[:, used] * np.sqrt(scales)
-        limit = NEGLIGIBLE * sample.nobs * np.linalg.eigvalsh(root.T @ root)[0]
-        if self._information is not None:
-            limit *= self._information.min() / self._information.max()
-        if limit < len(used):
+        if self._information is None:
+            products = sample.nobs * sample.root[:, used].T @ sample.root[:, used]
+        else:
+            rows = rows.under(replace(self.sampling, weights=self._information * weights_of(rows)))
+            products = rows.products(sample.shift)[np.ix_(used, used)]
+        scales = 1 / sample.spread[used]
+        limit = most * np.linalg.eigvalsh(products * scales * scales[:, None])[0]
+        if limit * sample.nobs < products.diagonal() @ scales**2:
             return False
 
         def exceeding(tile: Tile) -> int:
-            squares = np.square(tile.values, out=tile.values) @ scales
+            squares = np.square(tile.values, out=tile.values) @ scales**2
             return int((squares if tile.weights is None else squares * tile.weights).max() > limit)
 
-        return not self.rows.reduce(exceeding, used, sample.shift[used])
+        return not rows.reduce(exceeding, used, sample.shift[used])
 
     def reweighted(self, power: float) -> Sampling:
         """Return the design whose rows' weights are divided by a power of 1 - leverage."""
@@ -144,15 +174,13 @@ class Leverage:
         reader = self._reader()
         if not self.sampling.n_clusters:
 
-            def influential(rows: Rows) -> list[Matrix]:
+            def influential(rows: Rows) -> list[tuple[Matrix, Floats]]:
                 values, leverages = reader(rows)
-                return [values if leverages.min() > _SLIGHT else values[leverages > _SLIGHT]]
+                kept = leverages > _SLIGHT
+                return [(values if kept.all() else values[kept], leverages[kept])]
 
-            for values in self.rows.over_partitions(influential):
-                height = max(_BATCH_CELLS // values.shape[1], values.shape[1])
-                for start in range(0, len(values), height):
-                    batch = laid_out(values[start : start + height])
-                    yield Units(batch, np.arange(len(batch)))
+            for values, leverages in self.rows.over_partitions(influential):
+                yield Units(values, leverages, np.arange(len(leverages)))
             return
         codes, leverages = self._by_cluster
         wanted = codes[leverages[:, 0] > _SLIGHT]
@@ -216,7 +244,8 @@ def _orthonormal(
 ) -> tuple[Matrix, Floats]:
     used = occupied(combinations.T)
     values = read(rows.table, used, shift[used])
-    values = values @ combinations[used] if sparse else combined(values, combinations[used])
+    values = values @ combinations[used]
+    values = values if sparse else laid_out(values)
     if rows.weights is not None:
         values = values * np.sqrt(rows.weights)[:, None]
     return values, row_squares(values)
@@ -230,24 +259,24 @@ class _Clusters:
 
     def __add__(self, other: _Clusters) -> _Clusters:
         batches = [*self.rotated(), *other.rotated()]
-        rows = [np.empty((0, self.values.shape[1])), *(units.rows for units in batches)]
+        rows = [np.empty((0, self.values.shape[1])), *(laid_out(u.rows) for u in batches)]
         codes = [self.wanted[:0], *(units.spread(units.codes) for units in batches)]
         return _Clusters(np.concatenate(rows), np.concatenate(codes), self.wanted)
 
     def rotated(self) -> Iterator[Units]:
         """Yield the clusters in batches."""
-        batch, cells = [], 0
-        for codes, blocks in self._blocks():
-            rows = _principal_rows(blocks)
-            kept = np.einsum("gik,gik->gi", rows, rows) > _SLIGHT**3
-            batch.append((rows[kept], codes.repeat(kept.sum(axis=1))))
-            if (cells := cells + rows.size) > _BATCH_CELLS:
-                yield _joined(batch)
-                batch, cells = [], 0
-        if batch:
-            yield _joined(batch)
+        batches, cells = defaultdict(list), Counter[type]()  # Sparse rows are kept apart.
+        for codes, values in self._blocks():
+            rows, leverages, owners = _principal_rows(values, len(codes))
+            batches[kind := type(rows)].append((rows, leverages, codes[owners]))
+            cells[kind] += stored_cells(rows)
+            # Each batch costs some products of square matrices, which its rows must repay.
+            if cells[kind] > max(_BATCH_CELLS, rows.shape[1] ** 2):
+                yield _joined(batches.pop(kind))
+                cells[kind] = 0
+        yield from map(_joined, batches.values())
 
-    def _blocks(self) -> Iterator[tuple[Ints, Floats]]:
+    def _blocks(self) -> Iterator[tuple[Ints, Matrix]]:
         """Yield clusters of one size, with rows that have the same cross-products as theirs."""
         order = np.argsort(self.groups, kind="stable")
         codes, starts, sizes = np.unique(self.groups[order], return_index=True, return_counts=True)
@@ -257,25 +286,39 @@ class _Clusters:
             alike = (sizes == size).nonzero()[0]
             if isinstance(values, RowVectors) and size > FEW_COLUMNS:
                 for g in alike:
-                    yield codes[[g]], values.compressed(order[starts[g] :][:size])[None]
+                    yield codes[[g]], values.compressed(order[starts[g] :][:size])
                 continue
             for some in np.array_split(
                 alike, min(len(alike) * size * width // _BATCH_CELLS + 1, len(alike))
             ):
-                rows = order[starts[some, None] + np.arange(size)].ravel()
-                yield codes[some], laid_out(values[rows]).reshape(len(some), size, width)
+                yield codes[some], values[order[starts[some, None] + np.arange(size)].ravel()]
 
 
-def _principal_rows(blocks: Floats) -> Floats:
-    """Return, for each matrix of a stack, orthogonal rows with the same cross-products."""
-    turned = blocks.swapaxes(1, 2)
-    if blocks.shape[1] <= blocks.shape[2]:
-        return np.linalg.eigh(blocks @ turned)[1].swapaxes(1, 2) @ blocks
-    values, vectors = np.linalg.eigh(turned @ blocks)
-    return vectors.swapaxes(1, 2) * np.sqrt(values.clip(0))[:, :, None]
+def _principal_rows(values: Matrix, count: int) -> tuple[Matrix, Floats, Ints]:
+    """Turn each of some equal runs of rows into orthogonal ones with the same cross-products.
+
+    Return those that are not zero, their squared lengths, and the run of each.
+    """
+    blocks = laid_out(values).reshape(count, -1, values.shape[1])
+    turned, size = blocks.swapaxes(1, 2), blocks.shape[1]
+    tall = size > values.shape[1]
+    squares, vectors = np.linalg.eigh(turned @ blocks if tall else blocks @ turned)
+    kept, vectors = (squares > _NO_LENGTH).nonzero(), vectors.swapaxes(1, 2)
+    if tall:
+        rows = vectors[kept] * np.sqrt(squares[kept])[:, None]
+    elif isinstance(values, RowVectors) and values.shape[1] > _WIDE * size:
+        from scipy.sparse import csr_array
+
+        members = (size * kept[0][:, None] + np.arange(size)).ravel()
+        entries = vectors[kept].ravel(), members, size * np.arange(len(kept[0]) + 1)
+        rows = values.summed_by(csr_array(entries, (len(kept[0]), len(values))).T.tocsr())
+    else:
+        rows = (vectors @ blocks)[kept]
+    return rows, squares[kept], kept[0]
 
 
-def _joined(batch: list[tuple[Floats, Ints]]) -> Units:
-    rows, codes = (np.concatenate(parts) for parts in zip(*batch, strict=True))
+def _joined(batch: list[tuple[Matrix, Floats, Ints]]) -> Units:
+    rows, leverages, owners = zip(*batch, strict=True)
+    codes = np.concatenate(owners)
     starts = np.flatnonzero(np.diff(codes, prepend=-1))
-    return Units(rows, starts, codes[starts])
+    return Units(concatenated(rows), np.concatenate(leverages), starts, codes[starts])

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.strided import add_products, cross_products, mirrored
+from mepenal.linalg.strided import add_products, cross_products, mirror
 from mepenal.linalg.table import Table, ones
 
 # Beyond this many columns a tile outgrows the cache, and BLAS is quicker.
@@ -77,7 +77,8 @@ def products(
     else:
         with ThreadPoolExecutor(threads) as pool:
             lower = reduce(np.add, pool.map(add_up, starts))
-    return mirrored(lower, np.empty((size, size)))
+    mirror(lower, whole := np.empty((size, size)))
+    return whole
 
 
 def weighted_products(values: Floats, weights: Floats) -> Floats:

@@ -15,9 +15,11 @@ import numpy as np
 # NaN and inf keep their meaning; sums may be reordered, so that they vectorise.
 _OPTIONS: dict[str, Any] = {
     "nogil": True,
+    "no_cfunc_wrapper": True,
     "error_model": "numpy",
     "fastmath": {"reassoc", "contract", "nsz"},
 }
+_INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -31,9 +33,9 @@ def compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(**_OPTIONS)(function)
 
 
-def inlined(function: Callable[..., Any]) -> Any:
-    """Compile a step of an inner loop into the functions that call it."""
-    return numba.njit(inline="always", **_OPTIONS)(function)
+def inner(function: Callable[..., Any]) -> Any:
+    """Compile a step that only compiled code calls, and so needs no wrapper for Python."""
+    return numba.njit(**_INNER)(function)
 
 
 # BLAS keeps to one thread by itself among fewer numbers than this.

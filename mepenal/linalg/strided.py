@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.runtime import compiled, inlined
+from mepenal.linalg.runtime import compiled, inner
 
 # Rows of a row-major array are transposed in strips that stay in the first-level cache.
 _STRIP = 64
@@ -50,7 +50,7 @@ def by_column(blocks: Ints, layout: Ints) -> None:
             column += 1
 
 
-@inlined
+@inner
 def _strip(layout: Ints, count: int) -> int:
     """Return how many of `count` rows to copy at a time."""
     for j in range(len(layout)):
@@ -93,7 +93,7 @@ def gather(layout: Ints, first: int, count: int, shift: Floats, out: Floats) -> 
                     target[i] = _pointer(address + i * step)[0] - centre
 
 
-@inlined
+@inner
 def _add_three(out: Floats, i: int, j: int, first: float, second: float, third: float) -> None:
     out[i, j] += first
     out[i, j + 1] += second
@@ -184,9 +184,8 @@ def cross_products(
 
 
 @compiled
-def mirrored(lower: Floats, out: Floats) -> Floats:
+def mirror(lower: Floats, out: Floats) -> None:
     """Fill a symmetric matrix from the lower triangle of one that is at least as large."""
     for i in range(len(out)):
         for j in range(i + 1):
             out[i, j] = out[j, i] = lower[i, j]
-    return out

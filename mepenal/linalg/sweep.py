@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from mepenal.linalg.arrays import Flags, Floats
-from mepenal.linalg.runtime import compiled
+from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.dense import occupied
+from mepenal.linalg.runtime import compiled, inner
 
 # A column with less than this share of its variance left is a combination of the others.
 _COLLINEAR = 1e-11
@@ -31,15 +32,19 @@ def sweep_fits(
     residuals : ndarray
         By set, the cross-products of the targets' residuals.
     """
-    count, done = len(supports), 0
+    count, done, used = len(supports), 0, occupied(supports)
     coefs, residuals = np.zeros((count, *crosses.shape)), np.empty((count, *totals.shape))
-    given = [np.ascontiguousarray(array) for array in (gram, crosses, totals, supports)]
+    width, size = len(used), len(used) + len(totals)
+    products, line, inside = np.zeros((size, size)), np.empty(size), np.zeros(width, dtype=bool)
+    products[:width, :width] = gram if width == len(gram) else gram.take(used, 0).take(used, 1)
+    products[width:, :width], products[width:, width:] = crosses[:, used], totals
+    given = used, _COLLINEAR * products.diagonal(), supports.take(used, 1), inside, line
     while done < count:  # The compiled loop pauses now and then, so that Ctrl-C is heard.
-        done = _sweep_through(*given, done, coefs, residuals)
+        done = _sweep_through(products, *given, done, coefs, residuals)
     return coefs, residuals
 
 
-@compiled
+@inner
 def _sweep(products: Floats, k: int, sign: float, line: Floats) -> None:
     """Sweep the lower triangle on a pivot: in with sign 1, and out again with -1."""
     size, pivot = len(products), products[k, k]
@@ -56,41 +61,31 @@ def _sweep(products: Floats, k: int, sign: float, line: Floats) -> None:
 
 @compiled
 def _sweep_through(
-    gram: Floats,
-    crosses: Floats,
-    totals: Floats,
+    products: Floats,
+    used: Ints,
+    floors: Floats,
     supports: Flags,
+    inside: Flags,
+    line: Floats,
     first: int,
     coefs: Floats,
     residuals: Floats,
 ) -> int:
-    used, inside, width = np.empty(len(gram), np.int64), np.zeros(len(gram), np.int64), 0
-    for k in range(len(gram)):
-        for s in range(first, len(supports)):
-            if supports[s, k]:
-                used[width], width = k, width + 1
-                break
-    size, work = width + len(totals), 0.0
-    products, line = np.empty((size, size)), np.empty(size)
-    for i in range(size):
-        for j in range(min(i + 1, width)):
-            products[i, j] = gram[used[i], used[j]] if i < width else crosses[i - width, used[j]]
-        for j in range(width, i + 1):
-            products[i, j] = totals[i - width, j - width]
+    width, work = len(used), 0
     for s in range(first, len(supports)):
         for entering in range(2):
             for k in range(width):
-                due = supports[s, used[k]] == entering and inside[k] != entering
-                if due and (not entering or products[k, k] > _COLLINEAR * gram[used[k], used[k]]):
-                    _sweep(products, k, 1.0 if entering else -1.0, line)
+                due = supports[s, k] == entering and inside[k] != entering
+                if due and (not entering or products[k, k] > floors[k]):
+                    _sweep(products, k, 2.0 * entering - 1.0, line)
                     inside[k] = entering
-                    work += size * size * (s > first)
-        for t in range(len(totals)):
+                    work += products.size
+        for t in range(len(products) - width):
             for k in range(width):
                 if inside[k]:
                     coefs[s, t, used[k]] = products[width + t, k]
             for u in range(t + 1):
                 residuals[s, t, u] = residuals[s, u, t] = products[width + t, width + u]
-        if work > max(1e9, 2.0 * size**3):  # Resuming sweeps every column in again.
+        if work > 1e9:
             return s + 1
     return len(supports)

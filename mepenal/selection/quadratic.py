@@ -97,18 +97,11 @@ class Quadratic(Loss):
         problem = (self.gram.matrix, self.linear, bounds, weights, self.gram.eigenvalues)
         return self._follow(problem, levels, start)
 
-    def _follow(self, problem: tuple[Floats, ...], levels: Levels, start: Floats) -> Minima:
+    def _follow(self, problem: kernel.QuadraticParts, levels: Levels, start: Floats) -> Minima:
         (code, shape, _), alphas, tolerances, most_columns, _ = levels
-        count, done, stopped = len(alphas), 0, False
-        coefs, gains = np.empty((count, len(start))), np.empty(count)
-        converged = np.empty(count, dtype=bool)
-        while done < count and not stopped:
-            rest = (alphas[done:], tolerances[done:], most_columns, start)
-            out = (coefs[done:], gains[done:], converged[done:])
-            solved, stopped = kernel.follow(*problem, code, shape, *rest, *out)
-            done += solved
-            start, stopped = coefs[done - 1], stopped or not converged[done - 1]
-        return Minima(coefs[:done], self.deviances(self.total - gains[:done]), converged[:done])
+        rest = alphas, tolerances, most_columns, start
+        coefs, gains, converged = kernel.follow(problem, code, shape, *rest)
+        return Minima(coefs, self.deviances(self.total - gains), converged)
 
     def _follow_among(self, likely: Flags, levels: Levels, start: Floats) -> Minima:
         """Follow the path as if there were only some of the blocks."""

@@ -244,7 +244,7 @@ class Descent:
                 coef, damping = point.coef.copy(), 2.0**halvings
                 model = (bounds, levels, damping * self.eigenvalues, code, shape, self._every)
                 precision = max(tolerance / 4, miss / 1000)
-                kernel.solve(damping * self.hessian, point.score.copy(), coef, *model, precision)
+                kernel.solve(damping * self.hessian, point.score.copy(), coef, model, precision)
                 reached = self.loss.at(self.used, coef)
                 added = kernel.total_penalty(coef, bounds, levels, code, shape) - before
                 if no_worse(reached, point, added):

@@ -7,12 +7,21 @@ block's own penalty level: zero leaves it free.
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints
-from mepenal.linalg.runtime import compiled, inlined
+from mepenal.linalg.dense import cholesky, cholesky_solve
+from mepenal.linalg.runtime import compiled, inner
 
 # The last two have solvers of their own.
 ELASTIC, SCAD, MCP, BRIDGE, DANTZIG, SEQUENTIAL = range(6)
 
-_MOST_SWEEPS = 2000
+#: The blocks' bounds, levels and curvatures, the penalty's code and shape, and the blocks to move.
+#: A curvature bounds the largest eigenvalue of a block of the Hessian.
+Penalised = tuple[Ints, Floats, Floats, int, float, Ints]
+#: The Hessian and the linear term, and the blocks' bounds, weights and curvatures.
+QuadraticParts = tuple[Floats, Floats, Ints, Floats, Floats]
+#: The Hessian, scores and coordinates, the blocks' bounds and levels, and the penalty.
+State = tuple[Floats, Floats, Floats, Ints, Floats, int, float]
+
+_MOST_SWEEPS, _SOLVED, _FAILED = 2000, 0, -1
 # Control returns to Python after this many multiplications, so that Ctrl-C is heard.
 _WORK_BETWEEN_PAUSES = 2e8
 
@@ -50,7 +59,7 @@ def entry_score(code: int, shape: float, level: float, curvature: float) -> floa
     return level
 
 
-@compiled
+@inner
 def _shrink_bridge(code: int, shape: float, level: float, v: float, z: float, now: float) -> float:
     if now <= 0.0 and z <= entry_score(code, shape, level, v):
         return 0.0
@@ -66,7 +75,7 @@ def _shrink_bridge(code: int, shape: float, level: float, v: float, z: float, no
     return t
 
 
-@inlined
+@inner
 def _shrink(code: int, shape: float, level: float, v: float, z: float, now: float) -> float:
     """Minimise ``v t^2 / 2 - z t + penalty(t)`` over t >= 0, descending from `now`."""
     if level == 0.0:
@@ -87,7 +96,7 @@ def _shrink(code: int, shape: float, level: float, v: float, z: float, now: floa
     return (z if high else max(z - level, 0.0)) / v
 
 
-@compiled
+@inner
 def _block_norm(values: Floats, start: int, stop: int) -> float:
     total = 0.0
     for j in range(start, stop):
@@ -95,7 +104,7 @@ def _block_norm(values: Floats, start: int, stop: int) -> float:
     return np.sqrt(total)
 
 
-@inlined
+@inner
 def _norm(values: Floats, start: int, stop: int) -> float:
     return abs(values[start]) if stop == start + 1 else _block_norm(values, start, stop)
 
@@ -142,7 +151,7 @@ def violation(
     return worst
 
 
-@compiled
+@inner
 def _block_target(
     score: Floats,
     coef: Floats,
@@ -166,89 +175,77 @@ def _block_target(
 
 
 @compiled
-def _cholesky_solve(matrix: Floats, vector: Floats) -> bool:
-    """Overwrite both arguments, `vector` with the solution; False unless positive definite."""
-    size = len(vector)
-    for i in range(size):
-        for j in range(i + 1):
-            total = matrix[i, j]
-            for k in range(j):
-                total -= matrix[i, k] * matrix[j, k]
-            if j < i:
-                matrix[i, j] = total / matrix[j, j]
-                vector[i] -= matrix[i, j] * vector[j]
-            elif total > 0.0:
-                matrix[i, i] = np.sqrt(total)
-                vector[i] /= matrix[i, i]
-            else:
-                return False
-    for i in range(size - 1, -1, -1):
-        vector[i] /= matrix[i, i]
-        for j in range(i):
-            vector[j] -= matrix[i, j] * vector[i]
-    return True
+def _derivatives(
+    state: State, least_bend: float, active: Ints, hessian: Floats, pull: Floats
+) -> int:
+    """Find the penalised Hessian and score of the blocks that are free or not zero; count them."""
+    (gram, score, coef, bounds, levels, code, shape), size = state, 0
+    for g in range(len(levels)):
+        t, first = _block_norm(coef, bounds[g], bounds[g + 1]), size
+        if levels[g] == 0.0 or t > 0.0:
+            t = max(t, 1e-150)
+            _, slope, bend = penalty_at(code, shape, levels[g], t)
+            for j in range(bounds[g], bounds[g + 1]):
+                active[size], pull[size] = j, score[j] - slope * coef[j] / t
+                for b in range(size + 1):
+                    radial = (coef[j] / t) * (coef[active[b]] / t) * (b >= first)
+                    bent = max(bend, least_bend) * radial + slope / t * ((b == size) - radial)
+                    hessian[size, b] = gram[j, active[b]] + bent
+                hessian[size, size] += 1e-13 * gram[j, j]
+                size += 1
+    return size
 
 
 @compiled
-def _newton_step(
-    gram: Floats, score: Floats, coef: Floats, bounds: Ints, levels: Floats, code: int, shape: float
-) -> None:
-    """Move the non-zero blocks together, which sweeps do slowly among correlated columns."""
-    active, block = np.empty(len(coef), np.int64), np.empty(len(coef), np.int64)
-    size = 0
-    for g in range(len(levels)):
-        if levels[g] == 0.0 or _block_norm(coef, bounds[g], bounds[g + 1]) > 0.0:
-            for j in range(bounds[g], bounds[g + 1]):
-                active[size], block[size] = j, g
-                size += 1
-    hessian, step = np.empty((size, size)), np.empty(size)
-    solved = False
-    # If the penalty's concavity outweighs the loss, its tangent still gives a way down.
-    for least_bend in (-np.inf, 0.0):
-        for a in range(size):
-            j, g = active[a], block[a]
-            t = max(_block_norm(coef, bounds[g], bounds[g + 1]), 1e-150)
-            _, slope, bend = penalty_at(code, shape, levels[g], t)
-            step[a] = score[j] - slope * coef[j] / t
-            for b in range(a + 1):
-                hessian[a, b] = gram[j, active[b]]
-                if block[b] == g:
-                    radial = (coef[j] / t) * (coef[active[b]] / t)
-                    across = (1.0 if a == b else 0.0) - radial
-                    hessian[a, b] += max(bend, least_bend) * radial + slope / t * across
-            hessian[a, a] += 1e-13 * gram[j, j]
-        solved = _cholesky_solve(hessian, step)
-        if solved:
-            break
-    if not solved:
-        return
+def _take_step(state: State, step: Floats, change: Floats, trial: Floats) -> float:
+    """Fill `trial` from a step, cut short at the first zero; return the share taken, if any."""
+    _, score, coef, bounds, levels, code, shape = state
     length, first_zero, gain, loss = 1.0, -1, 0.0, 0.0
-    for a in range(size):
-        j, g = active[a], block[a]
-        single = bounds[g + 1] == bounds[g] + 1
-        if single and levels[g] > 0.0 and coef[j] * (coef[j] + length * step[a]) < 0.0:
-            length, first_zero = -coef[j] / step[a], j
-        gain += score[j] * step[a]
-        for b in range(size):
-            loss += step[a] * gram[j, active[b]] * step[b] / 2
+    for g in range(len(levels)):
+        j = bounds[g]
+        single = bounds[g + 1] == j + 1
+        if single and levels[g] > 0.0 and coef[j] * (coef[j] + length * step[j]) < 0.0:
+            length, first_zero = -coef[j] / step[j], j
+    for j in range(len(coef)):
+        gain, loss = gain + score[j] * step[j], loss + change[j] * step[j] / 2
     before = total_penalty(coef, bounds, levels, code, shape)
-    trial = np.zeros(len(coef))
     for _ in range(20):
-        for a in range(size):
-            j = active[a]
-            trial[j] = 0.0 if j == first_zero else coef[j] + length * step[a]
+        for j in range(len(coef)):
+            trial[j] = 0.0 if j == first_zero else coef[j] + length * step[j]
         after = total_penalty(trial, bounds, levels, code, shape)
         if after - length * (gain - length * loss) <= before * (1.0 + 1e-14):
-            for j in range(len(coef)):
-                change, coef[j] = trial[j] - coef[j], trial[j]
-                for i in range(len(coef) if change != 0.0 else 0):
-                    score[i] -= gram[j, i] * change
-            return
+            return length
         length, first_zero = length / 2, -1
+    return 0.0
+
+
+def _newton_step(state: State) -> None:
+    """Move the non-zero blocks together, which sweeps do slowly among correlated columns."""
+    gram, score, coef = state[:3]
+    active, hessian = np.empty(len(coef), np.int64), np.empty(gram.shape)
+    step, trial = np.zeros((2, len(coef)))
+    # If the penalty's concavity outweighs the loss, its tangent still gives a way down.
+    for least_bend in (-np.inf, 0.0):
+        size = _derivatives(state, least_bend, active, hessian, trial)
+        if (factor := cholesky(hessian[:size, :size].T)) is not None:
+            step[active[:size]] = found = cholesky_solve(factor, trial[:size])
+            change = found @ gram.take(active[:size], axis=0)
+            if length := _take_step(state, step, change, trial):
+                coef[:], score[:] = trial, score - length * change
+            return
+
+
+def solve(gram: Floats, score: Floats, coef: Floats, model: Penalised, tolerance: float) -> bool:
+    """Descend until the optimality conditions hold, updating `score` and `coef`."""
+    bounds, levels, _, code, shape, _ = model
+    target, sweep = np.empty(len(coef)), 0
+    while (sweep := _descend(gram, score, coef, *model, tolerance, target, sweep)) > 0:
+        _newton_step((gram, score, coef, bounds, levels, code, shape))
+    return sweep == _SOLVED
 
 
 @compiled
-def solve(
+def _descend(
     gram: Floats,
     score: Floats,
     coef: Floats,
@@ -259,25 +256,23 @@ def solve(
     shape: float,
     working: Ints,
     tolerance: float,
-) -> bool:
-    """Descend by some blocks until the optimality conditions hold, updating `score` and `coef`.
+    target: Floats,
+    resumed: int,
+) -> int:
+    """Sweep over some blocks. Return `_SOLVED`, `_FAILED`, or the sweep to resume at.
 
-    `curvatures` bounds the largest eigenvalue of each block of `gram`.
+    That asks the caller for a Newton step, which would take seconds to compile.
     """
-    target, size = np.empty(len(coef)), len(coef)
     patience, largest = 8 + len(working) // 6, 0.0
-    for sweep in range(1, _MOST_SWEEPS + 1):
-        settled = largest <= 4 * tolerance or sweep % patience == 0
-        if (
-            settled
-            and violation(score, coef, bounds, levels, curvatures, code, shape, working)
-            <= tolerance
-        ):
-            return True
-        if sweep % patience == 0:
-            _newton_step(gram, score, coef, bounds, levels, code, shape)
+    for sweep in range(resumed + (resumed == 0), _MOST_SWEEPS + 1):
+        if sweep > resumed and (largest <= 4 * tolerance or sweep % patience == 0):
+            miss = violation(score, coef, bounds, levels, curvatures, code, shape, working)
+            if miss <= tolerance:
+                return _SOLVED
         if not largest < 1e100:  # The quadratic is not convex, and the descent has run off.
             break
+        if sweep > resumed and sweep % patience == 0:
+            return sweep
         largest = 0.0
         for g in working:
             start, stop, v = bounds[g], bounds[g + 1], curvatures[g]
@@ -291,13 +286,41 @@ def solve(
                 change = target[j] - coef[j]
                 if change != 0.0:
                     coef[j], largest = target[j], max(largest, v * abs(change))
-                    for i in range(size):
+                    for i in range(len(score)):
                         score[i] -= gram[j, i] * change
-    return False
+    return _FAILED
+
+
+def follow(
+    problem: QuadraticParts,
+    code: int,
+    shape: float,
+    alphas: Floats,
+    tolerances: Floats,
+    most_columns: int,
+    start: Floats,
+) -> tuple[Floats, Floats, Flags]:
+    """Solve at each level in turn from `start`; return the fits, gains and whether they converged.
+
+    A gain is twice the fall in the loss from its value at zero. The last fit is the first that has
+    more than `most_columns`, or that does not converge.
+    """
+    gram, linear, bounds, weights, _ = problem
+    used, count, n_blocks = start.nonzero()[0], len(alphas), len(weights)
+    score, coef, levels = linear - start[used] @ gram[used], start.copy(), np.empty(n_blocks)
+    out = np.empty((count, len(start))), np.empty(count), np.empty(count, dtype=bool)
+    work = score, coef, levels, np.empty(len(start)), *np.empty((2, n_blocks), np.int64)
+    done = sweep = 0
+    while done < count and sweep != _FAILED:
+        if sweep:
+            _newton_step((gram, score, coef, bounds, levels, code, shape))
+        rest = alphas, tolerances, most_columns, done, sweep
+        done, sweep = _follow(*problem, code, shape, *rest, *work, *out)
+    return out[0][:done], out[1][:done], out[2][:done]
 
 
 @compiled
-def follow(
+def _follow(
     gram: Floats,
     linear: Floats,
     bounds: Ints,
@@ -308,61 +331,47 @@ def follow(
     alphas: Floats,
     tolerances: Floats,
     most_columns: int,
-    start: Floats,
+    first: int,
+    sweep: int,
+    score: Floats,
+    coef: Floats,
+    levels: Floats,
+    target: Floats,
+    tried: Ints,
+    working: Ints,
     coefs: Floats,
     gains: Floats,
     converged: Flags,
-) -> tuple[int, bool]:
-    """Solve at each level in turn from `start`, filling `coefs`, `gains` and `converged`.
-
-    A gain is twice the fall in the loss from its value at zero. Returns the number of levels
-    solved, and whether the last has more than `most_columns`. It also stops at a fit that
-    does not converge, and now and then to rest.
-    """
-    width, n_blocks = len(start), len(weights)
-    coef, score, levels = np.empty(width), np.empty(width), np.empty(n_blocks)
-    tried, working = np.zeros(n_blocks, np.int64), np.empty(n_blocks, np.int64)
-    for i in range(width):
-        coef[i], score[i] = start[i], linear[i]
-    for j in range(width):
-        for i in range(width if coef[j] != 0.0 else 0):
-            score[i] -= gram[j, i] * coef[j]
+) -> tuple[int, int]:
+    """Return the number of levels solved, and the sweep to resume at; `_FAILED` ends the path."""
     work = 0.0
-    for position in range(len(alphas)):
-        tolerance, solved, grown = tolerances[position], False, True
+    for position in range(first, len(alphas)):
+        tolerance, grown = tolerances[position], True
         # Each level begins with the non-zero blocks, so the path is the same wherever it resumes.
-        for g in range(n_blocks):
+        for g in range(0 if sweep else len(weights)):
             levels[g] = alphas[position] * weights[g]
             tried[g] = weights[g] == 0.0 or _norm(coef, bounds[g], bounds[g + 1]) > 0.0
         while grown:
             count, grown = 0, False
-            for g in range(n_blocks):
+            for g in range(len(weights)):
                 working[count] = g
                 count += tried[g]
-            solved = solve(
-                gram,
-                score,
-                coef,
-                bounds,
-                levels,
-                curvatures,
-                code,
-                shape,
-                working[:count],
-                tolerance,
-            )
-            for g in range(n_blocks):
+            model = bounds, levels, curvatures, code, shape, working[:count]
+            sweep = _descend(gram, score, coef, *model, tolerance, target, max(sweep, 0))
+            if sweep > 0:
+                return position, sweep
+            for g in range(len(weights)):
                 if not tried[g]:
                     entry = entry_score(code, shape, levels[g], curvatures[g])
                     if _norm(score, bounds[g], bounds[g + 1]) > entry + tolerance:
                         tried[g], grown = 1, True
         size, gain = 0, 0.0
-        for j in range(width):
+        for j in range(len(coef)):
             coefs[position, j] = coef[j]
             size += coef[j] != 0.0
             gain += coef[j] * (linear[j] + score[j])
-        gains[position], converged[position] = gain, solved
-        work += 10.0 * size * width
-        if size > most_columns or work > _WORK_BETWEEN_PAUSES or not solved:
-            return position + 1, size > most_columns
-    return len(alphas), False
+        gains[position], converged[position] = gain, sweep == _SOLVED
+        work += 10.0 * size * len(coef)
+        if size > most_columns or work > _WORK_BETWEEN_PAUSES or sweep:
+            return position + 1, _FAILED if size > most_columns else sweep
+    return len(alphas), _SOLVED

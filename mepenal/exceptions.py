@@ -1,5 +1,7 @@
 """The errors and warnings that mepenal issues."""
 
+import warnings
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from numpy.linalg import LinAlgError
@@ -54,3 +56,10 @@ class Note(NamedTuple):
 
     text: str
     category: type[Warning] | None = None
+
+
+def warn_of(notes: Iterable[Note], stacklevel: int) -> None:
+    """Issue the notes that are warnings; `stacklevel` counts from the caller."""
+    for text, category in notes:
+        if category is not None:
+            warnings.warn(text, category, stacklevel=stacklevel + 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -133,6 +134,8 @@ class Estimate:
         Whether the reference fit that the rows should allow could not be made.
     limit : Limit or None
         Present if separation leaves some of `params` NaN.
+    finish : callable or None
+        If the standard errors were put off, returns the same fit with them.
     """
 
     params: Floats
@@ -148,6 +151,7 @@ class Estimate:
     comparable: Floats | None = None
     fell_back: bool = False
     limit: Limit | None = None
+    finish: Callable[[], Estimate] | None = None
 
     @property
     def finite(self) -> Estimate:

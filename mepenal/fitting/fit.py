@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -46,20 +47,38 @@ def estimate(estimator: Estimator) -> Estimate:
     sound = solution.converged and (selection is None or selection.converged)
     if not (compared and sound and len(columns) < len(problem.regressors)):
         return _alone(estimator, solution, selection)
+    finish = partial(_compared, estimator, solution, selection)
+    if options.defers and options.protect is None and selection is not None:
+        early, family = conclude(estimator, solution, selection), problem.outcome.family
+        # Separation among all the terms would change the rows, and so the coefficients.
+        separable = (family.binary or family.counts) and problem.fits_all_terms
+        if early.converged and not (separable and not selection.all_finite):
+            doubts = (note for review in solution.reviews for note in review(early).notes)
+            if not any(note.category for note in doubts):
+                return replace(early, finish=finish)
+    return finish()
 
+
+def _compared(estimator: Estimator, solution: Solution, selection: Selection | None) -> Estimate:
+    """Report a fit of some of the terms, beside its reference."""
+    problem, options = estimator.problem, estimator.problem.options
     whole, reference, notes = _reference(estimator, solution)
     if options.protect is not None and reference.cov is not None:
         solution, notes = _protected(estimator, solution, selection, whole, reference)
     if solution is whole and not reference.separate:
         result = _alone(estimator, solution, selection, reference.cov)
     else:
-        result = conclude(estimator, solution, selection, problem.sampling.textbook())
+        found = None
         if options.all_terms and options.covariance:
             dropped = problem.design.terms.parents.keys() - problem.design.terms.holding(
                 solution.support, parents=False
             )
             reference.comparable = orthogonalised(problem, reference.support, dropped)
-            result.reference = _reviewed(problem, result, reference, whole)
+            found = _review(problem, reference, whole)
+        del whole  # Its equations hold several numbers for each row, and so will the next.
+        result = conclude(estimator, solution, selection, problem.sampling.textbook())
+        if found is not None:
+            result.reference = _told(result, reference, found)
     result.details.notes += notes
     result.fell_back = reference.separate and (reference.cov is None or problem.fits_all_terms)
     return result
@@ -106,7 +125,7 @@ def _alone(
     result = conclude(estimator, solution, selection, sampling if cov is None else None)
     if cov is not None and problem.options.covariance:
         result.cov = cov
-    reference = _reviewed(problem, result, replace(result), solution)
+    reference = _told(result, replace(result), _review(problem, result, solution))
     if reference.cov is not None and (reference.cov.adjustment or reference.cov.floors):
         result.cov = _covariance(problem, solution, selection, sampling.textbook())
     if reference.cov is not result.cov or reference.details.sets:
@@ -114,8 +133,8 @@ def _alone(
     return result
 
 
-def _reviewed(problem: Problem, result: Estimate, reference: Estimate, whole: Solution) -> Estimate:
-    """Give the reference fit its robust sets, and tell the result what is doubtful about it."""
+def _review(problem: Problem, reference: Estimate, whole: Solution) -> Details:
+    """Return the reference fit's robust sets, and what is doubtful about it."""
     found = Details()
     if problem.options.covariance:
         for review in whole.reviews:
@@ -127,6 +146,11 @@ def _reviewed(problem: Problem, result: Estimate, reference: Estimate, whole: So
             "exactly. The other coefficients are not affected."
         )
         found.notes.append(Note(text))
+    return found
+
+
+def _told(result: Estimate, reference: Estimate, found: Details) -> Estimate:
+    """Give the reference fit the sets of its review, and the result the rest."""
     result.details.notes += found.notes
     result.details.facts |= found.facts
     result.details.tests |= found.tests

@@ -14,7 +14,7 @@ from mepenal.criteria import CV
 from mepenal.design.absorbing import absorbing
 from mepenal.design.dask_rows import PartitionedRows
 from mepenal.design.design import Design
-from mepenal.exceptions import DataError, EstimationError, MepenalWarning, Note
+from mepenal.exceptions import DataError, EstimationError, Note
 from mepenal.fitting.profiled import ProfiledCounts
 from mepenal.inputs.messages import listing
 from mepenal.least_squares.first_stage import FirstStage
@@ -133,7 +133,7 @@ class Problem:
     def notes(self) -> list[Note]:
         """What the summary says of the columns that were set aside."""
         if self.sample.well_conditioned:
-            return _idle_strata(self.design)
+            return []
         given = np.arange(len(self.design.names), self.response)
         lost = {
             "Left out": np.setdiff1d(self._wanted, self.regressors, assume_unique=True),
@@ -144,7 +144,7 @@ class Problem:
             Note(f"{what} as {why}, or collinear with other columns: {self.listing(columns)}.")
             for what, columns in lost.items()
             if len(columns)
-        ] + _idle_strata(self.design)
+        ]
 
     @property
     def fits_all_terms(self) -> bool:
@@ -238,7 +238,7 @@ class Problem:
         params = basis.params(np.eye(basis.width))
         axes = self.sample.unshift(params[:, : len(self.design.names)])
         fitted = params.T if basis.stage is None else basis.stage.substitute(params.T)
-        regressors = Regressors(basis.sample, fitted, information)
+        regressors = Regressors(basis.sample, fitted, information, self.outcome.family.survival)
         return replace(equations, axes=axes[:, basis.blocks.columns].T, regressors=regressors)
 
     @cached_property
@@ -260,16 +260,6 @@ def _beside_baseline(rows: Rows, follow_up: FollowUp, count: int) -> Rows:
     values -= weights_of(rows) @ values / rows.nobs
     values[:, same] = 0.0
     return replace(rows, table=Table(rows.nobs, [values]))
-
-
-def _idle_strata(design: Design) -> list[Note]:
-    """Name the strata that have no events."""
-    if design.follow_up is None or design.follow_up.strata is None:
-        return []
-    idle = (np.bincount(design.follow_up.strata, design.endog) == 0).nonzero()[0]
-    names = listing([repr(design.encoder.strata.levels[code]) for code in idle.tolist()], 5)
-    text = f"Strata with no events say nothing of the hazard ratios. There are {len(idle):,}: "
-    return [Note(f"{text}{names}.", MepenalWarning)] if len(idle) else []
 
 
 def rows_of(design: Design, sampling: Sampling) -> tuple[Rows, Ints]:

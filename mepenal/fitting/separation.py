@@ -77,6 +77,6 @@ def unseparated(problem: Problem, among: Ints) -> Unseparated:
             found = np.append(0, found)
         columns, directions = np.union1d(columns, found), np.vstack([directions, direction])
         keep = {*problem.options.keep, *design.terms.of_column[found].tolist()}
-        options = replace(problem.options, keep=tuple(sorted(keep)))
+        options = replace(problem.options, keep=tuple(sorted(keep)), defers=False)
         problem = Problem.of(design.take(rows), options, family)
     return Unseparated(problem, columns, directions)

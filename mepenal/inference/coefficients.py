@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.design.design import Design
-from mepenal.exceptions import EstimationError
+from mepenal.exceptions import EstimationError, warn_of
 from mepenal.fitting.estimate import Estimate
 from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Floats, Ints
@@ -30,7 +30,23 @@ class Coefficients:
     def __init__(self, model: Any, options: Options, estimate: Estimate) -> None:
         self.model = model
         self.options = options
-        self.estimate = estimate
+        self._found = estimate
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_found": self.estimate}
+
+    @property
+    def estimate(self) -> Estimate:
+        """The fit as plain arrays. Standard errors that were put off are found now."""
+        if (early := self._found).finish is not None:
+            with self.model.design.threads():
+                self._found = early.finish()
+            warn_of([n for n in self._found.details.notes if n not in early.details.notes], 2)
+        return self._found
+
+    @estimate.setter
+    def estimate(self, estimate: Estimate) -> None:
+        self._found = estimate
 
     @cached_property
     def sampling(self) -> Sampling:
@@ -41,7 +57,7 @@ class Coefficients:
     @cached_property
     def params(self) -> pd.Series:
         """The coefficients of all columns; 0 where dropped."""
-        return pd.Series(self.estimate.params.copy(), self._names, copy=False)
+        return pd.Series(self._found.params.copy(), self._names, copy=False)
 
     @cached_property
     def bse(self) -> pd.Series:
@@ -62,7 +78,7 @@ class Coefficients:
     def selected(self) -> list[str]:
         """The names of the columns in the fitted model, without the intercept."""
         names, first = self.model.exog_names, int(self.has_intercept)
-        return [names[j] for j in self.estimate.support if j >= first]
+        return [names[j] for j in self._found.support if j >= first]
 
     @cached_property
     def nobs(self) -> int:
@@ -77,12 +93,12 @@ class Coefficients:
     @property
     def alpha(self) -> float | None:
         """The penalty level; None without a penalty."""
-        return self.estimate.alpha
+        return self._found.alpha
 
     @property
     def converged(self) -> bool:
         """Whether the estimate solves its equations."""
-        return bool(self.estimate.converged)
+        return bool(self._found.converged)
 
     @property
     def cov_type(self) -> str:
@@ -268,7 +284,7 @@ def need_rows(results: Coefficients, purpose: str) -> Design:
     design.require_rows(purpose)
     if not design.nobs:
         raise ValueError(
-            f"{purpose} need the rows of the fit, which this result was saved without. "
+            f"{purpose} need the rows of the fit, which this result was saved or pooled without. "
             "Pass new data to predict(), or save with include_data=True."
         )
     return design
@@ -278,8 +294,8 @@ def need_estimator(results: Coefficients, purpose: str) -> Any:
     """Return the model, which must be able to fit again."""
     if not results.model.can_fit:
         raise ValueError(
-            f"{purpose} needs the model and its data, which a saved result does not hold. "
-            "Fit again, or keep the results with pickle."
+            f"{purpose} needs the model and its data, which a saved or pooled result does not "
+            "hold. Fit again, or keep the results with pickle."
         )
     return results.model
 

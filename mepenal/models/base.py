@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, TypedDict
 
 import numpy as np
 
 from mepenal.design.design import Design
+from mepenal.exceptions import warn_of
 from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
@@ -136,7 +137,8 @@ class Model:
         protect : str, sequence of str or False, optional
             The terms whose coefficients selection may move by at most 1.5 standard errors. The
             default is those in `keep`, and the mismeasured ones if there are at most ten. Other
-            terms have a wide limit. False removes all the limits.
+            terms have a wide limit. False removes all the limits; the standard errors, and any
+            warning about them, then wait until they are first asked for.
         **settings
             The keywords that the model's own page lists. Any other raises a `TypeError`.
 
@@ -156,10 +158,8 @@ class Model:
     def run(self, options: Options) -> Results:
         """Fit with checked options, and warn of anything doubtful."""
         with self.design.threads():
-            estimate = self.estimate(self.design, options)
-        for note in estimate.details.notes:
-            if note.category is not None:
-                warnings.warn(note.text, note.category, stacklevel=3)
+            estimate = self.estimate(self.design, replace(options, defers=True))
+        warn_of(estimate.details.notes, stacklevel=3)
         return Results(self, options, estimate)
 
     def estimate(self, design: Design, options: Options) -> Estimate:
@@ -172,6 +172,10 @@ class Model:
     def estimator(self, problem: Problem) -> Estimator:
         """Check that this model can fit a problem, and return the estimator that does."""
         raise NotImplementedError
+
+    def without_drift(self, design: Design) -> Design:
+        """Return a design, less any shift between the occasions on which readings were taken."""
+        return design
 
     def redrawn(self, rng: np.random.Generator) -> Model:
         """Return the model with whatever it takes from outside its rows drawn again."""

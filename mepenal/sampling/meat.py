@@ -15,6 +15,8 @@ from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, RowVectors, laid_out, qui
 from mepenal.linalg.products import thin_product
 
 _TILE_ROWS = 2048
+# A sparse tile costs some products of square matrices, which this many rows a column repay.
+_ROWS_PER_COLUMN = 100
 # Sparse parts are squared side by side, unless the products of all their columns exceed this.
 _MOST_CELLS = 2**27
 
@@ -59,15 +61,17 @@ class Meat:
         (nobs, width), sparse = parts[0].shape, [part for part in parts if part.is_sparse]
         cells = sum(part.exog.shape[1] for part in sparse) ** 2
         few = len(sparse) <= 2 or cells <= min(nobs * width, _MOST_CELLS)
-        if sparse and few and width > FEW_COLUMNS:
-            return cls(reduce(add, parts), weights, groups)
+        stays = bool(sparse) and few and width > FEW_COLUMNS
+        height = _TILE_ROWS if not stays else _ROWS_PER_COLUMN * width if groups is None else nobs
 
         def tile(start: int) -> Meat:
-            rows = slice(start, start + _TILE_ROWS)
+            rows = slice(start, start + height)
             own_weights, own_groups = (v if v is None else v[rows] for v in (weights, groups))
+            if stays:
+                return cls(reduce(add, (part[rows] for part in parts)), own_weights, own_groups)
             return cls(RowVectors.add_up(parts, rows), own_weights, own_groups)
 
-        return reduce(add, map(tile, range(0, nobs, _TILE_ROWS)))
+        return reduce(add, map(tile, range(0, nobs, height)))
 
     @classmethod
     def of_squares(cls, squares: Floats) -> Meat:

@@ -50,6 +50,8 @@ class Options:
         The keywords particular to the model, such as ``method``.
     covariance : bool
         False skips the standard errors, which a bootstrap replicate does not need.
+    defers : bool
+        Whether standard errors may be left to `Estimate.finish`.
     patience : int or None
         If given, a search ends once the path is this many columns past its best model.
     most_columns : int or None
@@ -74,6 +76,7 @@ class Options:
     seed: int = 0
     settings: Mapping[str, Any] = field(default_factory=dict)
     covariance: bool = True
+    defers: bool = False
     patience: int | None = None
     most_columns: int | None = None
     full_path: bool = False

@@ -77,6 +77,8 @@ class Selection:
         For the summary.
     facts : dict
         Lines for its head, where something other than the penalty chose.
+    all_finite : bool
+        Whether the search found a minimum of the loss over all the columns.
     """
 
     columns: Ints
@@ -89,6 +91,7 @@ class Selection:
     path: Path | None = None
     notes: list[Note] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)
+    all_finite: bool = False
 
 
 def has_many_columns(basis: Basis) -> bool:
@@ -133,6 +136,7 @@ def select(loss: Loss, options: Options, folds: Callable[[], Iterable[Fold]] = l
             choice = Search(candidates, criterion, many).run(options)
     selection = _describe(tracer, choice, options.refit)
     selection.criterion, selection.notes = label, notes + selection.notes
+    selection.all_finite = "full_fit" in vars(loss) and bool(loss.full_fit.converged[0])
     if not choice.from_path:
         selection.facts["Penalty"] = f"unused: {label} chose by backward elimination"
     if not loss.bounded:

@@ -14,7 +14,7 @@ from mepenal.variance.covariance import NO_RESIDUAL, Covariance
 from mepenal.variance.leverage import Leverage, Regressors
 
 # The sweep leaves such a unit about half of its leverage, if it is one of two rows, or else more.
-_HEAVY = 1 / 3
+HEAVY = 1 / 3
 # If all the others hold less than this share of a direction, its variance is that one unit's.
 _ALONE = 0.1
 
@@ -34,7 +34,7 @@ def allow_for_effects(found: Covariance, regressors: Regressors, leverage: Lever
     weights = weights_of(sampling) * (regressors.information() if regressors.information else 1.0)
     units = np.arange(sample.nobs) if sampling.clusters is None else sampling.clusters
     axes, hidden = found.axes, found.adjustment.hidden
-    for unit in (np.bincount(units, weights * row_squares(values)) > _HEAVY).nonzero()[0]:
+    for unit in (np.bincount(units, weights * row_squares(values)) > HEAVY).nonzero()[0]:
         own = units == unit
         for share, direction in zip(*_left_without(own, values, weights, sweep), strict=True):
             along, seeming = (
@@ -53,7 +53,7 @@ def _left_without(
 ) -> tuple[Floats, Floats]:
     """Return the shares that the other rows hold, swept afresh, of some directions, one a row."""
     _, sizes, directions = np.linalg.svd(values[own] * np.sqrt(weights[own, None]), False)
-    if sizes[0] ** 2 <= _HEAVY:
+    if sizes[0] ** 2 <= HEAVY:
         return sizes[:0], directions[:0]
     others = Sweep(sweep.codes, weights * ~own)
     left = np.array([others.fit(values @ direction)[1] for direction in directions])

@@ -87,7 +87,9 @@ class Covariance:
             variances = self.inner if self.inner.ndim == 1 else self.inner.diagonal()
         else:
             variances = self._along_axes(self.inner)
-        return np.sqrt(np.where(variances >= 0, variances, np.nan)) * self._deflation
+        # A two-way variance can be negative, and the one-way ones then stand in for it.
+        other = np.max([each.bse for each in self.floors], axis=0) if self.floors else np.nan
+        return np.where(variances >= 0, np.sqrt(np.abs(variances)), other) * self._deflation
 
     @property
     def hidden(self) -> Flags:
@@ -129,6 +131,12 @@ class Covariance:
             df=df,
             floors=tuple(each.take(places) for each in self.floors),
         )
+
+    @property
+    def joints(self) -> list[Joint]:
+        """`joint` and those of the floors, as far as they can be made; a test must pass all."""
+        covs = () if self.floors and self.hidden.any() else (self, *self.floors)
+        return [each.joint for each in covs if each.joint is not None]
 
     @cached_property
     def joint(self) -> Joint | None:

@@ -113,16 +113,18 @@ class Claim:
 
     def joint_test(self, null: Floats) -> tuple[float, int, float]:
         """Return the Wald statistic, its number of restrictions, and the covariance's df."""
-        gap, joint = self.effect - null, self.cov.joint
-        if joint is None:
+        gap, joints = self.effect - null, self.cov.joints
+        if not joints:
             raise ValueError(
                 "The rows or clusters are too few to give these restrictions a covariance. Test "
                 "fewer at once."
             )
-        whitened = gap @ joint.whitener
-        if np.abs(gap @ joint.implied).max() > 1e-6 * max(np.abs(gap / self.cov.bse).max(), 1):
+        if np.abs(gap @ joints[0].implied).max() > 1e-6 * max(np.abs(gap / self.cov.bse).max(), 1):
             raise ValueError("The restrictions contradict each other.")
-        return float(whitened @ whitened), len(whitened), joint.df
+        tests = [
+            (float(np.sum((gap @ j.whitener) ** 2)), j.whitener.shape[1], j.df) for j in joints
+        ]
+        return max(tests, key=lambda test: float(wald_pvalue(*test)))
 
 
 def envelope(intervals: Sequence[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:

@@ -41,7 +41,7 @@ def jackknife(
         codes, sums = equations.meat(sampling).by_cluster()
         influence = np.ascontiguousarray(laid_out(sums @ bread.T))
     inflation, hidden = np.eye(width), np.zeros((width, width))
-    floors = np.zeros((2, len(axes))), np.zeros((2, width))
+    floors = np.zeros((4, len(axes))), np.zeros((4, width))
     batches: list[Units] = []  # A lone batch is kept; more are found again if they are needed.
     work = 0
     for units in leverage.units():
@@ -55,7 +55,9 @@ def jackknife(
         for run, tile, bounds in units.tiles():
             _add_floors(tile, bounds, gain, heavy[run], floors[1])
             if units.codes is not None:
-                _leave_out(tile, bounds, gain, codes.searchsorted(units.codes[run]), influence)
+                own = influence[places := codes.searchsorted(units.codes[run])]
+                _leave_out(tile, bounds, gain, own.copy(), own)
+                influence[places] = own
         batches = [] if work else [units]
         work += len(rows) * width**2
     inflation -= hidden
@@ -72,7 +74,7 @@ def jackknife(
         np.einsum("kd,kd->d", inflation @ contrasts, contrasts), inflation.diagonal()
     )
     # By the triangle inequality, the heavy units add at most their trace to the norm of M.
-    light, heavy_trace = np.hstack(floors)
+    light, heavy_trace = np.hstack(floors)[:2]
     df = _satterthwaite(traces, (np.sqrt(light) + heavy_trace) ** 2)
     exact = (df < _FEW_DF) | (work * width < _LITTLE_WORK)
     if 0 < work * exact.sum() < _MOST_WORK:
@@ -97,38 +99,36 @@ def _satterthwaite(traces: Floats, squares: Floats) -> Floats:
 
 @compiled
 def _add_floors(readings: Floats, bounds: Ints, gain: Floats, heavy: Flags, out: Floats) -> None:
-    """Add up, by column, a bound on the light units' ``sum(M**2)`` and the heavy ones' trace."""
+    """Add up, by column, a bound on the light units' ``sum(M**2)`` and the heavy ones' trace.
+
+    Those are the first two rows of `out`. The other two hold one unit's sums meanwhile.
+    """
     width = readings.shape[1]
-    sums = np.zeros((2, width))
     for g in range(len(heavy)):
         for i in range(bounds[g], bounds[g + 1]):
             row, own = i - bounds[0], gain[i]
             for d in range(width):
                 square = own * readings[row, d] * readings[row, d]
-                sums[0, d] += square
-                sums[1, d] += own * square
+                out[2, d] += square
+                out[3, d] += own * square
         share = 1.0 if heavy[g] else 0.0
         for d in range(width):
-            out[0, d] += (1.0 - share) * sums[0, d] * sums[1, d]
-            out[1, d] += share * sums[0, d]
-            sums[0, d] = sums[1, d] = 0.0
+            out[0, d] += (1.0 - share) * out[2, d] * out[3, d]
+            out[1, d] += share * out[2, d]
+            out[2, d] = out[3, d] = 0.0
 
 
 @compiled
-def _leave_out(rows: Floats, bounds: Ints, gain: Floats, places: Ints, influence: Floats) -> None:
-    """Turn some clusters' influence into the change in the fit when each is left out."""
-    before = np.empty(rows.shape[1])
-    for g in range(len(places)):
-        own = influence[places[g]]
-        for k in range(len(own)):
-            before[k] = own[k]
+def _leave_out(rows: Floats, bounds: Ints, gain: Floats, before: Floats, after: Floats) -> None:
+    """Add to some clusters' influence what makes it the change in the fit without each."""
+    for g in range(len(before)):
         for i in range(bounds[g], bounds[g + 1]):
-            row, along = rows[i - bounds[0]], 0.0
-            for k in range(len(own)):
-                along += row[k] * before[k]
+            row, along = i - bounds[0], 0.0
+            for k in range(rows.shape[1]):
+                along += rows[row, k] * before[g, k]
             along *= gain[i] if gain[i] else -1.0
-            for k in range(len(own)):
-                own[k] += along * row[k]
+            for k in range(rows.shape[1]):
+                after[g, k] += along * rows[row, k]
 
 
 def _squares(batches: list[Units], directions: Floats) -> Floats:

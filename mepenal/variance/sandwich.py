@@ -10,11 +10,11 @@ from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import cholesky, invert
 from mepenal.sampling.clusters import Strata
 from mepenal.sampling.design import Sampling
-from mepenal.variance.absorbed import allow_for_effects
+from mepenal.variance.absorbed import HEAVY, allow_for_effects
 from mepenal.variance.covariance import Covariance, NoCovariance
 from mepenal.variance.equations import Equations
 from mepenal.variance.jackknife import jackknife
-from mepenal.variance.leverage import Leverage
+from mepenal.variance.leverage import NEGLIGIBLE, Leverage
 
 
 def covariance(
@@ -22,6 +22,7 @@ def covariance(
     sampling: Sampling,
     has_dispersion: bool = False,
     penalty: Floats | None = None,
+    definite: bool = False,
 ) -> Covariance:
     """Return the sandwich ``inv(J) V inv(J)'``, or raise `NoCovariance`.
 
@@ -35,6 +36,8 @@ def covariance(
         Whether a model-based V has an estimated scale.
     penalty : ndarray, optional
         The Hessian of a penalty on the mean loss, among the reported coefficients.
+    definite : bool
+        Whether it will be inverted, so that a two-way V may be negative in no direction.
     """
     jacobian, axes, regressors = equations.jacobian, equations.axes, equations.regressors
     if penalty is not None and penalty.any():
@@ -52,24 +55,24 @@ def covariance(
         if regressors is None or not judged:
             raise NoCovariance(f"{sampling.name} needs leverages, and this estimator has none")
         sampling = Leverage(regressors, sampling).reweighted(sampling.leverage_power)
-    jackknives = []
+    # A jackknife that ignores strata only says what is hidden, which takes a heavy cluster.
+    jackknives, survey = [], isinstance(sampling.clustering, Strata)
+    most = NEGLIGIBLE if not survey else 0.9 if sampling.absorbed is None else HEAVY
     for way in sampling.one_way() if judged and sampling.adjusts else ():
         assert regressors is not None
-        if not (leverage := Leverage(regressors, way)).is_negligible():
+        if not (leverage := Leverage(regressors, way)).is_negligible(most):
             plain = jackknife(equations, bread, way, leverage)
             jackknives.append(allow_for_effects(plain, regressors, leverage))
     if jackknives and not sampling.is_conventional:
         found = jackknives[0]
     else:
         df = sampling.df(len(jacobian) if axes is None else len(axes), has_dispersion)
-        for definite in False, True:
-            inner = bread @ equations.variance(sampling, definite) @ bread.T
+        for floored in definite, True:
+            inner = bread @ equations.variance(sampling, floored) @ bread.T
             found = Covariance((inner + inner.T) / 2, axes, df)
             if not np.isnan(found.bse).any():
                 break
-        if isinstance(
-            sampling.clustering, Strata
-        ):  # Ignoring strata, they only say what is hidden.
+        if survey:
             jackknives = [
                 replace(each, inner=0 * each.inner) for each in jackknives if each.hidden.any()
             ]

@@ -144,3 +144,13 @@ def test_a_model_that_needs_the_columns_in_full_refuses_too_many():
     model = RIV.from_formula(f"poisson ~ C(firm) + {IV}", panel(700_000, 800), family="poisson")
     with pytest.raises(DataError, match="801 columns in full"):
         model.fit(penalty=None, method="likelihood")
+
+
+@pytest.mark.parametrize("groups", ["family", "firm"])
+def test_the_jackknife_of_sparse_clusters_is_that_of_their_rows_laid_out(groups, monkeypatch):
+    data = panel(5000, 120).assign(family=np.random.default_rng(1).integers(1500, size=5000))
+    model = PenalizedGLM.from_formula("gaussian ~ x + z1 + C(firm)", data, groups=groups)
+    monkeypatch.setattr("mepenal.variance.leverage._WIDE", 1)
+    sparse = model.fit(penalty=None).conf_int()
+    monkeypatch.setattr("mepenal.variance.leverage._WIDE", 1000)
+    assert_allclose(sparse, model.fit(penalty=None).conf_int(), rtol=1e-7)

@@ -1,5 +1,7 @@
 """Selection may not move a coefficient far, and a claim must hold with all the terms in."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,7 +18,8 @@ from mepenal import (
     simulate,
 )
 from mepenal.errors import Known
-from mepenal.exceptions import CovarianceWarning
+from mepenal.exceptions import CovarianceWarning, WeakInstrumentWarning
+from mepenal.variance.covariance import NoCovariance
 
 COVARIATES = [f"z{j}" for j in range(12)]
 TERMS = " + ".join(COVARIATES)
@@ -180,3 +183,32 @@ def test_few_terms_return_where_the_first_stage_moves_with_them():
     draw = simulate.design("wide", n_exact=300)(0)
     fit = simulate.riv()(draw)
     assert 0 < len(fit.selected) - len(fit.model.fit(protect=False).selected) <= 8
+
+
+@pytest.mark.parametrize("name", ["riv", "clusters", "corrected"])
+def test_errors_that_are_put_off_are_those_found_at_once(name):
+    model = MODELS[name](confounded(1))
+    late = model.fit(protect=False)
+    params = late.params
+    assert late._found.cov is None
+    assert late._found.reference is None
+    prompt = model.estimate(model.design, late.options)
+    for fit in pickle.loads(pickle.dumps(late)), late:
+        assert_allclose(fit.estimate.reference.cov.matrix, prompt.reference.cov.matrix)
+        assert_allclose(fit.estimate.params, params)
+
+
+def test_a_warning_about_the_coefficients_is_not_put_off():
+    data = confounded(0).assign(w=lambda d: d.w + np.random.default_rng(9).normal(0, 15, len(d)))
+    with pytest.warns(WeakInstrumentWarning):
+        MODELS["riv"](data).fit(protect=False, keep="x")
+
+
+def test_a_warning_about_the_errors_comes_with_them(monkeypatch):
+    def refuse(*_):
+        raise NoCovariance("the fit is singular")
+
+    monkeypatch.setattr("mepenal.fitting.fit.covariance", refuse)
+    fit = MODELS["riv"](confounded(0)).fit(protect=False)
+    with pytest.warns(CovarianceWarning, match="no standard errors"):
+        assert fit.bse.isna().all()

@@ -34,11 +34,10 @@ def refuse_binary(errors: ErrorModel, design: Design, size: ErrorSize) -> None:
     """Refuse a classical error in a variable whose readings are all 0 or 1."""
 
     def others(part: Design, name: str) -> int:
-        readings = [part.extra[column] for column in means.get(name, ())]
+        readings = [part.extra[column] for column in errors.means.get(name, ())]
         values = np.array(readings or part.mismeasured.stated[name])
         return int((np.abs(values * (values - 1)) > 0).sum())
 
-    means = {name: own for part in errors.parts for name, own in part.means.items()}
     first = design.head.measured.take(rows=slice(_FIRST_ROWS))
     # A mean of binary readings is a share, so a few rows rule out nearly every other variable.
     suspect = ((first >= 0) & (first <= 1)).all(axis=0) & (size.params[: first.shape[1]] > 0)
@@ -126,6 +125,8 @@ def _require_joint_variance(size: ErrorSize, residuals: Floats) -> None:
             f"The errors leave no variance in a combination of {listing(size.names)}: given the "
             f"exact columns, its implied reliability is {implied:.3g}. Check their size, give "
             "their covariance if they are correlated, or leave out one of the variables."
+            + " Among so many, chance can do that; a Gaussian CorrectedGLM can still select."
+            * (len(size.names) >= _MANY_VARIABLES)
         )
 
 

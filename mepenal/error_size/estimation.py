@@ -5,10 +5,10 @@ Rows are read through `Design.reduce` alone, so they need never be held at once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import singledispatch
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from mepenal.errors import (
     Resurvey,
     Validation,
 )
-from mepenal.errors.base import Several
+from mepenal.errors.composite import Rescaled, Several
 from mepenal.errors.stated import Stated
 from mepenal.exceptions import DataError, IdentificationError
 from mepenal.linalg.arrays import Flags, Floats, Ints
@@ -40,26 +40,6 @@ Sizer = Callable[[Design], ErrorSize]
 
 # Estimating every covariance takes memory in the square of the number of variables.
 _MOST_ENTRIES = 2**28
-
-
-class Rescaled(ErrorModel):
-    """Another description, with the errors of some variables scaled to given reliabilities."""
-
-    def __init__(self, errors: ErrorModel, ratios: Mapping[str, float]) -> None:
-        if unknown := ratios.keys() - set(errors.variables):
-            raise ValueError(
-                f"{min(unknown)!r} is not mismeasured; choose from {list(errors.variables)}."
-            )
-        super().__init__(errors.variables, errors.dist)
-        self.errors, self.ratios = errors, Reliability(ratios).ratios
-        self.berkson = errors.berkson
-
-    @property
-    def parts(self) -> Sequence[ErrorModel]:
-        return self.errors.parts
-
-    def redrawn(self, rng: np.random.Generator) -> Self:
-        return self.replaced(errors=self.errors.redrawn(rng))
 
 
 class _Contributions(NamedTuple):

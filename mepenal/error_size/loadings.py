@@ -110,3 +110,8 @@ class Loadings:
         effect = pairs[size.first, size.second]
         effect[k:] += pairs[size.second[k:], size.first[k:]]
         return effect
+
+
+def rows_alike(design: Design, size: ErrorSize) -> bool:
+    """Whether the error adds the same variance to every row's linear predictor."""
+    return size.multipliers is None and not design.mismeasured.modifiers

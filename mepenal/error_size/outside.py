@@ -9,7 +9,7 @@ import numpy as np
 
 from mepenal.design.design import Design
 from mepenal.errors import ErrorModel, Reference, Replicates
-from mepenal.errors.base import as_one
+from mepenal.errors.composite import as_one
 from mepenal.exceptions import DataError
 from mepenal.formula.readings import find_transforms, read_reading, transform
 from mepenal.inputs.columns import check_finite
@@ -18,8 +18,6 @@ from mepenal.inputs.frame import Frame
 
 def read_studies(errors: ErrorModel, design: Design) -> tuple[ErrorModel, Design]:
     """Return a description that holds numbers in place of any tables, and the design for it."""
-    if sum(isinstance(part, Reference) for part in errors.parts) > 1:
-        raise ValueError("Give the references of all the variables in one Reference.")
     parts = []
     for part in errors.parts:
         if isinstance(part, Reference | Replicates):

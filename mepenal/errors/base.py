@@ -76,45 +76,6 @@ class ErrorModel:
         return other
 
 
-class Several(ErrorModel):
-    """Descriptions of different variables, whose errors are independent of each other."""
-
-    def __init__(self, parts: Sequence[ErrorModel]) -> None:
-        variables = [name for part in parts for name in part.variables]
-        if (name := _repeated(variables)) is not None:
-            raise ValueError(f"The error in {name!r} is described twice. Describe it once.")
-        if len({part.berkson for part in parts}) > 1:
-            raise ValueError("Berkson error cannot be listed beside other kinds.")
-        if len({part.dist for part in parts}) > 1 or parts[0].dist == "multivariate_laplace":
-            raise ValueError("The errors in a list must be all normal, or all dist='laplace'.")
-        super().__init__(variables, parts[0].dist)
-        self._parts, self.berkson = list(parts), parts[0].berkson
-        self.columns = tuple(column for part in parts for column in part.columns)
-        self.required = tuple(column for part in parts for column in part.required)
-        distinct([column for column in self.columns if column not in self.required])
-        self.means = {name: each for part in parts for name, each in part.means.items()}
-        self.truth = {name: each for part in parts for name, each in part.truth.items()}
-
-    @property
-    def parts(self) -> Sequence[ErrorModel]:
-        return self._parts
-
-    def redrawn(self, rng: np.random.Generator) -> Self:
-        return self.replaced(_parts=[part.redrawn(rng) for part in self.parts])
-
-
-def as_one(errors: Any) -> ErrorModel:
-    """Return the one description that the argument ``errors=`` amounts to."""
-    listed = list(errors) if isinstance(errors, list | tuple) and errors else [errors]
-    for each in listed:
-        if not isinstance(each, ErrorModel):
-            raise TypeError(
-                "errors must be an object from mepenal.errors, such as Known(var={'sbp': 0.01}), "
-                f"or a list of them; not a {type(each).__name__}."
-            )
-    return Several([part for each in listed for part in each.parts]) if listed[1:] else listed[0]
-
-
 def is_number(value: Any) -> bool:
     """Whether a value is a real number, and no truth value."""
     return isinstance(value, Real) and not isinstance(value, bool)
@@ -122,12 +83,13 @@ def is_number(value: Any) -> bool:
 
 def distinct(columns: Sequence[str]) -> tuple[str, ...]:
     """Refuse a column that serves several variables."""
-    if (column := _repeated(columns)) is not None:
+    if (column := repeated(columns)) is not None:
         raise ValueError(f"The column {column!r} is listed for several variables. List it once.")
     return tuple(columns)
 
 
-def _repeated(names: Sequence[str]) -> str | None:
+def repeated(names: Sequence[str]) -> str | None:
+    """Return a name that stands more than once, if any does."""
     return next((name for name, count in Counter(names).items() if count > 1), None)
 
 

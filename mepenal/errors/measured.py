@@ -146,13 +146,8 @@ class Validation(ErrorModel):
     ) -> None:
         self.truth = _one_each(truth, "true value", '{"sbp": "sbp_true"}')
         self.columns = distinct(list(self.truth.values()))
-        self.strata = (
-            ()
-            if strata is None
-            else tuple(strata)
-            if isinstance(strata, list | tuple)
-            else (strata,)
-        )
+        listed = [] if strata is None else strata if isinstance(strata, list | tuple) else [strata]
+        self.strata: tuple[Any, ...] = tuple(listed)
         if not all(isinstance(name, str) for name in self.strata):
             raise TypeError("strata must be the name of a column, or a list of names.")
         named = isinstance(probability, str) and probability not in self.truth

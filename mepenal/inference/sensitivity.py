@@ -17,6 +17,7 @@ from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import last_columns, regress
 from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats
+from mepenal.selection.options import Options
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -155,9 +156,7 @@ def _direct_effect(results: Coefficients, over: str | None, values: Floats | Non
         effect, variance = last_columns(regress(model, blocks, results.options), 1)
         largest = max(np.abs(effect).sum(), 2 * np.sqrt(variance.sum()))
         values = np.unique(largest * np.arange(-10, 11) / 10)
-    options = (
-        results.options if results.options.penalty is None else results.options.with_terms(terms)
-    )
+    options = _as_selected(results, None)
     offset = 0.0 if design.offset is None else design.offset
 
     def fit(effect: float) -> Estimate:
@@ -168,9 +167,8 @@ def _direct_effect(results: Coefficients, over: str | None, values: Floats | Non
 
 
 def _reliability(results: Coefficients, over: str | None, values: Floats | None) -> Sensitivity:
-    model, options, estimate = results.model, results.options, results.estimate
+    model, known = results.model, results.estimate.details.reliability
     design, mismeasured = model.design, model.design.mismeasured
-    known = estimate.details.reliability
     model.require_additive("a reliability to vary")
     names = list(design.head.mismeasured.stated)
     name = names[_find(over, names, "mismeasured variables")]
@@ -185,11 +183,7 @@ def _reliability(results: Coefficients, over: str | None, values: Floats | None)
         own = [j for j, other in enumerate(mismeasured.names) if other == name]
         columns = mismeasured.columns[np.isin(mismeasured.variable, own)]
         focus = columns[0] if len(columns) else None
-    if options.penalty is not None:
-        terms = design.fitted_terms(estimate.support) | design.terms.holding(
-            [] if focus is None else [focus]
-        )
-        options = options.with_terms(terms)
+    options = _as_selected(results, focus)
 
     def fit(reliability: float) -> Estimate:
         return model.with_reliability({name: reliability}).estimate(design, options)
@@ -201,7 +195,7 @@ def _reliability(results: Coefficients, over: str | None, values: Floats | None)
 
 def _rates(results: Coefficients, over: str | None, values: Floats | None) -> Sensitivity:
     """Vary a sensitivity or a specificity, or multiply all of a variable's rates of mistakes."""
-    model, options = results.model, results.options
+    model = results.model
     design, names = model.design, list(model.rates)
     level = {"specificity": 0, "sensitivity": 1}.get("" if over in names else str(over))
     name = names[0 if level is not None else _find(over, names, "misclassified variables")]
@@ -216,10 +210,8 @@ def _rates(results: Coefficients, over: str | None, values: Floats | None) -> Se
         values = np.linspace(0, 1.5, 7) if level is None else np.linspace(1 - most, 1, 7)
     elif values[0] < 0 or (level is not None and values[-1] > 1):
         raise ValueError("A multiple cannot be negative, and a rate lies between 0 and 1.")
-    columns = [j for j in design.mismeasured.columns if name in design.names[j]]
-    if options.penalty is not None:
-        fitted = design.fitted_terms(results.estimate.support)
-        options = options.with_terms(fitted | design.terms.holding(columns[:1]))
+    focus = next((j for j in design.mismeasured.columns if name in design.names[j]), None)
+    options = _as_selected(results, focus)
 
     def fit(value: float) -> Estimate:
         moved = identity + value * (matrix - identity)
@@ -231,8 +223,16 @@ def _rates(results: Coefficients, over: str | None, values: Floats | None) -> Se
         except ValueError as error:
             raise EstimationError(str(error)) from error
 
-    focus = columns[0] if columns else None
     return Sensitivity(results, fit, pd.Index(values, name=label), assumed, focus)
+
+
+def _as_selected(results: Coefficients, focus: int | None) -> Options:
+    """Return the options that fit the selected terms, and that of the column in `focus`."""
+    design, options = results.model.design, results.options
+    if options.penalty is None:
+        return options
+    own = design.terms.holding([] if focus is None else [focus])
+    return options.with_terms(design.fitted_terms(results.estimate.support) | own)
 
 
 def _find(name: str | None, names: Sequence[str], kind: str) -> int:

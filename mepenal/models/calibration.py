@@ -9,6 +9,7 @@ import numpy as np
 
 from mepenal.design.design import Design
 from mepenal.error_size.freedom import require_few_columns
+from mepenal.error_size.loadings import rows_alike
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors import Validation
 from mepenal.estimators.calibration.density import KnownStage, MixtureStage
@@ -48,16 +49,10 @@ class Calibration(KnownErrorModel):
 
     Parameters
     ----------
-    endog : array_like
-        The outcome.
-    exog : array_like
-        The regressors as measured, and any further columns that `errors` names.
-    errors : ErrorModel
-        An object from `mepenal.errors`.
+    endog, exog, errors, intercept, weights, groups, offset, exposure, missing
+        As in `CorrectedGLM`.
     family : str or statsmodels family, default "gaussian"
         ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"``, ``"probit"`` or ``"cox"``.
-    intercept, weights, groups, offset, exposure, missing
-        As in `RIV`.
     method : {"auto", "linear", "mixture", "kernel"}, default "auto"
         The first stage. ``"linear"`` is the best linear predictor, with normal scatter round it.
         ``"mixture"`` and ``"kernel"`` estimate the density of one variable, as a normal mixture
@@ -141,7 +136,7 @@ class Calibration(KnownErrorModel):
         # Only the best linear predictor does, for exact columns, if it shrinks all rows alike.
         require_few_columns(problem.design, len(problem.mixing))
         methods = ("linear",) if isinstance(self.errors, Validation) else ("linear", "auto")
-        alike = size.multipliers is None and not problem.design.mismeasured.modifiers
+        alike = rows_alike(problem.design, size)
         return alike and settings["method"] in methods and settings["density"] is None
 
     def solve(self, problem: ErrorProblem) -> Correction:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from mepenal.design.design import Design
+from mepenal.error_size.loadings import rows_alike
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.corrected import scores
 from mepenal.estimators.corrected.least_squares import CorrectedLeastSquares
@@ -114,7 +115,7 @@ class CorrectedGLM(KnownErrorModel):
             )
         if method == "conditional_score" and size.dist != "normal":
             raise ValueError("The conditional score needs normal errors. Leave out method=.")
-        modelled = method == "least_squares" and _alike(design, size)
+        modelled = method == "least_squares" and rows_alike(design, size)
         modelled |= method == "conditional_score" and self._kind == "logit"
         if not modelled:
             reason = f"Here the variance of this method ({label}) depends on the true values"
@@ -155,7 +156,7 @@ class CorrectedGLM(KnownErrorModel):
         method = options.settings["method"]
         if self._kind == "gaussian" and method in (None, "corrected_score"):
             return "least_squares"
-        if self._kind == "gaussian" and method == "conditional_score" and _alike(design, size):
+        if self._kind == "gaussian" and method == "conditional_score" and rows_alike(design, size):
             return "least_squares" if size.dist == "normal" else method  # The two then coincide.
         if method is not None:
             return method
@@ -165,8 +166,3 @@ class CorrectedGLM(KnownErrorModel):
             return "corrected_score"
         plain = self._kind == "logit" and size.dist == "normal" and not design.curved_terms
         return "conditional_score" if plain else "semiparametric"
-
-
-def _alike(design: Design, size: ErrorSize) -> bool:
-    """Whether the error adds the same variance to every row's linear predictor."""
-    return size.multipliers is None and not design.mismeasured.modifiers

@@ -12,23 +12,21 @@ import numpy as np
 
 from mepenal.design import build
 from mepenal.design.design import Design
-from mepenal.error_size.checks import (
-    check_spread,
-    refuse_binary,
-)
+from mepenal.error_size.checks import check_spread, refuse_binary
 from mepenal.error_size.equation import CalibrationEquation
-from mepenal.error_size.estimation import Rescaled, error_size, no_error
+from mepenal.error_size.estimation import error_size, no_error
 from mepenal.error_size.occasions import Drift
 from mepenal.error_size.outside import read_studies
 from mepenal.error_size.regression import exact_columns
 from mepenal.error_size.size import ErrorSize
 from mepenal.error_size.validation import calibration_doubts, classical_doubts, describe_validation
 from mepenal.errors import ErrorModel, Misclassified, Reference, Replicates, Validation
-from mepenal.errors.base import as_one
+from mepenal.errors.composite import Rescaled, as_one, reference_in
 from mepenal.errors.misclassified import checked_matrix
 from mepenal.estimators.known.estimator import Corrector
 from mepenal.estimators.known.inputs import Moved, UncertainInputs
 from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.labels.methods import KnownRates, LabelMethod
 from mepenal.estimators.labels.phases import Phases
 from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.estimator import Estimator
@@ -37,7 +35,7 @@ from mepenal.inputs.columns import is_partitioned
 from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.models.base import Model
-from mepenal.models.labels import Build, KnownRates, LabelMethod, read_labels
+from mepenal.models.labels import Build, read_labels
 from mepenal.models.penalized_glm import PenalizedGLM
 from mepenal.outcomes.families import get_family
 from mepenal.selection.options import Options
@@ -121,20 +119,15 @@ class KnownErrorModel(Model):
             self.label_method, self.design = read_labels(
                 errors, reader, self.family, self.integrates
             )
+        elif isinstance(errors, Misclassified) or errors.sampled_by:
+            what = "strata= or probability=" if errors.sampled_by else "Misclassified"
+            raise ValueError(
+                f"{what} is for CorrectedGLM and Calibration, with the rows in memory."
+                + " There is no MC-SIMEX, which only approximates them."
+                * (not (errors.sampled_by or self.takes_labels))
+            )
         else:
-            self._refuse_labels()
             self.errors, self.design = read_studies(errors, reader())
-
-    def _refuse_labels(self) -> None:
-        for part in self.errors.parts:
-            if isinstance(part, Misclassified) or part.sampled_by:
-                what = "strata= or probability=" if part.sampled_by else "Misclassified"
-                raise ValueError(
-                    f"{what} is for CorrectedGLM and Calibration, as the only description of the "
-                    "error, with the rows in memory."
-                    + " There is no MC-SIMEX, which only approximates them."
-                    * (not (part.sampled_by or self.takes_labels))
-                )
 
     def _describe(self, errors: Any, family: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         """Take the model's own keywords, and return those for the design's builder."""
@@ -144,8 +137,6 @@ class KnownErrorModel(Model):
                 f"{type(self).__name__} corrects classical error, and a reading that needs a "
                 "Reference may be biased. Use Calibration."
             )
-        if not self.takes_labels:
-            self._refuse_labels()
         # The constructor's keywords become this model's defaults for `fit`.
         vars(self)["settings"] = {k: keywords.pop(k, v) for k, v in self.settings.items()}
         return self._checked(keywords) | {
@@ -192,14 +183,7 @@ class KnownErrorModel(Model):
     @property
     def reference(self) -> Reference | None:
         """The references of the variables that have any, and have not been given a reliability."""
-        errors, rescaled = self.errors, set[str]()
-        while isinstance(errors, Rescaled):
-            rescaled, errors = rescaled | errors.ratios.keys(), errors.errors
-        for part in errors.parts:
-            if isinstance(part, Reference) and part.readings.keys() - rescaled:
-                left = {name: own for name, own in part.readings.items() if name not in rescaled}
-                return part.replaced(readings=left)
-        return None
+        return reference_in(self.errors)
 
     def linear_calibration(self, columns: Ints, options: Options) -> CalibrationEquation:
         """Return the true values' regression on the readings and the exact ones of some columns."""
@@ -225,14 +209,7 @@ class KnownErrorModel(Model):
     def estimator(self, problem: Problem) -> Estimator:
         design, options = problem.design, problem.options
         if self.label_method is not None:
-            for key, default in type(self).settings.items():
-                if options.settings[key] is not default and options.settings[key] != default:
-                    raise ValueError(
-                        f"This fit ({self.label_method.name}) takes no {key}=. Leave it out"
-                        + ", or give Validation representative=True" * self.label_method.additive
-                        + "."
-                    )
-            return self.label_method.estimator(problem)
+            return self.label_method.estimator(problem, type(self).settings)
         # A resample needs no covariance, and is not refused for what chance adds to it.
         size, drifts = self.measure(design), self._drifts(design) if options.covariance else []
         estimator = self._estimator(problem, size)
@@ -282,15 +259,13 @@ class KnownErrorModel(Model):
             details = check_spread(
                 problem, size, not self.needs_full_fit(problem, size), referenced
             )
-            for part in self.errors.parts if self._is_checked(options) else ():
-                if isinstance(part, Validation):
+            checked = options.covariance and not isinstance(self.errors, Rescaled)
+            for part in self.errors.parts:
+                if checked and isinstance(part, Validation):
                     details.notes += classical_doubts(part, design)
             estimator = self.correct(problem, size)
         estimator.details = details | estimator.details
         return estimator
-
-    def _is_checked(self, options: Options) -> bool:
-        return options.covariance and not isinstance(self.errors, Rescaled)
 
     def uncorrected(self) -> Model:
         return PenalizedGLM.on(self.design.as_exact(), self.family)

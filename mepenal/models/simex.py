@@ -108,8 +108,7 @@ class SIMEX(KnownErrorModel):
             simex=SimexCurve(levels, problem.params(coefs), grid, problem.params(fit.at(grid))),
             risk=Inflation.of_error(problem, fit.coef) if problem.family.survival else None,
         )
-        dispersion = problem.mean_square(problem.naive) if problem.family.linear else 1.0
-        return Correction(fit.coef, partial(simulation.equations, fit), dispersion, details)
+        return Correction(fit.coef, partial(simulation.equations, fit), problem.dispersion, details)
 
 
 def _extrapolate(

@@ -137,7 +137,7 @@ def test_bad_rates(arguments, message):
         (CorrectedGLM, "y ~ z", RATES, "neither a regressor nor the outcome"),
         (CorrectedGLM, "y ~ w", Misclassified({"w": np.eye(3)}), "for 3 levels"),
         (CorrectedGLM, "y ~ z", Misclassified({"z": np.eye(2)}), "additive error"),
-        (CorrectedGLM, "y ~ w + z", [RATES, Validation({"z": "c"})], "only description"),
+        (CorrectedGLM, "y ~ w + z", [RATES, Validation({"z": "c"})], "in one Validation"),
         (CorrectedGLM, "y ~ w", Replicates({"w": ["w", "c"]}), "two fallible"),
         (CorrectedGLM, "y ~ w", Replicates({"w": ["text", "c"]}), "two fallible"),
         (CorrectedGLM, "y ~ C(w)", Validation({"w": "c"}, representative=True), "in Calibration"),
@@ -146,3 +146,16 @@ def test_bad_rates(arguments, message):
 def test_what_is_not_offered_is_refused(data, kind, formula, errors, message):
     with pytest.raises(ValueError, match=message):
         kind.from_formula(formula, data.assign(text="a"), errors, family="binomial").fit()
+
+
+@KINDS
+def test_a_list_of_rates_is_one_description_of_them_all(data, kind):
+    data = data.assign(v=np.where(np.arange(len(data)) % 3, "a", "b"))
+    table = pd.DataFrame([[0.95, 0.1], [0.05, 0.9]], ["b", "a"], ["b", "a"])
+    listed = [RATES, Misclassified({"v": table})]
+    whole = Misclassified({"w": RATES.matrices["w"], "v": [[0.9, 0.05], [0.1, 0.95]]})
+    found, wanted = (
+        kind.from_formula("y ~ w + v + z", data, each, family="binomial").fit(None)
+        for each in (listed, whole)
+    )
+    assert_allclose([found.params, found.bse], [wanted.params, wanted.bse])

@@ -87,8 +87,7 @@ class TrueValues:
 
     def start(self) -> Floats:
         """Return coefficients from which to fit the outcome."""
-        problem = self.readings.problem
-        return problem.naive if problem.start is None else problem.start
+        return self.readings.problem.guess
 
     def widest(self) -> Floats | None:
         """Return the `params` of the widest law that the data allow, if they do not settle it."""

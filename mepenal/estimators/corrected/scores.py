@@ -62,7 +62,7 @@ def solve_gaussian_conditional(problem: ErrorProblem) -> Correction:
     The last parameter is the log of the equation's variance.
     """
     loadings, exog = problem.loadings, problem.exog
-    naive, start, scatter = problem.naive, problem.calibrated, problem.mean_square(problem.naive)
+    naive, start, scatter = problem.naive, problem.calibrated, problem.dispersion
     dispersion = scatter - (start - naive) @ naive
     if not dispersion > 0:
         raise EstimationError(NO_SCATTER + " Check its size, or leave out method=.")

@@ -75,7 +75,7 @@ def solve_semiparametric(problem: ErrorProblem) -> Correction:
     """Find the root of the semiparametric score, and its covariance."""
     size, weights, mixing = problem.size, problem.weights, problem.mixing
     if not (len(mixing) and size.params[0]):
-        return Correction(problem.naive, problem.naive_equations)
+        return problem.uncorrected()
     grid = Grid(problem, problem.options.settings["posited"])
 
     def rows(variance: float, eta: Floats, coef: Floats) -> RowVectors:

@@ -37,7 +37,7 @@ NO_SCATTER = (
 
 @dataclass
 class Correction:
-    """What an estimator finds for a `ErrorProblem`.
+    """What an estimator finds for an `ErrorProblem`.
 
     Attributes
     ----------
@@ -204,8 +204,22 @@ class ErrorProblem:
     def _naive_fit(self) -> Minimum:
         return self.glm(self.exog)
 
+    @property
+    def guess(self) -> Floats:
+        """The `start`, or else the naive coefficients."""
+        return self.naive if self.start is None else self.start
+
+    @property
+    def dispersion(self) -> float:
+        """The mean squared residual of a Gaussian naive fit; 1 in other families."""
+        return self.mean_square(self.naive) if self.family.linear else 1.0
+
+    def uncorrected(self) -> Correction:
+        """Return the naive fit, for columns that the error does not touch."""
+        return Correction(self.naive, self.naive_equations, self.dispersion)
+
     def naive_equations(self) -> Equations:
-        """Return the equations that they solve."""
+        """Return the equations that the naive coefficients solve."""
         outcome = self.whole.outcome
         rows = outcome.loss(self.exog @ self.naive + self.offset)
         hessian = outcome.hessian(rows, self.exog, self.weights)

@@ -116,9 +116,8 @@ def solved(problem: ErrorProblem, score: Callable[[Floats], Scores]) -> Correcti
         latest[:] = [found := score(unit * coef)]
         return found.rows.total(problem.weights) / unit, found.jacobian
 
-    start = problem.naive if problem.start is None else problem.start
     with np.errstate(all="ignore"):
-        coef, inverse = find_root(evaluate, start / unit, _TOLERANCE, quick=0.1)
+        coef, inverse = find_root(evaluate, problem.guess / unit, _TOLERANCE, quick=0.1)
     if inverse is None or not (
         np.linalg.eigvals(inverse).real.min() > 0
         and np.abs(inverse).max() * problem.design.nobs < 1 / _TOLERANCE
@@ -129,7 +128,6 @@ def solved(problem: ErrorProblem, score: Callable[[Floats], Scores]) -> Correcti
             "covariate, Calibration needs fewer rows than CorrectedGLM."
         )
     last = latest[0]  # It lies within the tolerance of the root.
-    dispersion = problem.mean_square(problem.naive) if linear else 1.0
     return Correction(
-        unit * coef, lambda: Equations.of_rows([last.rows], last.jacobian()), dispersion
+        unit * coef, lambda: Equations.of_rows([last.rows], last.jacobian()), problem.dispersion
     )

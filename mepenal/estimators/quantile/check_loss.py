@@ -16,7 +16,7 @@ from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import RowVectors
 from mepenal.linalg.products import weighted_products
 
-_SMOOTH_STEPS, _MOST_PROGRAMMES, _MOST_HALVINGS = 30, 100, 20
+_SMOOTH_STEPS, _MOST_PROGRAMMES = 30, 100
 
 
 class _State(NamedTuple):

@@ -18,16 +18,19 @@ from mepenal.inference.contrasts import Contrasts
 from mepenal.inference.scenarios import Inputs
 from mepenal.inference.true_values import TrueLaw, UnknownLaw, least_squares
 from mepenal.inputs.messages import listing
-from mepenal.linalg.arrays import Floats
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.table import Table
 from mepenal.outcomes.families import Family
 from mepenal.sampling.design import weights_of
 from mepenal.selection.blocks import Terms
+from mepenal.variance.covariance import Covariance
 
 # The outer groups' means rest on the tails, where a natural spline is straight. The customary
 # outer knots, at 5% and 95%, shrink a parabola's contrasts by 8%, and these by half as much.
 _KNOTS = np.array([0.005, 0.15, 0.5, 0.85, 0.995])
 _CELLS, _MOST_STEPS = 60, 50
+# So many rows place a quantile to within 0.1% of the rows.
+_TYPICAL = 500
 
 
 class Grouping(NamedTuple):
@@ -85,14 +88,71 @@ def _by_true_value(
     results: Coefficients, exact: Floats, law: TrueLaw, levels: Any, cuts: Any
 ) -> Grouping:
     """Fit a spline, average its mean within each group and row, and regress that on the groups."""
-    design, family, (name,) = results.model.design, results.model.family, law.names
-    weights, reach = weights_of(design), 6 * np.sqrt(max(c[2].max() for c in law.components))
+    design, family = results.model.design, results.model.family
+    few, ones = _typical_rows(law), np.ones(_TYPICAL)
+    reach = 6 * np.sqrt(max(c[2].max() for c in law.components))
     centres = [law.fitted + centre for _, centre, _ in law.components]
-    edges = np.linspace(np.min(centres) - reach, np.max(centres) + reach, 3 * _CELLS)
-    cdf = np.array([weights @ law.below(edge) for edge in edges]) / design.nobs
-    cuts = np.interp(levels, cdf, edges) if cuts is None else cuts
-    low, *knots, high = np.interp(_KNOTS, cdf, edges).tolist()
-    code = f"cr(x, knots={knots}, lower_bound={low}, upper_bound={high})[:, 1:]"
+    grid = np.linspace(np.min(centres) - reach, np.max(centres) + reach, 3 * _CELLS)
+
+    def quantiles(law: TrueLaw, levels: Floats) -> Floats:
+        return np.interp(levels, law.below(grid[:, None], few).mean(axis=1), grid)
+
+    def borders(law: TrueLaw) -> Floats:
+        return quantiles(law, levels) if cuts is None else cuts
+
+    spline, fit = _fit_spline(results, exact, law, quantiles(law, _KNOTS))
+    inner, outer = np.split(fit.params, [exact.shape[1]])
+    offset = np.zeros(design.nobs) if design.offset is None else design.offset
+    # Cells are short where the rows are many.
+    cells = np.r_[grid[::3], quantiles(law, np.arange(1, _CELLS) / _CELLS)]
+
+    def table(law: TrueLaw, rows: Any, weights: Floats) -> tuple[Floats, Floats]:
+        """Return the groups' shares, and their contrasts beside the derivatives of those."""
+        edges, own = np.union1d(cells, ends := borders(law)), exact[rows]
+        middles = (edges[1:] + edges[:-1]) / 2
+        curve = spline.evaluate({"x": middles}, pd.RangeIndex(len(middles)))
+        rest, below = own @ inner + offset[rows], law.below(edges[0], rows)
+        # By group and row: the chance, and sums of the mean, its slope and that times the spline.
+        sums = np.zeros((len(ends) + 1, 3 + len(outer), len(own)))
+        for edge, cell, at in zip(edges[1:], ends.searchsorted(middles), curve, strict=True):
+            chance, below = -below + (above := law.below(edge, rows)), above
+            eta = rest + at @ outer
+            sums[cell, :2] += chance, chance * family.mean(eta)
+            sums[cell, 2:] += np.outer(np.r_[1, at], chance * family.slope(eta))
+        shares = _checked(sums[:, 0] @ weights / len(own), design)
+        cell, row = np.nonzero(sums[:, 0] > 1e-12)
+        chance, means = sums[cell, 0, row], sums[cell, 1:, row] / sums[cell, :1, row]
+        gradient = np.column_stack([means[:, 1:2] * own[row], means[:, 2:]])[:, fit.support]
+        columns, weights = (
+            np.column_stack([np.eye(len(shares))[cell], own[row]]),
+            chance * weights[row],
+        )
+        found = _project(family, columns, means[:, 0], gradient, weights, offset[rows][row])
+        return shares, found[: len(shares)] - found[0]
+
+    shares, found = table(law, slice(None), law.weights)
+    contrasts = Contrasts.of(fit, lambda _: (found[:, 0], found[:, 1:]))
+    # The fit's errors hold the law's effect on the curve, but not on the groups. A wider law
+    # flattens the curve and parts the groups, so adding the two variances errs on the safe side.
+    sampling = results.options.sampling(design)
+    added = law.variance(lambda moved: table(moved, few, ones)[1][:, 0], sampling)
+    claims = [replace(claim, cov=_widened(claim.cov, added)) for claim in contrasts.claims]
+    return Grouping(borders(law), shares, replace(contrasts, claims=claims), fit)
+
+
+def _typical_rows(law: TrueLaw) -> Ints:
+    """Return rows of equal weight, at evenly spaced quantiles of the fitted true values."""
+    order = np.argsort(law.fitted[:, 0])
+    shares = law.weights[order].cumsum() / len(order)
+    return order[shares.searchsorted((np.arange(_TYPICAL) + 0.5) / _TYPICAL)]
+
+
+def _fit_spline(
+    results: Coefficients, exact: Floats, law: TrueLaw, knots: Floats
+) -> tuple[Factor, Estimate]:
+    """Fit a natural spline beside the exact columns, under the law that it is averaged over."""
+    design, (name,), (low, *inside, high) = results.model.design, law.names, knots.tolist()
+    code = f"cr(x, knots={inside}, lower_bound={low}, upper_bound={high})[:, 1:]"
     readings, spline = design.mismeasured.stated[name], Factor(f"spline({name})", ["x"], code)
     basis = learn_factor(spline, {"x": readings}, pd.RangeIndex(design.nobs)).values
     smooth, count = _with_columns(design, exact, basis), basis.shape[1]
@@ -106,31 +166,17 @@ def _by_true_value(
         nonlinear=f"{spline.name} is a curve",
         recipe=NonlinearTerms({name: "x"}, design.measured, (), products, factors, {}, {}),
     )
-    fit = _refit(results, replace(smooth, mismeasured=roles))
+    # The deviance cannot choose the first stage here: under the wrong one, the spline bends to fit
+    # the outcome just as well.
+    method = "auto" if law.berkson else "mixture"
+    return spline, _refit(results, replace(smooth, mismeasured=roles), method=method, density=None)
 
-    # Cells are short where the rows are many, and none straddles a cut.
-    edges = np.union1d(
-        np.r_[edges[::3], cuts], np.interp(np.arange(1, _CELLS) / _CELLS, cdf, edges)
-    )
-    middles = (edges[1:] + edges[:-1]) / 2
-    curve = spline.evaluate({"x": middles}, pd.RangeIndex(len(middles)))
-    offset = np.zeros(design.nobs) if design.offset is None else design.offset
-    rest, below = exact @ fit.params[:-count] + offset, law.below(edges[0])
-    # By group and row: its chance, and the sums of the mean, its slope and that times the spline.
-    sums = np.zeros((len(cuts) + 1, design.nobs, 3 + count))
-    for edge, cell, at in zip(edges[1:], cuts.searchsorted(middles), curve, strict=True):
-        chance, below = -below + (above := law.below(edge)), above
-        eta = rest + at @ fit.params[-count:]
-        sums[cell, :, :2] += np.column_stack([chance, chance * family.mean(eta)])
-        sums[cell, :, 2:] += np.outer(chance * family.slope(eta), np.r_[1, at])
-    shares = _checked(sums[..., 0] @ weights / design.nobs, design)
-    cell, row = np.nonzero(sums[..., 0] > 1e-12)
-    chance, means = sums[cell, row, 0], sums[cell, row, 1:] / sums[cell, row, :1]
-    gradient = np.column_stack([means[:, 1:2] * exact[row], means[:, 2:]])[:, fit.support]
-    columns = np.column_stack([np.eye(len(shares))[cell], exact[row]])
-    found = _project(family, columns, means[:, 0], gradient, chance * weights[row], offset[row])
-    found = found[: len(shares)] - found[0]
-    return Grouping(cuts, shares, Contrasts.of(fit, lambda _: (found[:, 0], found[:, 1:])), fit)
+
+def _widened(cov: Covariance, added: Floats) -> Covariance:
+    """Add to the variances, and keep the correlations and the degrees of freedom."""
+    factors = np.sqrt(1 + np.nan_to_num(added / (cov.bse**2 + 1e-300)))
+    floors = tuple(_widened(each, added) for each in cov.floors)
+    return replace(cov, axes=factors[:, None] * cov.axes, floors=floors)
 
 
 def _project(
@@ -155,8 +201,9 @@ def _with_columns(design: Design, exact: Floats, added: Floats) -> Design:
     return replace(design, exog=exog, names=names, terms=Terms.single(names))
 
 
-def _refit(results: Coefficients, design: Design) -> Estimate:
-    fit = results.model.estimate(design, results.options.unpenalised())
+def _refit(results: Coefficients, design: Design, **settings: Any) -> Estimate:
+    options = results.options.unpenalised(settings={**results.options.settings, **settings})
+    fit = results.model.estimate(design, options)
     if not fit.converged:
         raise EstimationError(
             "The fit behind the groups has no solution. Use fewer groups or terms."

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from itertools import product
 from typing import Any
 
 import numpy as np
 
 from mepenal.design.design import Design
+from mepenal.error_size.size import ErrorSize
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats
-from mepenal.sampling.design import weights_of
+from mepenal.sampling.design import Sampling, weights_of
+from mepenal.sampling.meat import Meat
+from mepenal.tweedie.bins import Bins
+from mepenal.tweedie.likelihood import MixtureLikelihood
+from mepenal.tweedie.noise import Noise
 
 #: By the number of variables, the Gauss-Hermite nodes for each.
 _NODES = {1: 7, 2: 4, 3: 3, 4: 3}
+# The mixture's parameters are in standard units.
+_STEP = 1e-3
 
 
 class UnknownLaw(ValueError):
@@ -75,26 +83,44 @@ class TrueLaw:
         self.error = spread[None]
         if not self.instrumented:
             size = model.measure(design).subset(np.flatnonzero(np.isin([*roles.stated], names)))
-            self.error, self.berkson = size.matrix(size.entries.T).T, size.berkson
+            self.error = size.matrix(size.entries.T).T
+            # With no error too, the true values lie where the readings do.
+            self.berkson = size.berkson or not self.error.any()
             given = size.influence is None and size.outside is None
-            self.estimated = not (given or size.berkson)
+            self.estimated = not (given or self.berkson)
         self._mean_error = np.average(self.error, 0, self.weights if self.error[1:].size else None)
         self.components = [(1.0, np.zeros(len(names)), spread - self._mean_error)]
+        self._influence: Floats | None = None
         if self.berkson:
             self.fitted, self.components = readings, [(1.0, np.zeros(len(names)), self.error)]
-        elif len(names) == 1 and not self.instrumented and self.error.any():
-            self.components = self._mixture(size, np.sqrt(spread.item()))
+        elif len(names) == 1 and not self.instrumented:
+            self._fit_mixture(size, design.nobs / max(design.nobs - known.shape[1] + 1, 1))
 
-    def _mixture(self, size: Any, sd: float) -> list[tuple[float, Floats, Floats]]:
-        from mepenal.tweedie.bins import Bins
-        from mepenal.tweedie.likelihood import MixtureLikelihood
-        from mepenal.tweedie.noise import Noise
+    def _fit_mixture(self, size: ErrorSize, inflation: float) -> None:
+        self._unit = float(self.residual.std())
+        noise = Noise.by_row(size.variances[:, 0] / self._unit**2, size.dist, size.readings)
+        bins = Bins.fine(self.residual[:, 0] / self._unit, noise, self.weights)
+        likelihood = MixtureLikelihood(bins, noise, inflation)
+        fit = likelihood.by_bic()
+        self._params, self.components = fit.params, self._components(fit.params)
+        self._influence = bins.interpolate(fit.influence.T * likelihood.total / len(self.weights))
 
-        noise = Noise.by_row(size.variances[:, 0] / sd**2, size.dist, size.readings)
-        bins = Bins.fine(self.residual[:, 0] / sd, noise, self.weights)
-        logs, means, log_variances = MixtureLikelihood(bins, noise).by_bic().params
-        shares, variances = np.exp(logs) / np.exp(logs).sum(), sd**2 * np.exp(log_variances)
-        return list(zip(shares, sd * means[:, None], variances[:, None, None], strict=True))
+    def _components(self, params: Floats) -> list[tuple[float, Floats, Floats]]:
+        shares, variances = np.exp(params[0]), self._unit**2 * np.exp(params[2, :, None, None])
+        return list(
+            zip(shares / shares.sum(), self._unit * params[1, :, None], variances, strict=True)
+        )
+
+    def variance(self, function: Callable[[TrueLaw], Floats], sampling: Sampling) -> Any:
+        """Return the variance that some figures owe to the fitted mixture, by the delta method."""
+        if self._influence is None:
+            return 0.0
+        moved, base, slopes = copy(self), function(self), []
+        for step in _STEP * np.eye(self._params.size):
+            moved.components = self._components(self._params + step.reshape(3, -1))
+            slopes.append((function(moved) - base) / _STEP)
+        meat = Meat.of_sum([self._influence.T @ slopes], sampling.weights, sampling.clusters)
+        return sampling.total(meat).diagonal()
 
     def nodes(self, scale: float = 1.0) -> Iterator[tuple[Floats, Floats]]:
         """Yield weights and values for each row given its readings, at a multiple of the error."""
@@ -116,14 +142,14 @@ class TrueLaw:
             for node in map(list, product(range(len(points)), repeat=count)):
                 yield posterior * np.prod(weights[node] / weights.sum()), mean + root @ points[node]
 
-    def below(self, value: float) -> Floats:
-        """Return the chance that one variable is below a value, given each row's exact columns."""
+    def below(self, value: Any, rows: Any) -> Floats:
+        """Return the chance that one variable is below a value, given some rows' exact columns."""
         from scipy.special import ndtr
 
-        chances = [
-            share * ndtr((value - self.fitted[:, 0] - centre) / np.sqrt(cov.ravel() + 1e-300))
-            for share, centre, cov in self.components
-        ]
+        gap, chances = value - self.fitted[rows, 0], []
+        for share, centre, cov in self.components:
+            variance = np.broadcast_to(cov.ravel(), len(self.fitted))[rows]
+            chances.append(share * ndtr((gap - centre) / np.sqrt(variance + 1e-300)))
         return np.sum(chances, axis=0)
 
 

@@ -191,6 +191,37 @@ def test_groups_follow_a_parabola_into_its_tails(noisy):
     assert found.iloc[1] == pytest.approx(means.iloc[1] - means.iloc[0], rel=0.06)
 
 
+def test_groups_of_a_skewed_variable_whatever_the_first_stage():
+    rng, n = np.random.default_rng(0), 4000
+    true = np.exp(rng.normal(size=n) / 2) / 0.6
+    rows = pd.DataFrame({"x": true + rng.normal(0, 0.7, n), "y": true + rng.normal(0, 0.3, n)})
+    means = rows.y.groupby(pd.qcut(true, 4), observed=True).mean().to_numpy()
+    model = Calibration.from_formula("y ~ x", rows, Known(var={"x": 0.49}))
+    auto, linear = (model.fit(method=m).grouped("x").summary_frame() for m in ("auto", "linear"))
+    assert_frame_equal(auto, linear)
+    assert_allclose(auto["effect"], means - means[0], atol=0.15)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_groups_errors_hold_the_spread_of_the_true_values(copies):
+    # With y = x all but exactly, the halves differ by 2 sd sqrt(2 / pi).
+    rng, n = np.random.default_rng(0), 500
+    true = rng.normal(size=n)
+    rows = pd.DataFrame({"x": true + rng.normal(0, 0.02, n), "y": true, "person": range(n)})
+    rows, errors = pd.concat([rows] * copies, ignore_index=True), Known(sd={"x": 0.02})
+    results = Calibration.from_formula("y ~ x", rows, errors, groups="person").fit()
+    halves = results.grouped("x", 2).summary_frame().iloc[1]
+    expected = np.sqrt(2 / np.pi / n) * np.std(true**2) / true.std()
+    assert (halves.upper - halves.lower) / 3.92 == pytest.approx(expected, rel=0.15)
+
+
+def test_groups_with_no_error_are_those_of_the_readings(data):
+    rows = data.assign(x=np.exp(data.z), y=np.exp(data.z) + data.noise / 10)
+    found = Calibration.from_formula("y ~ x", rows, Known(sd={"x": 0})).fit().grouped("x")
+    means = rows.y.groupby(pd.qcut(rows.x, 4), observed=True).mean().to_numpy()
+    assert_allclose(found.summary_frame()["effect"], means - means[0], atol=0.05)
+
+
 def test_a_control_function_averages_its_structural_mean(noisy):
     model = RIV.from_formula("b ~ z + [x ~ w]", rows := noisy[:2000], "binomial")
     results = model.fit(penalty=None, method="control_function")

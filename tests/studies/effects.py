@@ -7,6 +7,7 @@ the population, so the intervals, which take the rows as given, get no help.
 import sys
 import warnings
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,28 +22,47 @@ SHAPES = {
     "steep": lambda x: 1.5 * x,
     "square": lambda x: 0.3 * x**2,
 }
-KNOWN = Known(var={"w": 0.49})
+LAWS = {
+    "normal": lambda rng, n: rng.normal(size=n),
+    "lognormal": lambda rng, n: (
+        (np.exp(rng.normal(size=n) / 2) - np.exp(1 / 8)) / np.sqrt(np.exp(1 / 2) - np.exp(1 / 4))
+    ),
+    "gamma": lambda rng, n: (rng.gamma(2, size=n) - 2) / np.sqrt(2),
+}
+KNOWN, TWICE = Known(var={"w": 0.49}), Replicates({"w": ["w", "again"]})
 
 
-def draw(rng, n, shape, skewed):
-    """Draw a binary outcome, and two readings with errors of SD 0.7."""
-    z, t = rng.integers(2, size=n), rng.normal(size=n)
-    if skewed:
-        t = (np.exp(t / 2) - np.exp(1 / 8)) / np.sqrt(np.exp(1 / 2) - np.exp(1 / 4))
-    x = 0.3 * (z - 0.5) + t
-    w, again = (x + 0.7 * rng.normal(size=(2, n))).round(1)
-    risk = expit(-2 + SHAPES[shape](x) + 0.2 * z)
-    columns = {"x": x, "z": z, "w": w, "again": again, "risk": risk}
-    return pd.DataFrame(columns | {"y": rng.binomial(1, risk)})
+class Population(NamedTuple):
+    """The curve, the law of x and the error's SD; `noise` is the SD of a Gaussian outcome."""
+
+    shape: str
+    law: str = "normal"
+    error: float = 0.7
+    noise: float | None = None
+
+
+def draw(rng, n, population):
+    """Draw an outcome and two readings."""
+    shape, law, error, noise = population
+    z = rng.integers(2, size=n)
+    x = 0.3 * (z - 0.5) + LAWS[law](rng, n)
+    w, again = (x + error * rng.normal(size=(2, n))).round(1)
+    eta = -2 + SHAPES[shape](x) + 0.2 * z
+    mean = eta if noise else expit(eta)
+    y = rng.normal(mean, noise) if noise else rng.binomial(1, mean)
+    return pd.DataFrame({"x": x, "z": z, "w": w, "again": again, "mean": mean, "y": y})
 
 
 @cache
-def truths(shape, skewed):
-    """Return the marginal effects of w and z, and the log odds ratios of curve and quartiles."""
-    rows, f = draw(np.random.default_rng(0), 400_000, shape, skewed), SHAPES[shape]
-    gain = rows.risk * (1 - rows.risk)
+def truths(population):
+    """Return the marginal effects of w and z, and the contrasts of curve and quartiles."""
+    rows, f = draw(np.random.default_rng(0), 400_000, population), SHAPES[population.shape]
+    mean, family = rows["mean"].to_numpy(), sm.families.Binomial()
+    gain = mean * (1 - mean)
+    if population.noise:
+        gain, family = np.ones(len(rows)), sm.families.Gaussian()
     groups = pd.get_dummies(pd.qcut(rows.x, 4)).assign(z=rows.z).to_numpy(float)
-    levels = sm.GLM(rows.risk.to_numpy(), groups, sm.families.Binomial()).fit().params
+    levels = sm.GLM(mean, groups, family).fit().params
     return {
         "margeff": [
             (gain * (f(rows.x + 1e-4) - f(rows.x - 1e-4))).mean() / 2e-4,
@@ -59,7 +79,8 @@ def estimates(results, kind):
         found = results.get_margeff(columns=["w", "z"])
         return np.column_stack([found.margeff, found.conf_int()])
     found = results.effect("w", 0, [-1.5, 1.5]) if kind == "curve" else results.grouped("w")
-    return np.log(found.summary_frame()[["effect", "lower", "upper"]].to_numpy()[kind != "curve" :])
+    table = found.summary_frame()[["effect", "lower", "upper"]].to_numpy()[kind != "curve" :]
+    return table if results.model.family.linear else np.log(table)
 
 
 def stated(errors, terms, rows, rng, model=Calibration):
@@ -69,35 +90,41 @@ def stated(errors, terms, rows, rng, model=Calibration):
     return model.from_formula(f"y ~ z + {terms}", rows, errors, family="binomial")
 
 
+def gaussian(rows, rng):
+    return Calibration.from_formula("y ~ z + w", rows, TWICE)
+
+
 def instrumented(rows, rng):
     return RIV.from_formula("y ~ z + [w ~ again]", rows, "binomial")
 
 
 LINE, BOTH = partial(stated, KNOWN, "w"), ("margeff", "curve")
-PAIRS = partial(stated, Replicates({"w": ["w", "again"]}), "w", model=CorrectedGLM)
+PAIRS = partial(stated, TWICE, "w", model=CorrectedGLM)
 DESIGNS = {
-    "quartiles, line": (20_000, "line", False, LINE, ["grouped"]),
-    "quartiles, square": (20_000, "square", False, LINE, ["grouped"]),
-    "quartiles, skewed": (20_000, "line", True, LINE, ["grouped"]),
-    "effects, line": (4000, "line", False, LINE, BOTH),
-    "effects, square": (4000, "square", False, partial(stated, KNOWN, "w + I(w**2)"), BOTH),
-    "effects, skewed": (4000, "line", True, LINE, BOTH),
-    "effects, steep, replicates": (4000, "steep", False, PAIRS, BOTH),
-    "effects, steep, published": (4000, "steep", False, partial(stated, None, "w"), BOTH),
-    "effects, line, instrument": (4000, "line", False, instrumented, BOTH),
-    "effects, steep, instrument": (4000, "steep", False, instrumented, BOTH),
+    "quartiles, line": (20_000, Population("line"), LINE, ["grouped"]),
+    "quartiles, square": (20_000, Population("square"), LINE, ["grouped"]),
+    "quartiles, skewed": (20_000, Population("line", "lognormal"), LINE, ["grouped"]),
+    "quartiles, gamma": (4000, Population("line", "gamma", noise=1), gaussian, ["grouped"]),
+    "quartiles, precise": (1000, Population("steep", error=0.2, noise=0.3), gaussian, ["grouped"]),
+    "effects, line": (4000, Population("line"), LINE, BOTH),
+    "effects, square": (4000, Population("square"), partial(stated, KNOWN, "w + I(w**2)"), BOTH),
+    "effects, skewed": (4000, Population("line", "lognormal"), LINE, BOTH),
+    "effects, steep, replicates": (4000, Population("steep"), PAIRS, BOTH),
+    "effects, steep, published": (4000, Population("steep"), partial(stated, None, "w"), BOTH),
+    "effects, line, instrument": (4000, Population("line"), instrumented, BOTH),
+    "effects, steep, instrument": (4000, Population("steep"), instrumented, BOTH),
 }
 
 
 def study(name, runs):
-    n, shape, skewed, model, kinds = DESIGNS[name]
+    n, population, model, kinds = DESIGNS[name]
     rng, found = np.random.default_rng(1), {kind: [] for kind in kinds}
     for _ in range(runs):
-        results = model(draw(rng, n, shape, skewed), rng).fit()
+        results = model(draw(rng, n, population), rng).fit()
         for kind in kinds:
             found[kind].append(estimates(results, kind))
     for kind, figures in found.items():
-        (estimate, lower, upper), truth = np.moveaxis(figures, 2, 0), truths(shape, skewed)[kind]
+        (estimate, lower, upper), truth = np.moveaxis(figures, 2, 0), truths(population)[kind]
         covered, sd = ((lower <= truth) & (truth <= upper)).mean(axis=0), estimate.std(axis=0)
         bias = (estimate.mean(axis=0) - truth) / sd
         print(name, kind, "SD", sd.round(3), "bias/SD", bias.round(2), "coverage", covered.round(3))

@@ -28,7 +28,7 @@ from mepenal.variance.covariance import Covariance
 # The outer groups' means rest on the tails, where a natural spline is straight. The customary
 # outer knots, at 5% and 95%, shrink a parabola's contrasts by 8%, and these by half as much.
 _KNOTS = np.array([0.005, 0.15, 0.5, 0.85, 0.995])
-_CELLS, _MOST_STEPS = 60, 50
+_CELLS, _SHORT_CELLS, _MOST_STEPS = 80, 25, 50
 # So many rows place a quantile to within 0.1% of the rows.
 _TYPICAL = 500
 
@@ -90,9 +90,9 @@ def _by_true_value(
     """Fit a spline, average its mean within each group and row, and regress that on the groups."""
     design, family = results.model.design, results.model.family
     few, ones = _typical_rows(law), np.ones(_TYPICAL)
-    reach = 6 * np.sqrt(max(c[2].max() for c in law.components))
+    reach = 6 * np.sqrt(max(c[2].max() for c in law.components)) + 1e-6 * np.ptp(law.fitted)
     centres = [law.fitted + centre for _, centre, _ in law.components]
-    grid = np.linspace(np.min(centres) - reach, np.max(centres) + reach, 3 * _CELLS)
+    grid = np.linspace(np.min(centres) - reach, np.max(centres) + reach, _CELLS)
 
     def quantiles(law: TrueLaw, levels: Floats) -> Floats:
         return np.interp(levels, law.below(grid[:, None], few).mean(axis=1), grid)
@@ -100,15 +100,16 @@ def _by_true_value(
     def borders(law: TrueLaw) -> Floats:
         return quantiles(law, levels) if cuts is None else cuts
 
+    # Cells are short where the rows are many; a long tail takes two rounds.
+    for _ in range(2):
+        grid = np.union1d(grid, quantiles(law, np.arange(0.5, _SHORT_CELLS) / _SHORT_CELLS))
     spline, fit = _fit_spline(results, exact, law, quantiles(law, _KNOTS))
     inner, outer = np.split(fit.params, [exact.shape[1]])
     offset = np.zeros(design.nobs) if design.offset is None else design.offset
-    # Cells are short where the rows are many.
-    cells = np.r_[grid[::3], quantiles(law, np.arange(1, _CELLS) / _CELLS)]
 
     def table(law: TrueLaw, rows: Any, weights: Floats) -> tuple[Floats, Floats]:
         """Return the groups' shares, and their contrasts beside the derivatives of those."""
-        edges, own = np.union1d(cells, ends := borders(law)), exact[rows]
+        edges, own = np.union1d(grid, ends := borders(law)), exact[rows]
         middles = (edges[1:] + edges[:-1]) / 2
         curve = spline.evaluate({"x": middles}, pd.RangeIndex(len(middles)))
         rest, below = own @ inner + offset[rows], law.below(edges[0], rows)

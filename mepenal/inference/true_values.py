@@ -16,9 +16,6 @@ from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats
 from mepenal.sampling.design import Sampling, weights_of
 from mepenal.sampling.meat import Meat
-from mepenal.tweedie.bins import Bins
-from mepenal.tweedie.likelihood import MixtureLikelihood
-from mepenal.tweedie.noise import Noise
 
 #: By the number of variables, the Gauss-Hermite nodes for each.
 _NODES = {1: 7, 2: 4, 3: 3, 4: 3}
@@ -97,13 +94,15 @@ class TrueLaw:
             self._fit_mixture(size, design.nobs / max(design.nobs - known.shape[1] + 1, 1))
 
     def _fit_mixture(self, size: ErrorSize, inflation: float) -> None:
+        from mepenal.estimators.calibration.density import fit_mixture
+        from mepenal.tweedie.bins import Bins
+        from mepenal.tweedie.noise import Noise
+
         self._unit = float(self.residual.std())
         noise = Noise.by_row(size.variances[:, 0] / self._unit**2, size.dist, size.readings)
         bins = Bins.fine(self.residual[:, 0] / self._unit, noise, self.weights)
-        likelihood = MixtureLikelihood(bins, noise, inflation)
-        fit = likelihood.by_bic()
+        fit, self._influence = fit_mixture(bins, inflation)
         self._params, self.components = fit.params, self._components(fit.params)
-        self._influence = bins.interpolate(fit.influence.T * likelihood.total / len(self.weights))
 
     def _components(self, params: Floats) -> list[tuple[float, Floats, Floats]]:
         shares, variances = np.exp(params[0]), self._unit**2 * np.exp(params[2, :, None, None])

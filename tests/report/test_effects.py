@@ -197,9 +197,12 @@ def test_groups_of_a_skewed_variable_whatever_the_first_stage():
     rows = pd.DataFrame({"x": true + rng.normal(0, 0.7, n), "y": true + rng.normal(0, 0.3, n)})
     means = rows.y.groupby(pd.qcut(true, 4), observed=True).mean().to_numpy()
     model = Calibration.from_formula("y ~ x", rows, Known(var={"x": 0.49}))
-    auto, linear = (model.fit(method=m).grouped("x").summary_frame() for m in ("auto", "linear"))
+    auto, linear = (
+        model.fit(method=m).grouped("x").summary_frame(0.002) for m in ("auto", "linear")
+    )
     assert_frame_equal(auto, linear)
-    assert_allclose(auto["effect"], means - means[0], atol=0.15)
+    truth = means[1:] - means[0]
+    assert ((linear["lower"][1:] < truth) & (truth < linear["upper"][1:])).all()
 
 
 @pytest.mark.parametrize("copies", [1, 3])

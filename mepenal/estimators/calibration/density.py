@@ -14,7 +14,7 @@ from mepenal.exceptions import DataError
 from mepenal.linalg.arrays import Floats
 from mepenal.tweedie import KnownDensity, NormalMixture
 from mepenal.tweedie.bins import Bins
-from mepenal.tweedie.likelihood import MixtureLikelihood
+from mepenal.tweedie.likelihood import MixtureFit, MixtureLikelihood
 from mepenal.tweedie.noise import Noise
 from mepenal.tweedie.quadrature import gauss_rule, posterior_rule
 
@@ -57,8 +57,7 @@ class MixtureStage(DensityStage):
 
     def __init__(self, readings: Readings, nodes: int, kernel: bool) -> None:
         super().__init__(readings, nodes)
-        likelihood = self._likelihood(readings.size)
-        self.fit = likelihood.kernels() if kernel else likelihood.by_bic()
+        self.fit, influence = fit_mixture(self.bins, readings.inflation, kernel)
         self.components = self.fit.params.shape[1]
         plural = "s" * (self.components > 1)
         self.label = (
@@ -68,21 +67,25 @@ class MixtureStage(DensityStage):
         )
         # Only the ratios of the weights matter, so the first is held fixed.
         self.params = self.fit.params.ravel()[1 : self.fit.n_free]
-        influence = self.fit.influence.T * (likelihood.total / readings.nobs)
         influence[1 : self.components] -= influence[0]
-        self.influence = self.bins.interpolate(influence[1:])
+        self.influence = influence[1:]
 
     def density(self, params: Floats, size: ErrorSize) -> tuple[Callable[[Floats], Floats], Floats]:
         full = self.fit.params.copy()
         full.flat[1 : self.fit.n_free] = params
         if size is not self.readings.size:
             # Another error implies another density for the same readings.
-            full = self._likelihood(size).maximise(full, self.fit.n_free).params
+            likelihood = MixtureLikelihood(self.bins, self.noise(size), self.readings.inflation)
+            full = likelihood.maximise(full, self.fit.n_free).params
         mixture = NormalMixture.from_params(full, 1.0, "normal")
         return mixture.logpdf, mixture.breaks
 
-    def _likelihood(self, size: ErrorSize) -> MixtureLikelihood:
-        return MixtureLikelihood(self.bins, self.noise(size), self.readings.inflation)
+
+def fit_mixture(bins: Bins, inflation: float, kernel: bool = False) -> tuple[MixtureFit, Floats]:
+    """Fit binned residuals; return too each row's (the last axis) influence on the parameters."""
+    likelihood = MixtureLikelihood(bins, bins.noise, inflation)
+    fit = likelihood.kernels() if kernel else likelihood.by_bic()
+    return fit, bins.interpolate(fit.influence.T * (likelihood.total / len(bins.share)))
 
 
 class KnownStage(DensityStage):

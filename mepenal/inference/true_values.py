@@ -36,10 +36,7 @@ def require_unbiased(results: Coefficients) -> None:
 
 def without_drift(results: Coefficients) -> Design:
     """Return the design, less any shift between the occasions on which readings were taken."""
-    design = results.model.design
-    for drift in getattr(results.model, "_drifts", lambda _: ())(design):
-        design = drift.removed(design)
-    return design
+    return getattr(results.model, "without_drift", lambda design: design)(results.model.design)
 
 
 class TrueLaw:

@@ -13,7 +13,6 @@ from mepenal.fitting.estimate import Estimate
 from mepenal.formula.expression import Expression
 from mepenal.formula.products import width
 from mepenal.inference.coefficients import Coefficients, need_rows
-from mepenal.inference.true_values import without_drift
 from mepenal.inputs.columns import is_numeric
 from mepenal.inputs.messages import unknown_column
 from mepenal.linalg.arrays import Floats, Ints
@@ -35,7 +34,8 @@ class Inputs:
     """
 
     def __init__(self, results: Coefficients) -> None:
-        self.results, self.design = results, without_drift(results)
+        self.results, model = results, results.model
+        self.design = model.without_drift(model.design) if model.can_fit else model.design
         self.encoder = encoder = self.design.encoder
         if results.estimate.details.knots is not None or results.model.mean_at is not None:
             raise ValueError(

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.design.design import Design
 from mepenal.error_size.size import ErrorSize
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inputs.messages import listing
@@ -34,11 +33,6 @@ def require_unbiased(results: Coefficients) -> None:
         raise UnknownLaw("the readings may be biased, so they do not show where those lie")
 
 
-def without_drift(results: Coefficients) -> Design:
-    """Return the design, less any shift between the occasions on which readings were taken."""
-    return getattr(results.model, "without_drift", lambda design: design)(results.model.design)
-
-
 class TrueLaw:
     """Some mismeasured variables, as their regression on all that is exact plus a scatter.
 
@@ -58,7 +52,8 @@ class TrueLaw:
     """
 
     def __init__(self, results: Coefficients, names: Sequence[str]) -> None:
-        model, design = results.model, without_drift(results)
+        model = results.model
+        design = model.without_drift(model.design)
         roles, self.names, self.weights = design.mismeasured, names, weights_of(design)
         self.instrumented = self.estimated = bool(design.instruments.width)
         if self.instrumented and (model.family.linear or len(names) > 1):

@@ -116,7 +116,26 @@ class Builder:
         formula = parse_formula(text, available, instruments, reserved, averaged)
         check_family(self.family, formula.survival)
         formula.transforms = transforms
+        self._check_roles(formula)
         return formula
+
+    def _check_roles(self, formula: Formula) -> None:
+        """Refuse a column that is given two uses which contradict each other."""
+        noisy = formula.mismeasured | {formula.transforms.get(name, name) for name in self.stated}
+        exact = {
+            name: f"{role.split()[0]}="
+            for role, name in self.per_row.items()
+            if isinstance(name, str) and role.startswith(("offset", "exposure", "absorb"))
+        }
+        exact |= dict.fromkeys(formula.columns(formula.strata), "strata()")
+        if shared := noisy & exact.keys():
+            raise FormulaError(f"The mismeasured {min(shared)} cannot define {exact[min(shared)]}.")
+        readings = set(self.carried).difference(self.labels, self.required, noisy)
+        if shared := readings.union(self.truth.values()).intersection(formula.used):
+            raise FormulaError(
+                f"errors= takes {min(shared)} as a further measurement of a variable, so it cannot "
+                "stand in the formula too."
+            )
 
     def read(
         self,

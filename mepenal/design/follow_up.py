@@ -16,7 +16,7 @@ from mepenal.formula.roles import Formula
 from mepenal.formula.survival import Surv
 from mepenal.inputs.columns import Column, align, as_floats, check_finite, is_numeric, read_column
 from mepenal.inputs.frame import Frame
-from mepenal.inputs.levels import check_exact_labels, find_levels, plain_level
+from mepenal.inputs.levels import check_exact_labels, find_labels, find_levels, plain_level
 from mepenal.inputs.messages import listing, row_label
 from mepenal.inputs.rows import read_outcome
 from mepenal.linalg.arrays import Floats
@@ -78,7 +78,7 @@ class Survival:
         )
         if "strata" in columns:
             check_exact_labels(columns["strata"], "strata")
-            codes, levels = find_levels(columns["strata"])
+            codes, levels = find_labels(columns["strata"], "strata")
             if idle := [
                 repr(levels[h]) for h in np.flatnonzero(np.bincount(codes, self.endog) == 0)
             ]:

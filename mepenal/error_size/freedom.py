@@ -52,7 +52,9 @@ def leverage(regression: Problem, columns: Ints) -> Callable[[Design], Floats]:
 
     def of(part: Design) -> Floats:
         tiles = (slice(start, start + _TILE_ROWS) for start in range(0, part.nobs, _TILE_ROWS))
-        values = (combined(read(part.exog, columns, shift, rows), whiten) for rows in tiles)
+        # A Cox model's sample is of centred columns, so its shift does not apply to the design's.
+        table = part.exog if part.follow_up is None else sample.rows.table
+        values = (combined(read(table, columns, shift, rows), whiten) for rows in tiles)
         return np.concatenate([squared_norms(tile.T) for tile in values]) * weights_of(part) / nobs
 
     return of

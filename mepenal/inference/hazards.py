@@ -125,9 +125,9 @@ class Hazards:
             return Inflation(fit.params, np.zeros(1), np.zeros(len(fit.support)))
         if not inflation or not np.allclose(inflation.params, fit.params, 1e-10, 0):
             raise ValueError(
-                "This fit has no corrected baseline hazard. Calibration gives one, and so do RIV, "
-                "CorrectedGLM and SIMEX for continuous variables in linear terms; all of them "
-                "need refit=True."
+                "This fit has no corrected baseline hazard. Calibration gives one unless it rakes "
+                "(see representative= in Validation), and so do RIV, CorrectedGLM and SIMEX for "
+                "classical error in linear terms; all of them need refit=True."
             )
         return inflation
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.exceptions import DataError
-from mepenal.inputs.levels import find_levels
+from mepenal.inputs.levels import find_labels
 from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.sampling.clusters import Strata, TwoWay
@@ -39,7 +39,7 @@ def code_clusters(labels: Mapping[str, Any], lonely_psu: str) -> dict[str, Any]:
 
 
 def _clusters(values: Any) -> Ints:
-    codes, levels = find_levels(values)
+    codes, levels = find_labels(values, "groups")
     if len(levels) < _FEWEST_CLUSTERS:
         count = "one cluster" if len(levels) == 1 else f"{len(levels)} clusters"
         raise DataError(
@@ -60,8 +60,8 @@ def _cells(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
 def _survey(labels: Mapping[str, Any], lonely_psu: str) -> dict[str, Any]:
     if "groups 2" in labels:
         raise ValueError("With strata, groups are the PSUs: give one column, not two.")
-    strata, names = find_levels(labels["strata"])
-    units = find_levels(labels["groups"])[0] if "groups" in labels else np.arange(len(strata))
+    strata, names = find_labels(labels["strata"], "strata")
+    units = find_labels(labels.get("groups", np.arange(len(strata))), "groups")[0]
     units, of_unit, _ = _cells(strata, units)
     sizes = np.bincount(of_unit)
     groups, cells = pd.factorize(units[np.asarray(labels["used"])], sort=True)

@@ -12,6 +12,7 @@ from pandas.api.types import infer_dtype, is_hashable
 from pandas.io.stata import StataMissingValue
 
 from mepenal.exceptions import DataError
+from mepenal.inputs.levels import is_float
 from mepenal.inputs.messages import row_label
 from mepenal.linalg.arrays import Flags, Floats
 
@@ -108,7 +109,8 @@ def as_floats(column: Column, name: str) -> Floats:
     values, missing, _ = column
     if not is_numeric(values):
         present = values if missing is None else values[~missing]
-        example = f", such as {present[0]!r}" if len(present) else ""
+        odd = next((value for value in present if not is_float(value)), next(iter(present), None))
+        example = f", such as {odd!r}" if len(present) else ""
         raise DataError(
             f"{name} must hold numbers, but holds {_describe(values)}{example}. Convert it, for "
             "instance with pandas.to_numeric; for categories, use a formula and C()."

@@ -43,6 +43,21 @@ def find_levels(values: Any) -> tuple[Ints, list[Any]]:
     return rank[codes], distinct[order].tolist()
 
 
+def find_labels(values: Any, name: str) -> tuple[Ints, list[Any]]:
+    """Return what `find_levels` does for clusters, strata or effects, whose labels no one sees."""
+    codes, levels = find_levels(values)
+    seen = {""}
+    for level in () if values.dtype.kind in "fiub" else levels:
+        bare = " ".join(unicodedata.normalize("NFKC", str(level)).split())
+        if bare in seen:
+            raise DataError(
+                f"{name} has the label {level!r}, which is blank or looks the same as another. "
+                "Give each one spelling, as .str.strip() may, and label or remove blank rows."
+            )
+        seen.add(bare)
+    return codes, levels
+
+
 def match_levels(values: Any, levels: Sequence[Any], name: str) -> Ints:
     """Return each row's position among known levels, -1 if missing."""
     codes, found = find_levels(values)
@@ -97,7 +112,7 @@ def check_categorical(levels: Sequence[Any], nobs: int, name: str) -> None:
             f"as days since the start. {remedy}"
         )
     if 2 * len(numbers) > len(sample):
-        odd = [level for level in levels if not _is_float(level)] or numbers
+        odd = [level for level in levels if not is_float(level)] or numbers
         raise DataError(
             f"{name} holds numbers stored as text, such as {odd[0]!r}. Convert it with "
             f"pandas.to_numeric, or give read_csv its decimal=, thousands= or na_values=. {remedy}"
@@ -126,7 +141,8 @@ def _check_spellings(levels: Sequence[Any], name: str) -> None:
             )
 
 
-def _is_float(level: Any) -> bool:
+def is_float(level: Any) -> bool:
+    """Whether a value, which may be text, can be read as a number."""
     try:
         float(level)
     except (TypeError, ValueError):

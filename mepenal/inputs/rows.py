@@ -13,7 +13,7 @@ from mepenal.exceptions import DataError
 from mepenal.inputs.clusters import code_clusters
 from mepenal.inputs.columns import Column, align, as_floats, check_finite, is_numeric, read_column
 from mepenal.inputs.frame import Frame, name_of
-from mepenal.inputs.levels import check_categorical, check_exact_labels, find_levels
+from mepenal.inputs.levels import check_categorical, check_exact_labels, find_labels, find_levels
 from mepenal.inputs.messages import listing, row_label
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Flags, Floats
@@ -86,6 +86,7 @@ def one_column_each(arguments: Mapping[str, Any]) -> dict[str, Any]:
             columns = list(value) if all(map(np.iterable, value)) else columns
         if role == "absorb":
             names = [c if isinstance(c, str) else name_of(c) for c in columns]
+            names = [name if names.count(name) == 1 else "" for name in names]
             keys = [f"absorb {name or f'factor {j + 1}'}" for j, name in enumerate(names)]
         elif len(columns) > len(keys := [role, f"{role} 2"]):
             raise ValueError(f"groups takes one or two ways of clustering, not {len(columns)}.")
@@ -105,7 +106,10 @@ def read_per_row(arguments: Mapping[str, Any], frame: Frame) -> dict[str, Column
             value = align(value, frame.index if frame.labelled else None, role)
             columns[role] = read_column(value, role)
             if (count := len(columns[role].values)) != nobs:
-                raise DataError(f"{role} has {count:,} rows, but the data have {nobs:,}.")
+                raise DataError(
+                    f"{role} has {count:,} rows, but the data have {nobs:,}. Give the name of one "
+                    "column, or a value for each row."
+                )
     return columns
 
 
@@ -209,7 +213,7 @@ def design_fields(found: Mapping[str, Any], lonely_psu: str) -> dict[str, Any]:
         weights = fields["weights"] / fields["weights"].max()
         fields["weights"] = weights / weights.mean()
     if factors := fields.pop("absorb"):
-        codes, levels = zip(*map(find_levels, factors.values()), strict=True)
+        codes, levels = zip(*map(find_labels, factors.values(), factors), strict=True)
         fields["absorbed"] = Absorbed(tuple(factors), codes, levels)
     labels = fields.pop("labels")
     return fields | code_clusters(labels, lonely_psu)

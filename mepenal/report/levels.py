@@ -54,7 +54,7 @@ def absorbed_fields(results: Coefficients, include_data: bool) -> dict[str, Any]
         "names": list(absorbed.names),
         "codes": [each if include_data else each[:0] for each in absorbed.codes],
         "levels": [list(map(plain_level, labels)) for labels in absorbed.levels],
-        "effects": absorbed.effects,
+        "effects": list(absorbed.effects or ()),
         "slack": absorbed.slack,
     }
 

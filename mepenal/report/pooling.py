@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 
 from mepenal.exceptions import EstimationError
-from mepenal.fitting.estimate import Details, Estimate
+from mepenal.fitting.estimate import Estimate, Limit
+from mepenal.fitting.structural import Structural
 from mepenal.inference.coefficients import need_estimator, need_one_fit
 from mepenal.inputs.messages import listing
+from mepenal.report.levels import absorbed_fields
 from mepenal.report.results import Results
 from mepenal.report.storage import without_rows
 from mepenal.report.summary import Description
@@ -55,7 +57,7 @@ def pool(fits: Iterable[Results] | Mapping[Any, Results]) -> Results:
         estimate.reference = _pooled([each.reported for each in estimates], first.df_resid)
     missing = _missing_information(estimate, first.model.exog_names)
     estimate.details.extras["missing_information"] = missing
-    results = without_rows(first, estimate)
+    results = without_rows(first, estimate, _pooled_effects(fits))
     given = [fit.given_selection() for fit in fits]
     results.description = _describe(fits, missing)
     results._given = given[0].options, _describe(given, missing)
@@ -80,14 +82,22 @@ def _checked(fits: list[Results]) -> list[Results]:
 
 
 def _model_of(fit: Results) -> dict[str, Any]:
-    model = fit.model
+    model, design, knots = fit.model, fit.model.design, fit.estimate.details.knots
     return {
         "model": (type(model), model.family.name, model.family.link),
-        "outcome": (model.endog_names, model.design.event),
+        "outcome": (model.endog_names, design.event),
+        "correction": (
+            repr(getattr(model, "errors", None)),
+            list(design.instrument_names),
+            fit.options.settings.get("method"),
+        ),
+        "weights": design.weights is None,
+        "absorbed effects": design.absorbed and list(design.absorbed.names),
         "columns": model.exog_names,
         "kind of standard errors": fit.cov_type,
         # Columns of the same name would mean different things.
-        "knots, levels or centres (give them in the formula)": model.design.encoder.to_json(),
+        "knots, levels or centres (give them in the formula)": design.encoder.to_json(),
+        "points of the curve": knots and knots.values.tolist(),
     }
 
 
@@ -117,11 +127,24 @@ def _pooled(estimates: Sequence[Estimate], df_resid: int) -> Estimate:
     params, within = np.zeros((len(estimates), len(estimates[0].params))), []
     for row, each in zip(params, estimates, strict=True):
         assert each.cov is not None
+        row[:] = np.where(np.isnan(each.params), np.nan, 0.0)  # As separation leaves them.
         row[support] = each.params[support]
         within.append(each.cov.take(each.support.searchsorted(support)))
     mean = params.mean(axis=0)
     cov = PooledCovariance.combine((params - mean)[:, support].T, within, df_resid)
     pooled = Estimate(mean, support, cov, separate=any(each.separate for each in estimates))
+    pooled.details.knots = estimates[0].details.knots
+    if limits := [each.limit.directions for each in estimates if each.limit is not None]:
+        finite = np.mean([each.finite.params for each in estimates], axis=0)
+        pooled.limit = Limit(finite, np.concatenate(limits))
+    if all(parts := [each.details.structural for each in estimates]):
+        offsets, shares, covs = zip(*parts, strict=True)
+        scales = np.log([own.shares @ own.offsets**2 for own in parts]) / 2
+        moves = np.vstack([(params - mean)[:, support].T, scales - scales.mean()])
+        joint = PooledCovariance.combine(moves, covs, df_resid) if all(covs) else None
+        pooled.details.structural = Structural(
+            np.concatenate(offsets), np.concatenate(shares) / len(parts), joint
+        )
     uneven = any(len(each.support) > len(support) for each in estimates)
     if any(each.details.sets for each in estimates) or any(each.floors for each in within):
         if uneven:
@@ -130,13 +153,22 @@ def _pooled(estimates: Sequence[Estimate], df_resid: int) -> Estimate:
                 "intervals cannot be pooled. Fit fewer terms."
             )
         members = [[one.fields() for one in each.details.sets] for each in estimates]
-        pooled.details = Details(sets=[PooledSets(members)])
+        pooled.details.sets = [PooledSets(members)]
     maps = [
         each.comparable[np.ix_(*[each.support.searchsorted(support)] * 2)]
         for each in estimates
         if each.comparable is not None
     ]
     return replace(pooled, comparable=np.mean(maps, axis=0)) if maps else pooled
+
+
+def _pooled_effects(fits: Sequence[Results]) -> dict[str, Any] | None:
+    """Average any absorbed effects; a level that some imputation lacks gets none."""
+    each: list[Any] = [absorbed_fields(fit, include_data=False) for fit in fits]
+    for j, levels in enumerate(each[0]["levels"] if each[0] else ()):
+        effects = [pd.Series(own["effects"][j], own["levels"][j]).reindex(levels) for own in each]
+        each[0]["effects"][j] = np.mean(effects, axis=0)
+    return each[0]
 
 
 def _missing_information(estimate: Estimate, names: Sequence[str]) -> pd.Series:

@@ -120,9 +120,9 @@ def read(
     raise DataError(f"{name} has format version {header['version']}. Upgrade mepenal to read it.")
 
 
-def without_rows(results: Any, estimate: Estimate) -> Any:
+def without_rows(results: Any, estimate: Estimate, absorbed: dict[str, Any] | None) -> Any:
     """Return another estimate of a fit's model, as a result that holds no rows."""
-    found = _results(_fields(results, results.description), type(results))
+    found = _results(_fields(results, results.description) | {"absorbed": absorbed}, type(results))
     found.estimate = estimate
     vars(found).update(
         {

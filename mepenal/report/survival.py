@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from mepenal.inference.hazards import Baseline, Hazards
 
 _MOST_TIMES = 100
+# With their intervals, these take about 4 GiB.
+_MOST_CHANCES = 20_000_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,8 +53,8 @@ class SurvivalCurves:
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the chances with their standard errors and intervals, by row and time."""
         table, logs = self.probabilities, self._logs()
-        chances, hazards = table.to_numpy().ravel(), np.exp(logs.effect)
-        upper, lower = np.exp(-np.exp(logs.limits(alpha))).T
+        chances, hazards = table.to_numpy().ravel(), _hazards(logs.effect)
+        upper, lower = np.exp(-_hazards(logs.limits(alpha))).T
         columns = {"survival": chances, "se": chances * hazards * logs.bse}
         index = pd.MultiIndex.from_product([table.index.to_flat_index(), table.columns])
         return pd.DataFrame(columns | {"lower": lower, "upper": upper}, index)
@@ -96,6 +98,11 @@ class SurvivalResults(Coefficients):
         if offset is None and design.offset is not None:
             raise ValueError("survival() needs the offset as a column that the model names.")
         times, codes = _times(times, baseline), self._strata(data, strata, len(index))
+        if len(index) * len(times) > _MOST_CHANCES:
+            raise ValueError(
+                f"{len(index):,} rows at {len(times):,} times are more than the limit of "
+                f"{_MOST_CHANCES:,} chances. Ask for fewer times, or for some rows at a time."
+            )
         known = np.ones(len(index), dtype=bool) if complete is None else complete
         codes, shape = codes[known], (len(index), len(times))
         slots = baseline.slots(np.maximum(codes, 0), times)
@@ -121,8 +128,7 @@ class SurvivalResults(Coefficients):
             return Contrasts(own, claims)
 
         own = logs(estimate.params, baseline)
-        with np.errstate(over="ignore"):
-            chances = np.exp(-np.exp(own)).reshape(shape)
+        chances = np.exp(-_hazards(own)).reshape(shape)
         return SurvivalCurves(pd.DataFrame(chances, index, pd.Index(times, name="time")), contrasts)
 
     def concordance(self) -> float:
@@ -205,16 +211,21 @@ class SurvivalResults(Coefficients):
         return encoder.strata_of(data)
 
 
+def _hazards(logs: Floats) -> Floats:
+    """Return cumulative hazards, which stop growing once no chance of survival is left."""
+    return np.exp(np.minimum(logs, 10.0))
+
+
 def _times(times: Any, baseline: Baseline) -> Floats:
     if times is None:
         distinct = np.unique(np.append(baseline.times, 0.0))
         return distinct[
             np.unique(np.linspace(0, len(distinct) - 1, _MOST_TIMES).round()).astype(int)
         ]
-    times = np.atleast_1d(np.asarray(times, dtype=float))
-    if times.ndim > 1 or not len(times) or not (times >= 0).all():
+    times = np.atleast_1d(times)
+    if times.dtype.kind not in "fiu" or times.ndim > 1 or not (len(times) and (times >= 0).all()):
         raise ValueError("times must be a number, or a list of them, of 0 or more.")
-    return times
+    return times.astype(float)
 
 
 def _squared_length(scores: Floats, variance: Floats) -> float:

@@ -22,7 +22,7 @@ from mepenal.estimators.known.problem import (
     exact_basis,
     orthonormal,
 )
-from mepenal.exceptions import IdentificationError
+from mepenal.exceptions import DataError, IdentificationError
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors
@@ -31,6 +31,8 @@ from mepenal.variance.equations import Equations
 _POINTS, _SHARES = np.polynomial.hermite_e.hermegauss(12)
 # The first stage's parameters are in standard units.
 _STEP = 1e-4
+# Time grows with the cube of their number, and memory with its square.
+_MOST_STRATA = 5000
 
 
 def calibrate_cox(
@@ -128,6 +130,10 @@ def with_strata(problem: ErrorProblem) -> RowVectors:
     if strata is None:
         return basis
     nobs, count = len(strata), int(strata.max()) + 1
+    if count > _MOST_STRATA:
+        raise DataError(
+            f"Calibration takes at most {_MOST_STRATA:,} strata, not {count:,}. Use CorrectedGLM."
+        )
     require_few_columns(problem.design, count + len(problem.columns))
     width, ones = basis.width + count, np.ones(nobs)
     indicators = csr_array((ones, strata, np.arange(nobs + 1)), (nobs, count))

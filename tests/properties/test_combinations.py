@@ -1,0 +1,106 @@
+"""Features that are right alone, and were once wrong or obscure together."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import mepenal
+from mepenal import Calibration, CorrectedGLM, LocalPolynomial, PenalizedGLM, errors
+from mepenal.exceptions import DataError, FormulaError, SeparationWarning
+
+COX = "Surv(time, event) ~ x"
+
+
+def test_absorbed_factors_of_one_name_both_count(data):
+    both = [data.firm, data.year.rename("firm")]
+    found, expected = (
+        PenalizedGLM.from_formula("gaussian ~ x", data, absorb=factors).fit().params
+        for factors in (both, ["firm", "year"])
+    )
+    assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("label", ["", " ", "north\xa0"])
+@pytest.mark.parametrize("role", ["groups", "strata", "absorb", "baseline"])
+def test_blank_or_padded_labels_are_refused(data, role, label):
+    data.loc[:30, "site"] = label
+    cox = (f"{COX} + strata(site)", {"family": "cox"})
+    formula, rows = cox if role == "baseline" else ("gaussian ~ x", {role: "site"})
+    with pytest.raises(DataError, match="is blank or looks the same as another"):
+        PenalizedGLM.from_formula(formula, data, **rows)
+
+
+def test_the_text_among_numbers_is_the_one_named(data):
+    data["time"] = data.time.astype(object).mask(data.index == 7, "lost")
+    with pytest.raises(DataError, match="such as 'lost'"):
+        PenalizedGLM.from_formula(COX, data, family="cox")
+
+
+@pytest.mark.parametrize(
+    ("formula", "described", "rows", "message"),
+    [
+        (f"{COX} + strata(x > 0)", None, {"family": "cox"}, "x cannot define strata"),
+        ("gaussian ~ x", None, {"offset": "x"}, "x cannot define offset="),
+        ("gaussian ~ x", errors.Reference({"x": "gaussian"}), {}, "takes gaussian as a further"),
+        ("gaussian ~ x + later", errors.Resurvey({"x": "later"}), {}, "takes later as a further"),
+    ],
+)
+def test_a_column_cannot_have_two_roles(data, formula, described, rows, message):
+    with pytest.raises(FormulaError, match=message):
+        Calibration.from_formula(formula, data, described or errors.Known({"x": 0.1}), **rows)
+
+
+def test_pooling_keeps_curves_and_separated_levels(data):
+    known = errors.Known(sd={"x": 0.4}, dist="laplace")
+    curve = LocalPolynomial.from_formula("gaussian ~ x", data, known).fit()
+    data.loc[data.binomial & (data.index < 12), "g"] = "rare"
+    with pytest.warns(SeparationWarning):
+        logit = PenalizedGLM.from_formula("binomial ~ x + g", data, "binomial").fit(penalty=None)
+    for fit in curve, logit:
+        pooled = mepenal.pool([fit, fit])
+        assert_allclose(pooled.params, fit.params)
+        assert_allclose(pooled.get_prediction(data).se_mean, fit.get_prediction(data).se_mean)
+
+
+def test_pooled_effects_are_the_mean_of_the_imputations(data):
+    tables = data, data.assign(gaussian=data.gaussian + data.firm / 10)[data.firm > 0]
+    fits = [PenalizedGLM.from_formula("gaussian ~ x", t, absorb="firm").fit() for t in tables]
+    expected = (fits[0].predict() + fits[1].predict()) / 2
+    assert_allclose(mepenal.pool(fits).predict(data), expected)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"weights": "weight"}, "weights"),
+        ({"absorb": "year"}, "absorbed effects"),
+        ({"errors": errors.Known({"z": 0.1})}, "correction"),
+    ],
+)
+def test_unlike_fits_are_not_pooled(data, other, message):
+    first = {"errors": errors.Known({"x": 0.1}), "absorb": "firm"}
+    models = (CorrectedGLM.from_formula("gaussian ~ x + z", data, **first | c) for c in ({}, other))
+    with pytest.raises(ValueError, match=f"differ in their {message}"):
+        mepenal.pool(model.fit() for model in models)
+
+
+def test_a_cox_fit_explains_what_it_cannot_do(data):
+    fit, file = PenalizedGLM.from_formula(COX, data, family="cox").fit(), io.BytesIO()
+    assert (fit.survival({"x": [1e4]}, 1).summary_frame() == 0).all(axis=None)
+    with pytest.raises(ValueError, match="times must be a number"):
+        fit.survival(data, pd.to_timedelta([1], "D"))
+    with pytest.raises(ValueError, match="more than the limit"):
+        fit.survival(data, np.arange(10**5))
+    fit.save(file, include_data=True)
+    with pytest.raises(ValueError, match="needs the model and its data"):
+        mepenal.load(io.BytesIO(file.getvalue())).concordance()
+
+
+def test_calibration_refuses_strata_that_would_take_hours(data):
+    rows = data.sample(120_000, replace=True, random_state=0).assign(s=np.arange(120_000) // 20)
+    formula, known = f"{COX} + strata(s)", errors.Known({"x": 0.1})
+    with pytest.raises(DataError, match="at most 5,000 strata"):
+        Calibration.from_formula(formula, rows, known, family="cox").fit()

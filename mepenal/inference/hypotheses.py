@@ -64,7 +64,7 @@ def term_tests(
     rows = []
     for columns in terms.values():
         contrasts = Contrasts.coefficients(estimate, np.array(columns))
-        if any(claim.cov.axes is None or claim.cov.joint is None for claim in contrasts.claims):
+        if any(claim.cov.axes is None or not claim.cov.joints for claim in contrasts.claims):
             rows.append([np.nan, np.nan, len(columns), np.nan])
             continue
         test = wald_test(contrasts, np.zeros(len(columns)), df_resid, use_f)

@@ -104,3 +104,15 @@ def test_calibration_refuses_strata_that_would_take_hours(data):
     formula, known = f"{COX} + strata(s)", errors.Known({"x": 0.1})
     with pytest.raises(DataError, match="at most 5,000 strata"):
         Calibration.from_formula(formula, rows, known, family="cox").fit()
+
+
+def test_two_way_tests_and_predictions_hold_with_ten_years():
+    """That covariance is then nearly always negative in some direction."""
+    rng, pvalues = np.random.default_rng(0), []
+    groups = np.column_stack(np.divmod(np.arange(400), 10))
+    for _ in range(60):
+        y, *columns = rng.normal(size=(8, 400))
+        fit = PenalizedGLM(y, np.transpose(columns), groups=groups).fit(penalty=None)
+        pvalues.append(fit.wald_test("x1, x2, x3, x4").pvalue)
+        assert np.isfinite(fit.get_prediction().conf_int()).all(axis=None)
+    assert np.mean(np.less(pvalues, 0.05)) < 0.1

@@ -42,7 +42,7 @@ class Wald(Quadratic):
         sampling = sampling.robust() if sampling.leverage_power else sampling
         with suppress(NoCovariance):
             equations, back = replace(problem.in_basis(solution), axes=None), solution.from_fitted
-            inner = covariance(equations, sampling).matrix
+            inner = covariance(equations, sampling, definite=True).matrix
             self._cov, cov = (
                 back @ each @ back.T for each in (inner, _filled(equations, inner, sampling))
             )

@@ -8,11 +8,13 @@ x <- paste0("x", seq_len(job$p))
 z <- paste0("z", seq_len(job$k))
 w <- paste0("w", seq_len(ncol(table) - 1 - job$p - job$k))
 colnames(table) <- c("y", x, z, w)
+extra <- readBin(file.path(arguments[2], "extra.bin"), "double", job$n)
 
 sum_of <- function(...) paste(c(...), collapse = " + ")
 
 glmnet <- function() {
   y <- table[, "y"]
+  if (job$family == "cox") y <- survival::Surv(y, extra)
   measured <- table[, c(x, z)]
   wide <- job$k > job$n
   first <- cbind(1, table[, c(w, if (!wide) z)])
@@ -41,12 +43,31 @@ fixest <- function() {
   fixest::setFixest_nthreads(1)
   codes <- readBin(file.path(arguments[2], "factors.bin"), "integer", 2 * job$n)
   frame <- data.frame(table, matrix(codes, job$n, dimnames = list(NULL, c("f1", "f2"))))
+  vcov <- if (job$task == "absorb") ~f1 else "hetero"
   if (job$family == "poisson") {
     model <- as.formula(paste("y ~", sum_of(x, z), "| f1 + f2"))
-    return(function() fixest::se(fixest::fepois(model, frame, vcov = "hetero")))
+    return(function() fixest::se(fixest::fepois(model, frame, vcov = vcov)))
   }
   model <- as.formula(paste("y ~", sum_of(z), "| f1 + f2 |", sum_of(x), "~", sum_of(w)))
-  function() fixest::se(fixest::feols(model, frame, vcov = "hetero"))
+  function() fixest::se(fixest::feols(model, frame, vcov = vcov))
+}
+
+# The routine beneath coxph, with no formula, no checks and no robust errors.
+coxph_fit <- function() {
+  columns <- table[, c(x, z)]
+  y <- survival::Surv(table[, "y"], extra)
+  control <- survival::coxph.control()
+  function() survival::coxph.fit(columns, y, NULL, NULL, NULL, control, NULL, "efron", NULL)$var
+}
+
+svyglm <- function() {
+  cluster <- (seq_len(job$n) - 1) %/% 50
+  frame <- data.frame(table, extra, cluster, stratum = cluster %/% 10)
+  model <- as.formula(paste("y ~", sum_of(x, z)))
+  function() {
+    design <- survey::svydesign(~cluster, strata = ~stratum, weights = ~extra, data = frame)
+    survey::SE(survey::svyglm(model, design, family = quasibinomial()))
+  }
 }
 
 # Quadratic SIMEX with what its jackknife needs: 100 refits at each of four levels of added noise.
@@ -76,7 +97,7 @@ best_seconds <- function(call, budget) {
   first <- timed(1)
   batch <- ceiling(0.05 / max(first, 0.001))
   times <- if (batch == 1) first
-  while (length(times) < 2 || sum(times) < budget) times <- c(times, timed(batch))
+  while (length(times) < 1 || sum(times) < budget) times <- c(times, timed(batch))
   min(times) / batch
 }
 

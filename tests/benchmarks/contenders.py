@@ -16,6 +16,8 @@ from timing import best_seconds, peak_mebibytes
 
 LEVELS = 100
 REPLICATES = 1000
+# In a call as long as this, what is done only the first time does not count.
+SLOW_SECONDS = 8
 
 
 def load(folder):
@@ -25,6 +27,7 @@ def load(folder):
     y, job.x, job.z, job.w = np.split(job.table, np.cumsum([1, job.p, job.k]), axis=1)
     job.y, job.regressors = y[:, 0], job.table[:, 1 : 1 + job.p + job.k]
     job.factors = np.fromfile(folder / "factors.bin", np.int32).reshape(-1, job.n)
+    job.extra = np.fromfile(folder / "extra.bin")
     job.wide = job.k > job.n
     job.ratio = 0.05 if job.wide else 0.001
     return job
@@ -38,41 +41,57 @@ def frame_and_terms(job):
     frame = pd.DataFrame(job.table, columns=["y", *names[0], *names[1], *names[2]], copy=False)
     for j, codes in enumerate(job.factors, 1):
         frame[f"f{j}"] = codes
-        names[1].append(f"C(f{j})")
+        names[1] += [] if job.task == "absorb" else [f"C(f{j})"]
     return frame, *(" + ".join(block) for block in names)
 
 
-def fit_settings(job):
-    return {"cv": {"criterion": "cv"}, "unpenalised": {"penalty": None}}.get(job.task, {})
+def fitted(job, model):
+    """Fit a model, and ask for what the job's peers give."""
+    if job.task in ("path", "cv"):
+        return model.fit(criterion="cv" if job.task == "cv" else None, protect=False).params
+    if job.task == "summary":
+        return str(model.fit().summary())
+    return (model.fit() if job.task == "default" else model.fit(penalty=None)).bse
+
+
+def keywords(job):
+    rows = {}
+    if job.task == "absorb":
+        rows = {"absorb": ["f1", "f2"], "groups": "f1"}
+    if job.task == "survey":
+        cluster = np.arange(job.n) // 50
+        rows = {"weights": job.extra, "groups": cluster, "strata": cluster // 10}
+    return {"family": job.family, **rows}
 
 
 def riv_arrays(job):
     from mepenal import RIV
 
-    settings = fit_settings(job)
-    return lambda: RIV(job.y, job.z, job.x, job.w, family=job.family).fit(**settings).bse
+    return lambda: fitted(job, RIV(job.y, job.z, job.x, job.w, **keywords(job)))
 
 
 def riv_formula(job):
     from mepenal import RIV
 
     frame, x, z, w = frame_and_terms(job)
-    formula, settings = f"y ~ {z} | {x} | {w}", fit_settings(job)
-    return lambda: RIV.from_formula(formula, frame, family=job.family).fit(**settings).bse
+    return lambda: fitted(job, RIV.from_formula(f"y ~ {z} | {x} | {w}", frame, **keywords(job)))
 
 
 def glm_arrays(job):
-    from mepenal import PenalizedGLM
+    from mepenal import PenalizedGLM, Surv
 
-    return lambda: PenalizedGLM(job.y, job.regressors, family=job.family).fit().bse
+    def call():
+        y = Surv(job.y, job.extra) if job.family == "cox" else job.y
+        return fitted(job, PenalizedGLM(y, job.regressors, **keywords(job)))
+
+    return call
 
 
 def glm_formula(job):
     from mepenal import PenalizedGLM
 
     frame, x, z, _ = frame_and_terms(job)
-    formula, settings = f"y ~ {x} + {z}", fit_settings(job)
-    return lambda: PenalizedGLM.from_formula(formula, frame, family=job.family).fit(**settings).bse
+    return lambda: fitted(job, PenalizedGLM.from_formula(f"y ~ {x} + {z}", frame, **keywords(job)))
 
 
 def simex(job):
@@ -80,14 +99,14 @@ def simex(job):
     from mepenal.errors import Known
 
     frame, x, z, _ = frame_and_terms(job)
-    keywords = {"family": job.family, "errors": Known(var={x: job.error_var})}
-    return lambda: SIMEX.from_formula(f"y ~ {x} + {z}", frame, **keywords).fit(penalty=None).bse
+    errors = Known(var={x: job.error_var})
+    return lambda: fitted(job, SIMEX.from_formula(f"y ~ {x} + {z}", frame, errors, **keywords(job)))
 
 
 def riv_bootstrap(job):
     from mepenal import RIV
 
-    return lambda: RIV(job.y, job.z, job.x, job.w).fit().bootstrap(REPLICATES)
+    return lambda: RIV(job.y, job.z, job.x, job.w).fit(protect=False).bootstrap(REPLICATES)
 
 
 def standardised_columns(job):
@@ -197,16 +216,37 @@ def linearmodels(job):
 
 
 def pyfixest(job):
-    """Absorb the factors. It takes one mismeasured variable, so the other two count as exact."""
+    """Absorb the factors. It takes one mismeasured variable, so any others count as exact."""
     import pyfixest as pf
 
     frame, x, z, w = frame_and_terms(job)
-    z, absorbed = z.partition(" + C(")[0], " + ".join(frame.filter(like="f"))
+    z, vcov = z.partition(" + C(")[0], {"CRV1": "f1"} if job.task == "absorb" else "hetero"
     if job.family == "poisson":
-        return lambda: pf.fepois(f"y ~ {x} + {z} | {absorbed}", frame, vcov="hetero").se()
-    first, _, others = x.partition(" + ")
-    formula = f"y ~ {others} + {z} | {absorbed} | {first} ~ {w}"
-    return lambda: pf.feols(formula, frame, vcov="hetero").se()
+        return lambda: pf.fepois(f"y ~ {x} + {z} | f1 + f2", frame, vcov=vcov).se()
+    first, *others = x.split(" + ")
+    formula = f"y ~ {' + '.join([*others, z])} | f1 + f2 | {first} ~ {w}"
+    return lambda: pf.feols(formula, frame, vcov=vcov).se()
+
+
+def double_ml(job):
+    """One coefficient's interval, from one instrument and lassos at a plug-in penalty."""
+    from doubleml import DoubleMLData, DoubleMLPLIV
+    from sklearn.linear_model import Lasso
+
+    def call():
+        lasso = Lasso(np.sqrt(2 * np.log(job.k) / job.n))
+        data = DoubleMLData.from_arrays(job.regressors[:, 1:], job.y, job.x[:, 0], job.w[:, 0])
+        return DoubleMLPLIV(data, lasso, lasso, lasso).fit().confint()
+
+    return call
+
+
+def lifelines(job):
+    """Model-based errors; its robust ones take time in the square of the rows."""
+    from lifelines import CoxPHFitter
+
+    frame = frame_and_terms(job)[0].iloc[:, : 1 + job.p + job.k].assign(event=job.extra)
+    return lambda: CoxPHFitter().fit(frame, "y", "event").standard_errors_
 
 
 def linearmodels_bootstrap(job):
@@ -217,22 +257,14 @@ def linearmodels_bootstrap(job):
     return lambda: [IV2SLS(*(block[rows] for block in blocks)).fit().params for rows in resamples]
 
 
-def linearmodels_formula_bootstrap(job):
-    from linearmodels.iv import IV2SLS
-
-    frame, x, z, w = frame_and_terms(job)
-    formula = f"y ~ 1 + {z} + [{x} ~ {w}]"
-    resamples = np.random.default_rng(0).integers(job.n, size=(REPLICATES, job.n))
-    frames = [frame.iloc[rows].reset_index(drop=True) for rows in resamples]
-    return lambda: [IV2SLS.from_formula(formula, resample).fit().params for resample in frames]
-
-
 def main(contender, folder, budget):
-    """Print the best time of a call (none if the budget is zero), the total and the peak."""
+    """Print the best time of a call (the first if the budget is zero), the total and the peak."""
     warnings.simplefilter("ignore")
     call = globals()[contender](load(Path(folder)))
-    call()
-    best = best_seconds(call, float(budget), at_least=2) if float(budget) else 0
+    first = best_seconds(call, 0, at_least=1)
+    best = (
+        first if first > SLOW_SECONDS or not float(budget) else best_seconds(call, float(budget), 1)
+    )
     print(best, time.process_time(), peak_mebibytes())
 
 

@@ -1,13 +1,14 @@
 """Time mepenal beside its peers, each in a process of its own on one thread.
 
-    python tests/benchmarks/speed.py [--adelie PYTHON] [--fixest RSCRIPT] [--rst FILE] [JOB ...]
+    python tests/benchmarks/speed.py [--adelie PYTHON] [--rst FILE] [JOB ...]
 
-mepenal's times cover the constructor, the default fit and the standard errors. The penalised
-peers fit a first stage, a lasso path of 100 levels and BIC. The ratio is the fastest peer's time
-over ours, unless the target names a peer.
+Our times cover the constructor and the fit. A selection ends at ``fit(protect=False).params``,
+a default fit at its printed summary, and the others at their standard errors. The penalised peers
+fit a first stage, a lasso path of 100 levels and BIC. The ratio is the fastest peer's time over
+ours, unless the target names a peer.
 
-It needs Linux; adelie, scikit-learn, skglm, linearmodels and pyfixest; and R with glmnet, AER,
-fixest, jsonlite and OpenBLAS. A peer that fails is reported.
+It needs Linux; adelie, scikit-learn, skglm, linearmodels, pyfixest, lifelines and DoubleML; and R
+with glmnet, AER, fixest, survival, survey, jsonlite and OpenBLAS. A peer that fails is reported.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from timing import single_thread_environment
 from mepenal import datasets, simulate
 
 HERE = Path(__file__).parent
-R_CONTENDERS = {"glmnet", "aer", "fixest", "simex_loop"}
+R_CONTENDERS = {"glmnet", "aer", "fixest", "simex_loop", "coxph_fit", "svyglm"}
 LABELS = {
     "riv_arrays": "RIV, arrays",
     "riv_formula": "RIV, formula",
@@ -39,13 +40,14 @@ LABELS = {
     "adelie_by_gram": "adelie by Gram",
     "aer": "AER",
     "simex_loop": "R loop",
-    "linearmodels_bootstrap": "linearmodels by arrays",
-    "linearmodels_formula_bootstrap": "linearmodels by formula",
+    "linearmodels_bootstrap": "linearmodels",
+    "double_ml": "DoubleML",
+    "coxph_fit": "coxph.fit",
 }
-LASSO = ("scikit_learn", "adelie", "glmnet", "skglm")
+PATHS, BY_GRAM = ("adelie", "glmnet"), ("scikit_learn_unchecked", "adelie_by_gram")
 # A call that takes longer than this is timed in the first round alone.
-ROUNDS, SLOW_MILLISECONDS = 3, 4000
-SLOPES = {"gaussian": 1.0, "binomial": 0.5, "poisson": 0.25}
+SLOW_MILLISECONDS = 1000
+SLOPES = {"gaussian": 1.0, "binomial": 0.5, "poisson": 0.25, "cox": 0.3}
 
 
 @dataclass(frozen=True)
@@ -63,67 +65,105 @@ class Job:
     measure: str = "call"
     #: The number of levels of each factor.
     factors: tuple = ()
+    #: The number of mismeasured columns.
+    mismeasured: int = 3
 
 
-def gaussian(n, k, target, title="Gaussian", **more):
-    ours = {"riv_arrays": target, "riv_formula": target}
-    expert = () if k > n or "task" in more else ("scikit_learn_unchecked", "adelie_by_gram")
-    return Job(f"{title} {n:,} x {k:,}", ours, LASSO + expert, (n, k), **more)
+def sized(title, ours, peers, shape, *rest, **more):
+    return Job("{} {:,} x {:,}".format(title, *shape), ours, peers, shape, *rest, **more)
 
 
-def glm(title, family, n, k):
-    ours = {"glm_arrays": 2, "glm_formula": 2, "riv_arrays": 1}
-    return Job(f"{title} {n:,} x {k:,}", ours, LASSO[1:], (n, k), family)
+def gaussian(title, shape, target, task="path", **more):
+    ours = {"riv_arrays": target} | ({"riv_formula": target} if task == "path" else {})
+    peers = ("scikit_learn", *PATHS) + BY_GRAM * (shape[0] > shape[1] and task != "cv")
+    peers += ("double_ml",) if task == "summary" else ("skglm",) * (task == "cv")
+    return sized(title, ours, peers, shape, task=task, **more)
 
 
-def unpenalised(n, k, target):
-    title, peers = f"No penalty {n:,} x {k:,}", ("linearmodels", "aer")
-    return Job(title, {"riv_formula": target}, peers, (n, k), task="unpenalised", against=peers[0])
+def glm(title, family, shape):
+    return sized(f"Selection, {title}", {"glm_arrays": 4, "riv_arrays": 1}, PATHS, shape, family)
 
 
-def fixed_effects(title, family, call):
-    title, peers = f"Factors, {title} 200,000 x 7", ("fixest", "pyfixest")
-    return Job(title, {call: 2}, peers, (200_000, 7), family, "unpenalised", factors=(500, 20))
+def default_logit(shape, target):
+    return sized("Default, logit", {"riv_arrays": target}, PATHS, shape, "binomial", "summary")
+
+
+def cox(title, shape, task, *peers):
+    return sized(title, {"glm_arrays": 2}, peers, shape, "cox", task, mismeasured=1)
+
+
+def unpenalised(shape, target):
+    ours, peers = {"riv_formula": target}, ("linearmodels", "aer")
+    return sized("No penalty", ours, peers, shape, task="unpenalised", against=peers[0])
+
+
+def fixed_effects(title, family, call, absorbs):
+    rest = {call: 2}, ("fixest", "pyfixest")
+    if absorbs:
+        more = {"factors": (100_000, 20), "mismeasured": 1}
+        return sized(f"Absorbed, {title}", *rest, (1_000_000, 5), family, "absorb", **more)
+    return sized(f"Factors, {title}", *rest, (200_000, 7), family, "unpenalised", factors=(500, 20))
 
 
 def simex(title, family):
-    return Job(
-        f"SIMEX, {title} 2,000 x 5", {"simex": 15}, ("simex_loop",), (2000, 5), family, "simex"
-    )
+    rest = {"simex": 15}, ("simex_loop",), (2000, 5), family, "simex"
+    return sized(f"SIMEX, {title}", *rest, mismeasured=1)
 
 
+SMALL, ONE_CALL = (200, 7), {"riv_formula": 1}
 JOBS = {
-    "gaussian-small": gaussian(200, 7, 4, against="scikit_learn"),
-    "gaussian-medium": gaussian(5000, 200, 2),
-    "gaussian-tall": gaussian(500_000, 50, 2.5),
-    "gaussian-wide": gaussian(500, 5000, 2),
-    "cv": gaussian(5000, 200, 8, "10-fold CV", task="cv"),
-    "logit-medium": glm("Logit", "binomial", 5000, 200),
-    "logit-tall": glm("Logit", "binomial", 100_000, 50),
-    "poisson-medium": glm("Poisson", "poisson", 5000, 200),
-    "poisson-tall": glm("Poisson", "poisson", 100_000, 50),
-    "unpenalised-tall": unpenalised(500_000, 50, 20),
-    "unpenalised-small": unpenalised(200, 7, 2),
-    "factors-gaussian": fixed_effects("Gaussian", "gaussian", "riv_formula"),
-    "factors-poisson": fixed_effects("Poisson", "poisson", "glm_formula"),
+    "gaussian-small": gaussian("Selection, Gaussian", SMALL, 1, against="adelie"),
+    "gaussian-medium": gaussian("Selection, Gaussian", (5000, 200), 2),
+    "gaussian-tall": gaussian("Selection, Gaussian", (500_000, 50), 3),
+    "gaussian-wide": gaussian("Selection, Gaussian", (500, 5000), 4),
+    "cv": gaussian("10-fold CV", (5000, 200), 8, "cv", against="scikit_learn"),
+    "logit-medium": glm("logit", "binomial", (5000, 200)),
+    "logit-tall": glm("logit", "binomial", (100_000, 50)),
+    "poisson-medium": glm("Poisson", "poisson", (5000, 200)),
+    "poisson-tall": glm("Poisson", "poisson", (100_000, 50)),
+    "cox-medium": cox("Selection, Cox", (5000, 50), "path", "glmnet"),
+    "cox-tall": cox("Selection, Cox", (100_000, 20), "path", "glmnet"),
+    "bootstrap": Job(
+        "1,000 resamples, diabetes", {"riv_bootstrap": 5}, ("linearmodels_bootstrap",)
+    ),
+    "default-small": gaussian("Default, Gaussian", (300, 10), 10, "summary", against="double_ml"),
+    "default-medium": gaussian("Default, Gaussian", (4000, 240), 1, "summary"),
+    "default-tall": gaussian("Default, Gaussian", (300_000, 70), 1.5, "summary"),
+    "default-wide": gaussian("Default, Gaussian", (400, 3000), 1.5, "summary"),
+    "default-logit-medium": default_logit((4000, 240), 2),
+    "default-logit-tall": default_logit((80_000, 60), 1.5),
+    "unpenalised-small": unpenalised(SMALL, 2),
+    "unpenalised-tall": unpenalised((500_000, 50), 20),
+    "cox-plain-medium": cox("No penalty, Cox", (5000, 50), "unpenalised", "coxph_fit", "lifelines"),
+    "cox-plain-tall": cox(
+        "No penalty, Cox", (100_000, 20), "unpenalised", "coxph_fit", "lifelines"
+    ),
+    "survey": sized(
+        "Survey logit", {"glm_formula": 10}, ("svyglm",), (20_000, 20), "binomial", "survey"
+    ),
+    "absorbed-gaussian": fixed_effects("2SLS", "gaussian", "riv_formula", absorbs=True),
+    "absorbed-poisson": fixed_effects("Poisson", "poisson", "glm_formula", absorbs=True),
+    "factors-gaussian": fixed_effects("2SLS", "gaussian", "riv_formula", absorbs=False),
+    "factors-poisson": fixed_effects("Poisson", "poisson", "glm_formula", absorbs=False),
     "simex-gaussian": simex("Gaussian", "gaussian"),
     "simex-logit": simex("logit", "binomial"),
-    "bootstrap": Job(
-        "1,000 resamples, diabetes",
-        {"riv_bootstrap": 5},
-        ("linearmodels_bootstrap", "linearmodels_formula_bootstrap"),
-    ),
     "start": Job(
-        "New process", {"riv_formula": 1}, ("linearmodels", "skglm"), (200, 7), measure="process"
+        "New process", ONE_CALL, ("linearmodels",), SMALL, task="default", measure="process"
     ),
     "compile": Job(
-        "New process, compiling", {"riv_formula": 10_000}, (), (200, 7), measure="compile"
+        "New process, compiling",
+        {"riv_formula": 5000},
+        (),
+        SMALL,
+        task="default",
+        measure="compile",
     ),
-    "memory": Job(
-        "Peak MiB 500,000 x 50",
-        {"riv_arrays": 450, "riv_formula": 450},
-        LASSO[:3],
+    "memory": sized(
+        "Peak MiB",
+        {"riv_arrays": 1, "riv_formula": 1},
+        ("scikit_learn",),
         (500_000, 50),
+        task="default",
         measure="memory",
     ),
 }
@@ -131,12 +171,12 @@ JOBS = {
 
 def write_data(job, folder):
     """Write the data where every contender can read it."""
+    rng, event = np.random.default_rng(1), None
     if job.shape is None:
         names = ["sbp", "bmi", "age", "chol", "hdl", "waist", "hip"]
         table, p, k = datasets.load_diabetes()[names].dropna().to_numpy(float), 1, 3
     else:
-        (n, k), size = job.shape, SLOPES[job.family]
-        p = 1 if job.task == "simex" else 3
+        (n, k), p, size = job.shape, job.mismeasured, SLOPES[job.family]
         draw = simulate.MeasurementError(
             n=n,
             family=job.family,
@@ -148,8 +188,13 @@ def write_data(job, folder):
             positions=(1, 3, 5, 7, 9),
             u_var=0.5,
         )(rng=0)
-        table = np.column_stack([draw.endog, draw.observed, draw.instruments])
-    rng = np.random.default_rng(1)
+        y = draw.endog
+        if job.family == "cox":
+            y, event = y.T
+        table = np.column_stack([y, draw.observed, draw.instruments])
+    # The one further column holds a Cox model's events, or else a survey's weights.
+    extra = rng.uniform(1, 3, len(table)) if event is None else np.asarray(event, float)
+    extra.tofile(folder / "extra.bin")
     codes = np.array([rng.integers(count, size=len(table)) for count in job.factors], np.int32)
     for count, own in zip(job.factors, codes, strict=True):
         effects, y = rng.uniform(0.5, 1, count)[own], table[:, 0]
@@ -163,7 +208,7 @@ def write_data(job, folder):
 def launch(contender, folder, budget, options, **variables):
     """Return a contender's best call and whole process in CPU milliseconds, and its peak MiB."""
     if contender in R_CONTENDERS:
-        program = [options.fixest if contender == "fixest" else "Rscript", HERE / "contenders.R"]
+        program = ["Rscript", HERE / "contenders.R"]
     else:
         program = [
             options.adelie if contender.startswith("adelie") else sys.executable,
@@ -187,7 +232,7 @@ def measure(job, contender, folder, options):
 
 def measure_all(job, options):
     """Return each contender's best figure. They take turns, as a machine's speed drifts."""
-    figures, turns = {}, (*job.ours, *job.peers) * ROUNDS
+    figures, turns = {}, (*job.ours, *job.peers) * options.rounds
     with tempfile.TemporaryDirectory() as name:
         write_data(job, Path(name))
         for contender in turns:
@@ -219,7 +264,7 @@ def compare(job, figures):
     rows = []
     for call, target in job.ours.items():
         ours = figures.get(call, np.nan)
-        if job.measure in ("memory", "compile"):
+        if job.measure == "compile":
             goal, margin = f"under {target:,}", target / ours
         else:
             goal = f"{target}x {LABELS.get(job.against, job.against) or ''}".strip()
@@ -244,7 +289,7 @@ def main():
     )
     parser.add_argument("jobs", nargs="*", default=["*"], help=f"patterns over {', '.join(JOBS)}")
     parser.add_argument("--adelie", default=sys.executable, help="a Python that has adelie")
-    parser.add_argument("--fixest", default="Rscript", help="an Rscript that has fixest")
+    parser.add_argument("--rounds", type=int, default=3, help="the turns of each contender")
     parser.add_argument("--skip", action="append", default=[], help="a pattern over contenders")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each call, a round")
     parser.add_argument("--rst", type=Path, help="write the table to this file too")
@@ -256,7 +301,7 @@ def main():
     print("Times are CPU milliseconds.")
     for name in chosen:
         for row in compare(JOBS[name], measure_all(JOBS[name], options)):
-            print("{:26} {:22} {:>7} {:>7}  {:16} {:3}  {}".format(*row.values()), flush=True)
+            print("{:34} {:22} {:>7} {:>7}  {:16} {:3}  {}".format(*row.values()), flush=True)
             rows.append(row)
     if options.rst:
         report = pd.DataFrame(rows)

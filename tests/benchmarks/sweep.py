@@ -51,7 +51,7 @@ class Data:
 
     def __init__(self, n, k, family="gaussian", **changes):
         settings = {"rho": 0.5, "u_var": 0.5, "error_var": 0.3, "positions": (1, 3)} | changes
-        self.family = FAMILIES[family]
+        self.family = FAMILIES.get(family, family)
         self.draw = draw = simulate.MeasurementError(
             n=n,
             family=self.family,
@@ -69,19 +69,30 @@ class Data:
             first=draw.latent[:, 0] + rng.normal(0, 0.7, n),
             second=draw.latent[:, 0] + rng.normal(0, 0.7, n),
             validated=np.where(rng.random(n) < 0.3, draw.latent[:, 0], np.nan),
+            period=np.arange(n) % 30,
+            stratum=np.arange(n) // 100,
+            unit=np.arange(n) // 5,
         )
+        frame, true_level = self.frame, (rng.random(n) < 0.4).astype(float)
+        for name in "first", "second":
+            frame[f"{name}_reference"] = frame[name].where(frame.validated.notna())
+        frame["label"] = np.where(rng.random(n) < 0.1, 1 - true_level, true_level)
+        self.outcome = "Surv(time, event)" if family == "cox" else "y"
         self.exact = " + ".join(draw.names[2:])
 
-    def arrays(self, model, order="F", **fit):
+    def arrays(self, model, order="F", keywords=None, **fit):
         draw, lay = self.draw, partial(np.asarray, order=order)
         blocks = (
             (draw.exog, draw.mismeasured, draw.instruments) if model is RIV else [draw.observed]
         )
         blocks = [lay(block) for block in blocks]
-        return lambda: model(draw.endog, *blocks, family=self.family).fit(**fit).bse
+        keywords = {"family": self.family} | (keywords or {})
+        return lambda: model(draw.endog, *blocks, **keywords).fit(**fit).bse
 
     def model(self, model, more="", **keywords):
-        formula = f"y ~ {self.exact}{more}" + (" | x1 | w1 + w2" if model is RIV else " + x1")
+        formula = f"{self.outcome} ~ {self.exact}{more}" + (
+            " | x1 | w1 + w2" if model is RIV else " + x1"
+        )
         if self.family is not FAMILIES["gaussian"]:
             keywords["family"] = self.family
         return model.from_formula(formula, self.frame, **keywords)
@@ -181,6 +192,60 @@ def known_error_cases(data):
     yield "LocalPolynomial", lambda: curve().fit().bse, "naive fit", one.formula(PenalizedGLM)
 
 
+def substudy_cases(data):
+    label = errors.Misclassified(sensitivity={"label": 0.9}, specificity={"label": 0.9})
+    references = errors.Reference({"x1": ["first_reference", "second_reference"]})
+    cases = [
+        ("Reference", mepenal.Calibration, references, ["first_reference", "second_reference"]),
+        ("raking", mepenal.CorrectedGLM, errors.Validation({"x1": "validated"}), ["validated"]),
+        ("Misclassified", mepenal.CorrectedGLM, label, []),
+    ]
+    for family in "gaussian", "logit":
+        one = data(family)
+        naive = "naive fit", one.formula(PenalizedGLM, " + label")
+        for name, model, kind, extra in cases:
+            yield f"{name} {family} formula", one.formula(model, " + label", errors=kind), *naive
+            table = one.frame[[*one.draw.names[1:], "label", *extra]]
+            build = partial(model, one.draw.endog, table, errors=kind, family=one.family)
+            yield f"{name} {family} arrays", lambda build=build: build().fit().bse, *naive
+
+
+def design_cases(data):
+    designs = {
+        "two-way": {"groups": ["cluster", "period"]},
+        "survey": {"groups": "cluster", "strata": "stratum", "weights": "weight"},
+        "absorb": {"absorb": ["unit", "period"]},
+    }
+    for family, model in ("gaussian", RIV), ("poisson", PenalizedGLM):
+        one = data(family)
+        for name, keywords in designs.items():
+            plain = "plain data", one.formula(model)
+            yield f"{name} {family} formula", one.formula(model, **keywords), *plain
+            values = {key: one.frame[columns] for key, columns in keywords.items()}
+            yield f"{name} {family} arrays", one.arrays(model, keywords=values), *plain
+    for family in "gaussian", "logit":
+        one = data(family)
+        one.frame[["w1", "w2"]] += np.random.default_rng(2).normal(size=(len(one.frame), 2)) * (
+            0.2 * len(one.frame) ** 0.5
+        )
+        model = one.model(RIV)
+        sets, wald = (partial(intervals, model, cov_type) for cov_type in (None, "jackknife"))
+        yield f"weak {family}", sets, "Wald's", wald
+
+
+def intervals(model, cov_type):
+    return model.fit(cov_type=cov_type).summary_frame()
+
+
+def cox_cases(data):
+    one, plain = data("cox"), {"penalty": None}
+    naive = "naive fit", one.formula(PenalizedGLM, fit=plain)
+    yield "Cox selection", one.formula(PenalizedGLM), *naive
+    yield "Cox RIV", one.formula(RIV, fit=plain), *naive
+    for model in "CorrectedGLM", "Calibration", "SIMEX":
+        yield f"Cox {model}", one.formula(getattr(mepenal, model), fit=plain, errors=KNOWN), *naive
+
+
 def drawn(plot):
     figure = matplotlib.figure.Figure()
     plot(ax=figure.subplots())
@@ -200,6 +265,8 @@ def results_cases(data):
         "predict": lambda results, frame: results.predict(frame),
         "get_prediction": lambda results, frame: results.get_prediction(frame).summary_frame(),
         "resid": lambda results, frame: results.resid,
+        "get_margeff": lambda results, frame: results.get_margeff().summary_frame(),
+        "pool(5)": lambda results, frame: mepenal.pool([results] * 5).summary_frame(),
         "wald_test": lambda results, frame: results.wald_test("x1 = 0, z1 = 0"),
         "path": lambda results, frame: results.path,
         "first_stage": lambda results, frame: str(results.first_stage.summary()),
@@ -231,7 +298,8 @@ def after_fit(method, model, frame):
 
 
 def cases(n, k):
-    for group in model_cases, selection_cases, input_cases, known_error_cases, results_cases:
+    groups = model_cases, selection_cases, input_cases, design_cases, known_error_cases
+    for group in *groups, substudy_cases, cox_cases, results_cases:
         yield from group(partial(Data, n, k))
 
 

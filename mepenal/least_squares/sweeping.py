@@ -22,6 +22,8 @@ _EXPLAINED, _ROUNDING = 1e-7, 1e-13
 _PROBES = 32
 # Among so few other levels, the Schur complement costs no more than a few passes over the rows.
 _FEW_LEVELS = 64
+# So few numbers are quicker to use whole than a sparse product is to call.
+_FEW_CELLS = 2**15
 # Without rounding, conjugate gradients would need at most one.
 _STEPS_PER_LEVEL = 100
 
@@ -131,10 +133,6 @@ class Sweep:
         means = np.bincount(self.codes[0], self._weighted(values)) * self._inverse
         return means, values - means[self.codes[0]]
 
-    def _product(self, vector: Floats) -> Floats:
-        effects = self._scales * vector
-        return self._scales * (self._among @ effects - self._between(effects))
-
     def _crossed(self, first: int, second: int, start: int = 0) -> Any:
         """Return the weight that each level of one factor shares with each of a later one."""
         from scipy.sparse import coo_array
@@ -147,17 +145,18 @@ class Sweep:
     def _cells(self) -> Any:
         """Those weights for the first factor; dense for a panel, which fills most of them."""
         cells, levels = len(self._inverse) * self._starts[-1], self._starts[-1]
-        dense = cells <= 4 * len(self.codes[0]) and levels <= _FEW_LEVELS
+        dense = cells <= max(4 * len(self.codes[0]), _FEW_CELLS) and levels <= _FEW_LEVELS
         parts = (self._crossed(0, j) for j in range(1, len(self.codes)))
         return reduce(add, (part.toarray() if dense else part.tocsr() for part in parts))
 
     @cached_property
-    def _between(self) -> Callable[[Floats], Floats]:
-        """Multiplies by what the first factor takes from the products of the other levels."""
-        cells, inverse, transposed = self._cells, self._inverse, self._cells.T
+    def _product(self) -> Callable[[Floats], Floats]:
+        """Multiplies by the Schur complement, scaled to a unit diagonal."""
+        cells, inverse, among, scales = self._cells, self._inverse, self._among, self._scales
+        transposed = cells.T
         if isinstance(cells, np.ndarray):
-            return ((transposed * inverse) @ cells).dot
-        return partial(_through, cells, inverse, transposed)
+            return ((among.toarray() - transposed * inverse @ cells) * scales * scales[:, None]).dot
+        return partial(_through, cells, inverse, transposed, among, scales)
 
     @cached_property
     def _among(self) -> Sparse:
@@ -178,5 +177,8 @@ class Sweep:
         return np.where(diagonal > 1e-11 * totals, diagonal, np.inf) ** -0.5
 
 
-def _through(cells: Sparse, inverse: Floats, transposed: Sparse, effects: Floats) -> Floats:
-    return transposed @ (cells @ effects * inverse)
+def _through(
+    cells: Sparse, inverse: Floats, transposed: Sparse, among: Sparse, scales: Floats, given: Floats
+) -> Floats:
+    effects = scales * given
+    return scales * (among @ effects - transposed @ (cells @ effects * inverse))

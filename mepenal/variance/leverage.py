@@ -136,13 +136,14 @@ class Leverage:
         units = self.sampling.n_clusters or self.sampling.nobs
         if self._combinations.shape[1] > most * units:  # The leverages add up to the former.
             return False
-        return self._is_bounded(most) or self._largest <= most
+        sample = self.sample
+        if self.sampling.n_clusters or self.rows.is_sparse or not sample.well_conditioned:
+            return self._largest <= most
+        return not self._any_row_exceeds(most)
 
-    def _is_bounded(self, most: float) -> bool:
-        """Try a bound that reads each number once, where leverages take a matrix product."""
+    def _any_row_exceeds(self, most: float) -> bool:
+        """Bound each leverage by the row's length, and take a matrix product only if that fails."""
         sample, used, rows = self.sample, occupied(self._combinations.T), self.rows
-        if self.sampling.n_clusters or rows.is_sparse or not sample.well_conditioned:
-            return False
         if self._information is None:
             products = sample.nobs * sample.root[:, used].T @ sample.root[:, used]
         else:
@@ -150,14 +151,19 @@ class Leverage:
             products = rows.products(sample.shift)[np.ix_(used, used)]
         scales = 1 / sample.spread[used]
         limit = most * np.linalg.eigvalsh(products * scales * scales[:, None])[0]
-        if limit * sample.nobs < products.diagonal() @ scales**2:
-            return False
+        combinations = self._combinations[used]
+        if (factor := cholesky(combinations.T @ products @ combinations)) is None:
+            return True
+        combinations = combinations @ invert_upper(factor)
 
         def exceeding(tile: Tile) -> int:
-            squares = np.square(tile.values, out=tile.values) @ scales**2
-            return int((squares if tile.weights is None else squares * tile.weights).max() > limit)
+            values = tile.values
+            if tile.weights is not None:
+                values *= np.sqrt(tile.weights)[:, None]
+            doubtful = values[(values * values) @ scales**2 > limit]
+            return int((row_squares(doubtful @ combinations) > most).sum())
 
-        return not rows.reduce(exceeding, used, sample.shift[used])
+        return rows.reduce(exceeding, used, sample.shift[used]) > 0
 
     def reweighted(self, power: float) -> Sampling:
         """Return the design whose rows' weights are divided by a power of 1 - leverage."""

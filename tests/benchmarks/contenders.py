@@ -263,7 +263,7 @@ def main(contender, folder, budget):
     call = globals()[contender](load(Path(folder)))
     first = best_seconds(call, 0, at_least=1)
     best = (
-        first if first > SLOW_SECONDS or not float(budget) else best_seconds(call, float(budget), 1)
+        first if first > SLOW_SECONDS or not float(budget) else best_seconds(call, float(budget), 2)
     )
     print(best, time.process_time(), peak_mebibytes())
 

@@ -33,6 +33,7 @@ from mepenal.selection.loss import Loss
 from mepenal.selection.select import Selection
 from mepenal.selection.smooth import ENOUGH
 from mepenal.solvers.roots import STEP, Evaluation, find_root
+from mepenal.variance.equations import Equations
 from mepenal.variance.wald import wald_pvalue
 
 _NODES, _MASSES = np.polynomial.hermite_e.hermegauss(20)
@@ -112,7 +113,7 @@ class InstrumentedCurve(Estimator):
         found = method.solve(found) if minimum.converged else found
         stacked = Stacked(self.stage, basis, method, found)
         solution = self.solution(columns, basis.params(found.coef), converged=found.converged)
-        solution.equations = lambda: stacked.equations
+        solution.equations = lambda: _with_uncertain_level(stacked, method)
         solution.details.extras["latent_share"] = found.state.item()
         if minimum.runaway is not None:
             solution.separating = loss.columns_along(minimum.runaway)
@@ -122,6 +123,28 @@ class InstrumentedCurve(Estimator):
         if method.flattening and self.problem.options.robust_sets:
             solution.reviews.append(partial(stacked.attenuation, method.flattening))
         return solution
+
+
+def _with_uncertain_level(stacked: Stacked, method: _Joint) -> Equations:
+    """Add the variance that the sandwich misses where the curve is nearly flat.
+
+    The curve's level is an estimable one less the share times the curve's bend. The product of
+    their two errors is of second order, but it is all there is when both estimates are near zero.
+    """
+    equations, problem = stacked.equations, method.problem
+    if not stacked.stage.problem.options.robust_sets:
+        return equations
+    weights, wanted = problem.weights / problem.weights.sum(), np.zeros((len(stacked.fold), 2))
+    wanted[:-1, 0], wanted[-1, 1] = (
+        weights @ np.tensordot(_MASSES, method.moves(_MOST), 1) @ method.to_curve,
+        1,
+    )
+    errors = stacked.influence(np.linalg.pinv(stacked.linearized.jacobian.T, 1e-13) @ wanted)
+    bend, share = stacked.stage.problem.sampling.robust().meat(errors, diagonal=True)
+    # On its floor, the share can be anywhere between its bounds.
+    share = min(share if stacked.solution.state.item() > _LEAST else np.inf, _MOST**2 / 4)
+    level = equations.jacobian @ (weights @ problem.exog)
+    return replace(equations, outside=np.sqrt(bend * share) * level[None])
 
 
 class _Moments(NamedTuple):
@@ -143,7 +166,7 @@ class _Joint(Method):
         self.to_curve = basis.params(np.eye(basis.width))[:, curve.fitted.columns].T
         self._kept: tuple[float, Floats] = (np.nan, np.empty(0))
 
-    def _moves(self, share: float) -> Floats:
+    def moves(self, share: float) -> Floats:
         """Return how the curve's columns differ, at each node, from those at the fit."""
         if share != self._kept[0]:
             self._kept = share, self.curve.columns(np.sqrt(share) * _NODES) - self.curve.at_centre
@@ -151,7 +174,7 @@ class _Joint(Method):
 
     def _moments(self, coef: Floats, share: float) -> _Moments:
         family = self.problem.family
-        eta = self.problem.predictor(coef) + self._moves(share) @ (self.to_curve @ coef)
+        eta = self.problem.predictor(coef) + self.moves(share) @ (self.to_curve @ coef)
         means = family.mean(np.minimum(eta, 100.0))
         mean, cross = _MASSES @ means, np.sqrt(share) * _MASSES * _NODES @ means
         variance = _MASSES @ (family.variance(means) + (means - mean) ** 2) + 1e-100
@@ -159,7 +182,7 @@ class _Joint(Method):
 
     def _gradient(self, factors: Floats, share: float) -> RowVectors:
         """Return the sum over the nodes of some factors times the predictor's gradient."""
-        amounts = np.einsum("ji,jic->ci", factors, self._moves(share))
+        amounts = np.einsum("ji,jic->ci", factors, self.moves(share))
         return self.rows.times(factors.sum(axis=0)).plus(amounts, self.to_curve)
 
     def _equations(self, share: float, coef: Floats) -> Evaluation:
@@ -201,7 +224,7 @@ class _Joint(Method):
         at, v, k = self._moments(coef, share), problem.residuals[:, 0], len(coef)
         errors = np.sqrt(share) * _NODES[:, None]
         moved = self.curve.columns(errors[:, 0] + STEP / 10) - self.curve.at_centre
-        steepness = (moved - self._moves(share)) @ (self.to_curve @ coef) / (STEP / 10)
+        steepness = (moved - self.moves(share)) @ (self.to_curve @ coef) / (STEP / 10)
         slopes, residual = _MASSES[:, None] * at.slope, problem.y - at.mean
         first = self._gradient(slopes / at.variance, share)
         second = at.cross / share / at.variance

@@ -92,3 +92,17 @@ def test_refuses_an_instrument_of_two_values():
     d = curved(1500, truth=lambda w, u: np.sign(w) + u)
     with pytest.raises(IdentificationError, match="too few values"):
         RIV.from_formula("y ~ [x + I(x ** 2) ~ w]", d.assign(w=np.sign(d.w)), "binomial").fit()
+
+
+def test_the_intercept_covers_where_the_curve_leaves_the_latent_error_unknown():
+    held = []
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        w, u, error = rng.normal(size=(3, 3000))
+        x = 0.32 * w + u
+        data = pd.DataFrame({"x": x + 0.7 * error, "w": w})
+        data["y"] = rng.random(3000) < special.expit(-1 + 0.3 * x**2)
+        results = RIV.from_formula("y ~ [x + I(x ** 2) ~ w]", data, "binomial").fit(None)
+        lower, upper = results.conf_int().loc["Intercept"]
+        held.append(lower < -1 < upper)
+    assert np.mean(held) >= 0.9

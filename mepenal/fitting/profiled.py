@@ -64,7 +64,7 @@ class ProfiledCounts(Outcome):
         eta, means = self._levelled(given + start.sweep.spread(effects))
         for _ in range(MOST_STEPS):
             scores = start.sweep.sums(self._counts - means)
-            step = start.sweep.solve(scores, 1e-4 * np.sqrt(_SETTLED * total), 1e-3)
+            step = start.sweep.solve(scores, 1e-3 * np.sqrt(_SETTLED * total), 1e-3)
             if not (gain := float(step @ scores)) > _SETTLED * total:
                 # Slopes that run off have so faint a score that this last step matters to it.
                 start.effects = effects + step

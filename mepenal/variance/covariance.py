@@ -152,7 +152,8 @@ class Covariance:
         left, right, count = left[:, kept], right[kept] / scale, int(kept.sum())
         values, vectors = np.linalg.eigh(right @ self.inner @ right.T)
         if not count or values[0] <= 1e-12 * values[-1]:
-            return None
+            # As in `bse`, a one-way covariance stands in for a two-way one that is negative.
+            return next(filter(None, (each.joint for each in self.floors)), None)
         whitener = (left / lengths[:, None] / sizes[kept]) @ (vectors / np.sqrt(values))
         implied = (np.eye(len(left)) - left @ left.T) / lengths[:, None]
         if adjustment is None:

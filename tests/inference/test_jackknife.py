@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mepenal import RIV, PenalizedGLM
+from mepenal.variance.leverage import Regressors
 
 pytestmark = pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
 
@@ -131,3 +132,11 @@ def test_intervals_and_joint_tests_hold_their_level(design):
     single, joint, plain_joint = np.mean(missed, axis=0)
     assert max(single, joint) < 0.09
     assert plain_joint > 0.2
+
+
+def test_a_baseline_hazard_takes_the_freedom_of_one_cluster(monkeypatch):
+    data = skewed().assign(event=lambda d: d.index % 4 > 0)
+    model = PenalizedGLM.from_formula("Surv(weight, event) ~ b", data, "cox", groups="g")
+    allowing = model.fit(penalty=None).bse
+    monkeypatch.setattr("mepenal.fitting.problem.Regressors", lambda *parts: Regressors(*parts[:3]))
+    assert_allclose((allowing / model.fit(penalty=None).bse) ** 2, 12 / 11)

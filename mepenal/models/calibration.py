@@ -13,7 +13,7 @@ from mepenal.error_size.loadings import rows_alike
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors import Validation
 from mepenal.estimators.calibration.density import KnownStage, MixtureStage
-from mepenal.estimators.calibration.fit import QuasiLikelihood
+from mepenal.estimators.calibration.fit import best_fit
 from mepenal.estimators.calibration.mean import CURVED_NODES, TrueValues
 from mepenal.estimators.calibration.normal import (
     MOST_LAPLACE_ERRORS,
@@ -24,7 +24,7 @@ from mepenal.estimators.calibration.normal import (
 from mepenal.estimators.calibration.reference import ReferenceStage
 from mepenal.estimators.cox.calibration import calibrate_cox
 from mepenal.estimators.known.problem import Correction, ErrorProblem, Readings
-from mepenal.exceptions import DataError, EstimationError, Note, UnstableEstimateWarning
+from mepenal.exceptions import DataError, Note, UnstableEstimateWarning
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.selection.options import Options
 
@@ -151,7 +151,7 @@ class Calibration(KnownErrorModel):
         automatic = problem.options.settings["method"] == "auto"
         if automatic and isinstance(stage, MixtureStage) and stage.components > 1:
             stages.append(NormalStage(stage.readings))
-        best, solution = _best_fit(stages, integrate)
+        best, solution = best_fit(stages, integrate)
         solution.details.facts["Calibration"] = best.label + how
         if best is not stage:
             solution.details.notes.append(Note(_LINEAR_WINS))
@@ -184,24 +184,6 @@ class Calibration(KnownErrorModel):
             if stage.components > 1 or size.dist != "normal":
                 return stage
         return NormalStage(readings, laplace)
-
-
-def _best_fit(stages: list[TrueValues], integrate: bool) -> tuple[TrueValues, Correction]:
-    """Fit the outcome after each first stage, and keep the lowest deviance.
-
-    A mixture mistakes large multiplicative errors for true values, and a linear stage corrects a
-    skewed variable too much.
-    """
-    fits, failures = [], []
-    for stage in stages:
-        try:
-            fits.append((fit := QuasiLikelihood(stage, integrate), fit.solve()))
-        except EstimationError as error:
-            failures.append(error)
-    if not fits:
-        raise failures[0]
-    fit, solution = min(fits, key=lambda each: each[0].loss()) if fits[1:] else fits[0]
-    return fit.stage, solution
 
 
 def _selective(allowed_for: bool) -> Note:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from mepenal.error_size.occasions import TOLERABLE_BIAS
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.calibration.mean import CalibratedMean, Effects, Fitted, TrueValues
+from mepenal.estimators.known.inputs import with_outside
 from mepenal.estimators.known.problem import Correction
 from mepenal.exceptions import EstimationError, IdentificationError, Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details
@@ -54,8 +54,8 @@ class QuasiLikelihood:
         As in `CalibratedMean`.
     """
 
-    #: After `solve`, returns half the deviance of the mean given the readings, plus a constant.
-    loss: Callable[[], Floats]
+    #: The state at the solution, after `solve`.
+    point: ScoringState
 
     def __init__(self, stage: TrueValues, integrate: bool) -> None:
         self.stage, self.integrate = stage, integrate
@@ -68,8 +68,8 @@ class QuasiLikelihood:
 
     def solve(self) -> Correction:
         """Find the coefficients by Fisher scoring."""
-        point = self._maximise()
-        dispersion = self._dispersion(point) if self.family.linear else 1.0
+        self.point = point = self._maximise()
+        dispersion = self.dispersion(point) if self.family.linear else 1.0
         details = Details(notes=self._doubts(point))
         equations, options = cache(partial(self._equations, point)), self.problem.options
         shaped = self.integrate or self.problem.curved
@@ -78,13 +78,14 @@ class QuasiLikelihood:
                 self._require_settled(point, equations(), widest)
             text = "With one reference reading, the intercept takes the predictions as exact."
             details.notes.append(Note(text))
-        mean = self._inside(point.fitted.mean)
-        self.loss = lambda: (
-            self.weights @ self.family.loss(self.y, self.family.predictor(mean)).value
-        )
         return Correction(
             point.coef, equations, dispersion, details, fitted=partial(self._fitted, point)
         )
+
+    def misfit(self) -> float:
+        """Return half the deviance of the solution's mean given the readings, plus a constant."""
+        eta = self.family.predictor(self._inside(self.point.fitted.mean))
+        return float(self.weights @ self.family.loss(self.y, eta).value)
 
     def _fitted(self, point: ScoringState) -> Floats:
         """Return the regression of the calibrated columns on the measured ones."""
@@ -122,7 +123,7 @@ class QuasiLikelihood:
                 # The mean is linear, so one step is exact.
                 eta, fitted = self._evaluate(point.coef + step)
                 return point._replace(coef=point.coef + step, eta=eta, fitted=fitted)
-            decrement, dispersion = float(step @ score), self._dispersion(point)
+            decrement, dispersion = float(step @ score), self.dispersion(point)
             if (
                 decrement <= _TOLERANCE**2 * max(dispersion, 1e-8)
                 and self._reach(point, step) < 0.01
@@ -186,7 +187,8 @@ class QuasiLikelihood:
         )
         return float(self.weights @ self._working(eta_variance).loss(self.y, eta).value)
 
-    def _dispersion(self, point: ScoringState) -> float:
+    def dispersion(self, point: ScoringState) -> float:
+        """Return the mean squared Pearson residual, or 1 if the family fixes it."""
         if not self.family.has_dispersion:
             return 1.0
         return self.weights @ (point.gain * (self.y - point.fitted.mean) ** 2) / len(self.y)
@@ -232,3 +234,28 @@ class QuasiLikelihood:
                 "errors. Give a second reference for some people; or integrate=False for the "
                 "plug-in estimate, which shrinks a strong logistic slope."
             )
+
+
+def best_fit(stages: list[TrueValues], integrate: bool) -> tuple[TrueValues, Correction]:
+    """Fit the outcome after each of one or two first stages, and keep the lower deviance.
+
+    A mixture mistakes large multiplicative errors for true values, and a linear stage corrects a
+    skewed variable too much. Another sample might favour the other, so the covariance gains the
+    squared distance to it, times its Akaike weight (Buckland, Burnham and Augustin 1997).
+    """
+    fits, failures = [], []
+    for stage in stages:
+        try:
+            fits.append((fit := QuasiLikelihood(stage, integrate), fit.solve()))
+        except EstimationError as error:
+            failures.append(error)
+    if not fits:
+        raise failures[0]
+    if len(fits) == 1:
+        return fits[0][0].stage, fits[0][1]
+    (fit, solution), (other, _) = sorted(fits, key=lambda each: each[0].misfit())
+    odds = np.exp((fit.misfit() - other.misfit()) / fit.dispersion(fit.point))
+    change = np.sqrt(odds / (1 + odds)) * (other.point.coef - solution.coef)
+    return fit.stage, replace(
+        solution, equations=lambda: with_outside(solution.equations(), change[:, None])
+    )

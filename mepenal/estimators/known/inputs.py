@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from mepenal.fitting.estimator import Estimator, Solution
-from mepenal.linalg.arrays import Ints
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.selection.select import Selection
 from mepenal.variance.equations import Equations
 
@@ -52,7 +52,12 @@ class UncertainInputs(Estimator):
             changes = np.nan_to_num(np.array(slopes)[:, columns].T)
             if found.axes is not None:
                 changes = np.linalg.solve(found.axes, changes)
-            own = [] if found.outside is None else [found.outside]
-            return replace(found, outside=np.concatenate([*own, (found.jacobian @ changes).T]))
+            return with_outside(found, changes)
 
         return solution if solution.equations is None else replace(solution, equations=equations)
+
+
+def with_outside(equations: Equations, changes: Floats) -> Equations:
+    """Add independent sources of error, each a column of changes in the parameters."""
+    own = [] if equations.outside is None else [equations.outside]
+    return replace(equations, outside=np.concatenate([*own, (equations.jacobian @ changes).T]))

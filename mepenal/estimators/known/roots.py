@@ -138,8 +138,21 @@ def _follow(
     return coef
 
 
+def stable_root(
+    evaluate: Callable[[Floats], Evaluation], start: Floats, nobs: float = 0, halvings: int = 20
+) -> Floats | None:
+    """Return a root at which the equations fall in every direction, as at a maximum.
+
+    Given the number of rows, it is none if they barely fall, as on the way to infinity.
+    """
+    with np.errstate(all="ignore"):
+        coef, inverse = find_root(evaluate, start, _TOLERANCE, halvings, _QUICK_PROGRESS)
+    if inverse is None or (np.linalg.eigvals(inverse).real <= 0).any():
+        return None
+    return coef if np.abs(inverse).max(initial=0) * nobs < 1 / _TOLERANCE else None
+
+
 def _root_near(evaluate: Callable[[Floats], Evaluation], guess: Floats) -> Floats | None:
-    """Return a root at which the equations fall in every direction, as at a maximum."""
     # A longer leap could land on another branch. The intercept's size is no guide to that.
     reach = _REACH * np.linalg.norm(guess[-max(len(guess) - 1, 1) :]) + _LEAST_REACH
 
@@ -148,6 +161,4 @@ def _root_near(evaluate: Callable[[Floats], Evaluation], guess: Floats) -> Float
             return evaluate(coef)
         return coef * np.nan, lambda: np.diag(coef * np.nan)
 
-    with np.errstate(all="ignore"):
-        coef, inverse = find_root(within_reach, guess, _TOLERANCE, _HALVINGS, _QUICK_PROGRESS)
-    return None if inverse is None or (np.linalg.eigvals(inverse).real <= 0).any() else coef
+    return stable_root(within_reach, guess, halvings=_HALVINGS)

@@ -11,19 +11,19 @@ from mepenal.estimators.cox.baseline import Inflation
 from mepenal.estimators.cox.calibration import refuse_late_entry, with_strata
 from mepenal.estimators.cox.likelihood import Likelihood, Nodes, maximise
 from mepenal.estimators.known.problem import Correction, ErrorProblem, exact_basis
-from mepenal.estimators.known.roots import Scores
+from mepenal.estimators.known.roots import Scores, stable_root
 from mepenal.estimators.labels.phases import TRUE
 from mepenal.estimators.labels.scores import LABEL, Levels, solved
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors, cross_products, laid_out
-from mepenal.solvers.roots import Evaluation, find_root
-from mepenal.variance.equations import Equations
+from mepenal.solvers.roots import Evaluation
+from mepenal.variance.equations import Equations, Nuisance, stacked
 
 # The precision of a prior, with a standard deviation of 30, that keeps an empty cell's odds finite.
 _PRIOR = 1e-3
-_TOLERANCE, _STEP = 1e-7, 1e-4
+_STEP = 1e-4
 
 
 class Chances:
@@ -49,15 +49,10 @@ class Chances:
             evidence, first = matrix[levels.labels].T, np.ones((problem.design.nobs, 1))
         features = np.vstack([first.T, laid_out(exact).T]).T
         rows = np.flatnonzero(~np.isnan(truth)) if matrix is None else slice(None)
-        self.features, self.weights, self._evidence = (
-            features[rows],
-            problem.weights[rows],
-            evidence[:, rows],
-        )
-        start = np.zeros((count - 1) * self.features.shape[1])
-        with np.errstate(all="ignore"):
-            params, inverse = find_root(self._evaluate, start, _TOLERANCE, quick=0.1)
-        if inverse is None:
+        self.features, self.weights = features[rows], problem.weights[rows]
+        self._evidence = evidence[:, rows]
+        params = stable_root(self._evaluate, np.zeros((count - 1) * features.shape[1]))
+        if params is None:
             raise EstimationError(
                 "The true levels' chances have no estimate: the rates imply more mistakes than "
                 "some group of rows has labels, or too few rows are validated. Check the rates, "
@@ -70,10 +65,12 @@ class Chances:
     def _evaluate(self, params: Floats) -> Evaluation:
         odds = params.reshape(-1, self.features.shape[1]) @ self.features.T
         odds = np.vstack([np.zeros(odds.shape[1]), odds])
-        prior = np.exp(odds - odds.max(axis=0))
-        self._prior = prior = prior / prior.sum(axis=0)
-        self.posterior = prior * self._evidence / (prior * self._evidence).sum(axis=0)
-        score = ((self.posterior - prior)[1:] * self.weights) @ self.features
+        odds -= odds.max(axis=0)
+        self._prior = prior = np.exp(odds, out=odds)
+        prior /= prior.sum(axis=0)
+        self.posterior = prior * self._evidence
+        self.posterior /= self.posterior.sum(axis=0)
+        score = ((self.posterior[1:] - prior[1:]) * self.weights) @ self.features
         return score.ravel() - _PRIOR * params, self._information
 
     def _information(self) -> Floats:
@@ -96,14 +93,13 @@ class Chances:
                 break
         return total
 
-    def effect(self, slopes: list[RowVectors]) -> Floats:
-        """Return each row's effect on some equations, given their rows' slopes in each log odds."""
+    def nuisances(self, slopes: list[RowVectors]) -> list[Nuisance]:
+        """Return the logit's effect on some equations, from their rows' slopes in each log odds."""
         features = RowVectors.of(self.features)
         moves = np.vstack([features.products(self.weights, each) for each in slopes])
-        residuals = (self.posterior - self._prior)[1:]
-        return np.hstack(list(residuals[:, :, None] * self.features)) @ np.linalg.solve(
-            self._hessian, moves
-        )
+        effects = np.split(np.linalg.solve(self._hessian, moves), len(slopes))
+        residuals = self.posterior[1:] - self._prior[1:]
+        return list(map(Nuisance, map(features.times, residuals), effects))
 
 
 def calibrate_levels(problem: ErrorProblem, matrix: Floats | None) -> Correction:
@@ -138,8 +134,8 @@ def calibrate_levels(problem: ErrorProblem, matrix: Floats | None) -> Correction
     @cache
     def equations() -> Equations:
         slopes, residual, gaps, variance = moments(found.coef)
-        effect = chances.effect([slopes.times(-each / variance) for each in (shares * gaps)[1:]])
-        rows = [slopes.times(residual / variance), effect]
+        moves = [slopes.times(-each / variance) for each in (shares * gaps)[1:]]
+        rows = stacked(slopes.times(residual / variance), chances.nuisances(moves))
         return Equations.of_rows(rows, slopes.products(weights / variance))
 
     return replace(found, equations=equations)
@@ -157,7 +153,7 @@ def _cox(levels: Levels, chances: Chances) -> Correction:
             nodes = Nodes(shares * np.exp(step), levels.changes)  # Their scale does not matter.
             moved = Likelihood(problem, nodes, point.coef, point.hazard).scores(point)
             slopes.append(RowVectors.of((moved - scores) / _STEP))
-        return Equations.of_rows([scores + chances.effect(slopes)], point.jacobian)
+        return Equations.of_rows(stacked(scores, chances.nuisances(slopes)), point.jacobian)
 
     level = problem.exog @ point.coef + problem.offset - np.log(point.risk)
     details = Details(risk=Inflation(problem.params(point.coef), level))

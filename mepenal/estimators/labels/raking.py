@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.known.roots import stable_root
 from mepenal.estimators.labels.phases import ENOUGH, TRUE, VALIDATED, Phases, means_by
 from mepenal.exceptions import EstimationError, Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.matrix import cross_products, laid_out
+from mepenal.linalg.matrix import combined, cross_products, laid_out
 from mepenal.outcomes.cox import CoxOutcome
 from mepenal.outcomes.outcome import Outcome
-from mepenal.solvers.roots import Evaluation, find_root
+from mepenal.solvers.roots import Evaluation
 from mepenal.variance.equations import Equations
 
-_TOLERANCE = 1e-9
 _REMEDY = (
     "Validate more rows, or fit fewer terms; or, if they are a random sample and the error does "
     "not depend on the outcome, give Validation representative=True."
@@ -64,15 +64,12 @@ def solve_raking(problem: ErrorProblem) -> Correction:
     if linear:
         coef = shares * (outcome.endog - offset) @ basis
     else:
-        with np.errstate(all="ignore"):
-            coef, inverse = find_root(
-                evaluate, shares * (measured @ problem.naive) @ basis, _TOLERANCE
-            )
-        if inverse is None or np.abs(inverse).max() * weights.sum() > 1 / _TOLERANCE:
-            raise EstimationError(
-                f"The {len(rows):,} validated rows have no finite fit, as some column predicts "
-                f"their outcomes perfectly. {_REMEDY}"
-            )
+        coef = stable_root(evaluate, shares * (measured @ problem.naive) @ basis, weights.sum())
+    if coef is None:
+        raise EstimationError(
+            f"The {len(rows):,} validated rows have no finite fit, as some column predicts their "
+            f"outcomes perfectly. {_REMEDY}"
+        )
     loss = outcome.loss(basis @ coef + offset)
 
     @cache
@@ -123,11 +120,10 @@ class _Weights:
             raked = tilted(tilt)
             return wanted - raked @ own, lambda: cross_products(self._within(own, raked), raked)
 
-        tilt = np.zeros(own.shape[1])
+        tilt: Any = np.zeros(own.shape[1])
         if len(drawn):
-            with np.errstate(all="ignore"):
-                tilt, inverse = find_root(evaluate, tilt, _TOLERANCE, quick=0.1)
-            if inverse is None or len(drawn) <= len(tilt) + np.count_nonzero(sizes):
+            enough = len(drawn) > len(tilt) + np.count_nonzero(sizes)
+            if not enough or (tilt := stable_root(evaluate, tilt)) is None:
                 raise EstimationError(
                     f"No weights make the {phases.validated.sum():,} validated rows stand for the "
                     f"rest in {scores.shape[1]} columns: they are too few, or lack a level. "
@@ -146,12 +142,13 @@ class _Weights:
         slopes = dual.T @ own
         left = own - self._own @ slopes
         levels = means_by(strata, left, raked)
-        rows = self._scores @ (self._whitener @ slopes)
-        rows += levels.take(phases.strata, axis=0, mode="clip")
-        rows[phases.validated] = scores
+        rows = combined(self._scores, self._whitener @ slopes)
+        rows += levels if len(levels) == 1 else levels.T.take(phases.strata, 1, mode="clip").T
         leverage = np.einsum("ij,ij->i", dual, within) + raked / np.bincount(strata, raked)[strata]
         gain = (self.factors[self.drawn] - 1) / np.maximum(1 - leverage, 1e-6)
-        rows[self.drawn] += (left - levels[strata]) * gain[:, None]
+        scores = scores.copy()
+        scores[phases.sampled[phases.validated]] += (left - levels[strata]) * gain[:, None]
+        rows[phases.validated.nonzero()] = scores
         return rows
 
     def _within(self, values: Floats, weights: Floats) -> Floats:

@@ -13,16 +13,15 @@ import numpy as np
 
 from mepenal.estimators.cox.baseline import outcome_of
 from mepenal.estimators.known.problem import Correction, ErrorProblem
-from mepenal.estimators.known.roots import Scores
+from mepenal.estimators.known.roots import Scores, stable_root
 from mepenal.exceptions import EstimationError
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors, laid_out
-from mepenal.solvers.roots import Evaluation, find_root
+from mepenal.solvers.roots import Evaluation
 from mepenal.variance.equations import Equations
 
 #: Keys of `Design.extra`: each row's label, and its mismeasured columns by level.
 LABEL, BY_LEVEL = "label code", "regressors by level"
-_TOLERANCE = 1e-8
 
 
 class Levels:
@@ -116,12 +115,7 @@ def solved(problem: ErrorProblem, score: Callable[[Floats], Scores]) -> Correcti
         latest[:] = [found := score(unit * coef)]
         return found.rows.total(problem.weights) / unit, found.jacobian
 
-    with np.errstate(all="ignore"):
-        coef, inverse = find_root(evaluate, problem.guess / unit, _TOLERANCE, quick=0.1)
-    if inverse is None or not (
-        np.linalg.eigvals(inverse).real.min() > 0
-        and np.abs(inverse).max() * problem.design.nobs < 1 / _TOLERANCE
-    ):
+    if (coef := stable_root(evaluate, problem.guess / unit, problem.design.nobs)) is None:
         raise EstimationError(
             "These rates of misclassification leave no finite estimate: they imply more mistakes "
             "than some group of rows has labels. Check the rates, or fit fewer terms. For a "

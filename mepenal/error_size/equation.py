@@ -60,6 +60,8 @@ class CalibrationEquation:
         Marks the variables whose scatter about the equation is unknown, and is taken as zero.
     selective : bool
         Whether the outcome decided who is in the substudy.
+    shared : float or None
+        The outcome of all its members, if so and they have only one. The law is then given that.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class CalibrationEquation:
         self.weights, readings = weights_of(design), {} if reference is None else reference.readings
         self.own = np.flatnonzero([name in readings for name in size.names])
         self.unknown, self.selective = np.zeros(len(size.names), dtype=bool), False
+        self.shared: float | None = None
         self.carries_error = len(self.own) > 0 and getattr(reference, "carry", "") == "error"
         self.sources: dict[str, Source] = {}
         if self.carries_error or len(self.own) < len(size.names):
@@ -211,6 +214,8 @@ class CalibrationEquation:
             if np.ptp(endog[member]):
                 estimate = Regression(np.column_stack([columns, endog[member]]), *fit)
                 self.sources["outcome"] = Source(outcome[0], _ALL)
+            else:
+                self.shared = float(self.design.endog[member][0])
         self.sources["references"] = Source(estimate, rows)
         if self.noisy:
             pairs = np.indices((len(own),) * 2).reshape(2, -1)

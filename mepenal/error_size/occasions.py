@@ -22,8 +22,8 @@ from mepenal.selection.select import MANY_COLUMNS
 CRITICAL_VALUE = 12.0
 #: A bias of this many standard errors leaves 95% intervals covering 92%.
 TOLERABLE_BIAS = 0.5
-# Large samples reveal departures that do not matter. This share of the slope does.
-_MATERIAL = 0.05
+#: Large samples reveal departures that do not matter. This share of the slope does.
+MATERIAL = 0.05
 
 
 def by_occasion(readings: Mapping[str, Sequence[str]], columns: Mapping[Any, Floats]) -> Floats:
@@ -143,8 +143,8 @@ class Drift:
         )
         revealed = total[:2] ** 2 > CRITICAL_VALUE * variance[:2]
         # Rows with one reading are given the average error, and not that of their occasion.
-        misjudged = 2 * total[0] * (alone / paired)[..., 0] > _MATERIAL * total[3]
-        noticed = total[1] > np.maximum(_MATERIAL * total[2], TOLERABLE_BIAS * np.sqrt(variance[2]))
+        misjudged = 2 * total[0] * (alone / paired)[..., 0] > MATERIAL * total[3]
+        noticed = total[1] > np.maximum(MATERIAL * total[2], TOLERABLE_BIAS * np.sqrt(variance[2]))
         causes = (
             "differ in spread: their errors are unequal, or a reading decided who had another",
             "differ by an amount that depends on the outcome, as when cases are treated",

@@ -24,7 +24,7 @@ from mepenal.estimators.calibration.normal import (
 from mepenal.estimators.calibration.reference import ReferenceStage
 from mepenal.estimators.cox.calibration import calibrate_cox
 from mepenal.estimators.known.problem import Correction, ErrorProblem, Readings
-from mepenal.exceptions import DataError, Note, UnstableEstimateWarning
+from mepenal.exceptions import DataError, Note
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.selection.options import Options
 
@@ -155,8 +155,7 @@ class Calibration(KnownErrorModel):
         solution.details.facts["Calibration"] = best.label + how
         if best is not stage:
             solution.details.notes.append(Note(_LINEAR_WINS))
-        if isinstance(stage, ReferenceStage) and stage.equation.selective:
-            solution.details.notes.append(_selective("outcome" in stage.equation.sources))
+        solution.details.notes += best.review(solution.coef)
         return solution
 
     def _first_stage(self, readings: Readings, integrate: bool) -> TrueValues:
@@ -184,11 +183,3 @@ class Calibration(KnownErrorModel):
             if stage.components > 1 or size.dist != "normal":
                 return stage
         return NormalStage(readings, laplace)
-
-
-def _selective(allowed_for: bool) -> Note:
-    text = "Who has a reference depends on the outcome"
-    if allowed_for:
-        return Note(f"{text}, which the calibration allows for.")
-    text += ", and they all share one. That biases a strong slope, unless the other is rare."
-    return Note(text, UnstableEstimateWarning)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from mepenal.estimators.cox.simex import CoxSimulation
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.simex.extrapolation import Polynomial, Rational, Refitted
 from mepenal.estimators.simex.simulation import Simulation
-from mepenal.exceptions import Note, UnstableEstimateWarning
+from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Details, SimexCurve
 from mepenal.linalg.arrays import Floats
 from mepenal.models.known_error import KnownErrorModel, check_choice
@@ -100,31 +101,28 @@ class SIMEX(KnownErrorModel):
         simulation = (CoxSimulation if problem.family.survival else Simulation)(
             problem, levels, draws // 2, jackknife
         )
-        fit, name, doubt = _extrapolate(simulation.curve, name, problem.family.binary)
+        fit = _extrapolate(problem, simulation.curve, name)
         grid, coefs = np.linspace(-1, levels[-1], _PLOTTED), simulation.curve.coefs
         details = Details(
             {"SIMEX": f"{name}, {draws} draws" + (", jackknife" if jackknife else "")},
-            [Note(doubt, UnstableEstimateWarning)] if doubt else [],
             simex=SimexCurve(levels, problem.params(coefs), grid, problem.params(fit.at(grid))),
             risk=Inflation.of_error(problem, fit.coef) if problem.family.survival else None,
         )
         return Correction(fit.coef, partial(simulation.equations, fit), problem.dispersion, details)
 
 
-def _extrapolate(
-    curve: Refitted, name: str, binary: bool
-) -> tuple[Polynomial | Rational, str, str | None]:
-    """Return the fitted extrapolant, its name, and any reason to doubt it."""
+def _extrapolate(problem: ErrorProblem, curve: Refitted, name: str) -> Polynomial | Rational:
     if name != "rational":
-        return Polynomial(curve, _DEGREES[name]), name, None
-    doubt = "The rational extrapolant has a pole too near zero error, so "
-    try:
-        fit = Rational(curve, binary)
-    except np.linalg.LinAlgError:
-        doubt += "the quadratic one is used, which corrects too little."
-        return Polynomial(curve, 2), "quadratic", doubt
-    doubt += "it is held at a distance. More draws may help; the estimate may correct too little."
-    return fit, name, doubt if fit.held else None
+        return Polynomial(curve, _DEGREES[name])
+    with suppress(np.linalg.LinAlgError):
+        fit = Rational(curve, problem.family.binary)
+        if not (fit.held and problem.options.covariance):  # A resample is not refused for it.
+            return fit
+    raise EstimationError(
+        "The refits' curve has a pole at or near zero error, so it gives no estimate there: the "
+        "error is too large for these terms and rows. Check its size, fit fewer terms, or use "
+        "Calibration. extrapolant='quadratic' gives a partial correction."
+    )
 
 
 def _levels(options: Options, family: Family) -> Floats:

@@ -184,3 +184,14 @@ def test_the_first_stage_with_the_lower_deviance_is_kept(multiplies):
     found, other = model.fit(None), model.fit(None, method="mixture" if multiplies else "linear")
     assert abs(found.params["w"] - 1) < 3 * found.bse["w"] < abs(other.params["w"] - 1)
     assert ("log scale" in " ".join(str(found.summary()).split())) == multiplies
+
+
+def test_a_close_choice_of_first_stage_widens_the_interval():
+    rng = np.random.default_rng(0)
+    x = np.exp(0.4 * rng.normal(size=4000)) / 0.451
+    data = {"y": rng.logistic(size=4000) < 0.4 * x - 2, "w": rng.normal(x, 0.7)}
+    model = Calibration.from_formula("y ~ w", data, Known({"w": 0.49}), family="binomial")
+    found, *both = (model.fit(None, method=each) for each in ("auto", "mixture", "linear"))
+    kept, other = sorted(both, key=lambda each: abs(each.params["w"] - found.params["w"]))
+    added = found.bse["w"] ** 2 - kept.bse["w"] ** 2
+    assert 0.05 < added / (kept.params["w"] - other.params["w"]) ** 2 <= 0.5

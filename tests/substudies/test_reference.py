@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import mepenal
 from mepenal import Calibration, CorrectedGLM
 from mepenal.errors import Known, Reference, Replicates, Validation
-from mepenal.exceptions import DataError, IdentificationError, UnstableEstimateWarning
+from mepenal.exceptions import DataError, IdentificationError
 
 TWO = {"q": ["r1", "r2"]}
 
@@ -142,10 +142,17 @@ def test_a_substudy_drawn_on_the_outcome_is_allowed_for():
     data.loc[data.y < 0.5, ["r1", "r2"]] = np.nan
     found = fit("y ~ q + z", data, Reference(TWO))
     assert (abs(found.params - [0, 1, 0.2]) < 3 * found.bse).all()
-    data = diet(3000)
-    data.loc[data.case == 1, ["r1", "r2"]] = np.nan
-    with pytest.warns(UnstableEstimateWarning, match="all share one"):
-        fit("case ~ q + z", data, Reference(TWO), "binomial")
+
+
+@pytest.mark.parametrize("without", [0, 1])
+def test_a_substudy_of_one_outcome_serves_a_logistic_model_alone(without):
+    data = diet(60_000)
+    data["case"] = np.random.default_rng(1).logistic(size=len(data)) < 1.5 * data.x - 1
+    data.loc[data.case == without, ["r1", "r2"]] = np.nan
+    found = fit("case ~ q + z", data, Reference(TWO), "binomial")
+    assert (abs(found.params - [-1, 1.5, 0]) < 3 * found.bse).all()
+    with pytest.raises(IdentificationError, match="all share one"):
+        fit("case ~ q + z", data, Reference(TWO), "probit")
 
 
 def test_selection_the_bootstrap_sensitivity_and_saving():

@@ -109,7 +109,7 @@ class QuasiLikelihood:
 
     def _mean_at(self, params: Floats, size: ErrorSize, fit_change: Floats) -> CalibratedMean:
         parts = self.stage.parts(params, size, fit_change)
-        return CalibratedMean(self.stage.readings, parts, self.integrate)
+        return CalibratedMean(self.stage.readings, parts, self.integrate, self.stage.tilt)
 
     def _maximise(self) -> ScoringState:
         point = self._point(self.stage.start())

@@ -10,7 +10,7 @@ import numpy as np
 
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.known.problem import Readings
-from mepenal.exceptions import DataError
+from mepenal.exceptions import DataError, Note
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import Matrix, RowVectors
 from mepenal.outcomes.averaged import AveragedBinomial, average
@@ -72,9 +72,12 @@ class TrueValues:
         The regression's orthogonal regressors, with mean square 1.
     residual : ndarray
         Its residuals, of shape (k, n).
+    tilt : int
+        1 if the law is that of a logistic model's non-cases, -1 if of its cases, and otherwise 0.
     """
 
     label: str
+    tilt = 0
 
     def __init__(self, readings: Readings) -> None:
         self.readings = readings
@@ -92,6 +95,10 @@ class TrueValues:
     def widest(self) -> Floats | None:
         """Return the `params` of the widest law that the data allow, if they do not settle it."""
         return None
+
+    def review(self, coef: Floats) -> list[Note]:
+        """Refuse coefficients that this stage would bias; otherwise say what it assumed."""
+        return []
 
     def stack(self, scores: RowVectors, effects: Effects) -> tuple[list[Matrix], Floats | None]:
         """Add each row's effect through this stage to its scores; and give `Equations.outside`."""
@@ -156,10 +163,14 @@ class CalibratedMean:
         The law.
     integrate : bool
         False puts each column's conditional mean in the linear predictor.
+    tilt : int
+        As in `TrueValues`.
     """
 
-    def __init__(self, readings: Readings, parts: list[Part], integrate: bool) -> None:
-        self.problem, self.scale = readings.problem, readings.scale[:, None]
+    def __init__(
+        self, readings: Readings, parts: list[Part], integrate: bool, tilt: int = 0
+    ) -> None:
+        self.problem, self.scale, self.tilt = readings.problem, readings.scale[:, None], tilt
         if self.problem.curved:
             parts = [point for part in parts for point in _points(part)]
             if len(parts) * len(self.problem.mixing) * readings.nobs > _MOST_CELLS:
@@ -184,7 +195,7 @@ class CalibratedMean:
                 direction = problem.loadings.slopes(coef).T * self.scale
                 spread = cov(direction)
                 variance = np.maximum((spread * direction).sum(axis=0), 0)
-                value, first, second = _averaged(family, eta + shift, variance)
+                value, first, second = _averaged(family, eta + shift, variance, self.tilt)
             mean = mean + share * value
             if gradient:
                 first = share * (family.slope(eta + shift) if cov is None else first)
@@ -208,8 +219,11 @@ def _points(part: Part) -> list[Part]:
     return [Part(part.share * weights[c].prod(), part.move + (root @ nodes[c]).T) for c in choices]
 
 
-def _averaged(family: Family, eta: Floats, variance: Floats) -> tuple[Any, Any, Any]:
-    """Return the mean over a normal error in eta, and its first two derivatives."""
+def _averaged(family: Family, eta: Floats, variance: Floats, tilt: int) -> tuple[Any, Any, Any]:
+    """Return the mean over a normal error in eta, and its slopes in eta and half the variance."""
+    if tilt:  # The odds are the mean of exp(eta) among non-cases (Armstrong and others 1989).
+        slope = family.slope(eta := eta + tilt * variance / 2)
+        return family.mean(eta), slope, tilt * slope
     averaged = average(family, variance[0] if len(variance) == 1 else variance)
     if isinstance(averaged, AveragedBinomial):
         level, first, second, _ = averaged.log_mean(eta)

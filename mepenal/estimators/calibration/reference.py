@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from mepenal.error_size.equation import CalibrationEquation
+from mepenal.error_size.occasions import MATERIAL
 from mepenal.error_size.regression import exact_columns
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors import Reference
-from mepenal.estimators.calibration.mean import Effects, Part, TrueValues, symmetric
+from mepenal.estimators.calibration.mean import CalibratedMean, Effects, Part, TrueValues, symmetric
 from mepenal.estimators.known.problem import Readings
-from mepenal.exceptions import DataError
+from mepenal.exceptions import DataError, IdentificationError, Note
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import Matrix, RowVectors
+from mepenal.outcomes.families import Poisson
 
 
 class ReferenceStage(TrueValues):
@@ -38,6 +40,8 @@ class ReferenceStage(TrueValues):
         count = len(equation.sources["references"].estimate.columns)  # type: ignore[union-attr]
         self.label = f"references in {count:,} {'outside ' * bool(reference.outside)}rows"
         self.label += ", carrying their error" * equation.carries_error
+        if equation.shared is not None and problem.family.link == "logit" and not problem.curved:
+            self.tilt = -1 if equation.shared else 1
         coef, cov = equation.law(equation.values)
         self._upper, self.basis = np.triu_indices(len(cov)), RowVectors.of(equation.columns)
         predicted = coef @ equation.columns.T
@@ -61,6 +65,23 @@ class ReferenceStage(TrueValues):
 
     def widest(self) -> Floats | None:
         return self._standard(self.equation.most_scatter()) if self.equation.unknown.any() else None
+
+    def review(self, coef: Floats) -> list[Note]:
+        problem, text = self.readings.problem, "Who has a reference depends on the outcome"
+        if self.equation.shared is None or self.tilt:
+            return [Note(f"{text}, which the calibration allows for.")] * self.equation.selective
+        # The slopes' relative bias is about the linear predictor's variance times the outcome's.
+        params, still = self.widest(), np.zeros(len(self._unit))
+        parts = self.parts(self.params if params is None else params, self.readings.size, still)
+        mean = CalibratedMean(self.readings, parts, True)(Poisson(), np.zeros(1), coef)
+        bias = mean.eta_variance.mean() * problem.design.endog.var()
+        text += f", and they all share one, which may bias the slopes by {bias:.0%}."
+        if problem.options.covariance and (bias > MATERIAL or problem.family.linear):
+            raise IdentificationError(
+                f"{text} Give references for other outcomes too. Only a logistic model with no "
+                "nonlinear term in the readings needs none."
+            )
+        return [Note(text)]
 
     def stack(self, scores: RowVectors, effects: Effects) -> tuple[list[Matrix], Floats | None]:
         def figures(values: dict[str, Any]) -> Floats:

@@ -71,7 +71,8 @@ class Corrector(NamedTuple):
     def without(self, problem: Problem, rows: Ints) -> ErrorProblem:
         """Pose the problem afresh on all but some rows, and those that are then separated."""
         design = problem.design.take(np.delete(np.arange(problem.design.nobs), rows))
-        rest = Problem.of(design, problem.options, problem.outcome.family)
+        options = replace(problem.options, covariance=False)  # It is judged as a resample is.
+        rest = Problem.of(design, options, problem.outcome.family)
         rest = unseparated(rest, rest.regressors).problem
         return ErrorProblem(rest, self.measure(rest.design), rest.regressors)
 

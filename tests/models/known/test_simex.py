@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from mepenal import SIMEX, CorrectedGLM, simulate
 from mepenal.errors import Known, Reliability, Replicates
 from mepenal.estimators.simex.extrapolation import Rational, Refitted
-from mepenal.exceptions import EstimationError, UnstableEstimateWarning
+from mepenal.exceptions import EstimationError
 
 KNOWN = Known({"x": 0.5})
 
@@ -166,13 +166,11 @@ def test_a_near_pole_is_held():
         assert held or rational.coef[0] == pytest.approx(2 * (1 + 0.2 / 0.3), rel=1e-4)
 
 
-def test_a_failed_rational_fit_falls_back_with_a_warning(noisy):
+def test_a_curve_with_a_pole_is_refused(noisy):
     data, formula = noisy(n=300, var=0.9), "y ~ x + I(x**2) + I(x**3) + I(x**4)"
-    with pytest.warns(UnstableEstimateWarning, match="quadratic one is used"):
-        ours = fit(formula, data, Known({"x": 0.9}))
-    assert_allclose(
-        ours.params, fit(formula, data, Known({"x": 0.9}), extrapolant="quadratic").params
-    )
+    with pytest.raises(EstimationError, match="has a pole"):
+        fit(formula, data, Known({"x": 0.9}))
+    assert fit(formula, data, Known({"x": 0.9}), extrapolant="quadratic").converged
 
 
 def test_a_transform_that_the_noise_breaks_is_an_error(noisy):

@@ -10,7 +10,7 @@ import numpy as np
 
 from mepenal.design.design import Design
 from mepenal.design.measurement import remeasured
-from mepenal.errors import Replicates
+from mepenal.errors import ErrorModel, Replicates
 from mepenal.exceptions import IdentificationError
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats, Ints
@@ -159,6 +159,12 @@ class Drift:
 
     def _centred(self, shifts: Floats) -> Floats:
         return shifts - (shifts * self._shares).sum(axis=0)
+
+
+def drifts_in(errors: ErrorModel, design: Design) -> list[Drift]:
+    """Fit the drift of each set of replicates that defines a variable and may have one."""
+    parts = (part for part in errors.parts if isinstance(part, Replicates))
+    return [Drift(part, design) for part in parts if part.drift and part.means]
 
 
 class _Sums:

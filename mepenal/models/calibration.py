@@ -14,7 +14,7 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.errors import Validation
 from mepenal.estimators.calibration.density import KnownStage, MixtureStage
 from mepenal.estimators.calibration.fit import best_fit
-from mepenal.estimators.calibration.mean import CURVED_NODES, TrueValues
+from mepenal.estimators.calibration.mean import CURVED_NODES
 from mepenal.estimators.calibration.normal import (
     MOST_LAPLACE_ERRORS,
     BerksonStage,
@@ -22,8 +22,10 @@ from mepenal.estimators.calibration.normal import (
     ValidationStage,
 )
 from mepenal.estimators.calibration.reference import ReferenceStage
+from mepenal.estimators.calibration.stage import TrueValues
 from mepenal.estimators.cox.calibration import calibrate_cox
-from mepenal.estimators.known.problem import Correction, ErrorProblem, Readings
+from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.known.readings import Readings
 from mepenal.exceptions import DataError, Note
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.selection.options import Options

@@ -15,12 +15,12 @@ from mepenal.design.design import Design
 from mepenal.error_size.checks import check_spread, refuse_binary
 from mepenal.error_size.equation import CalibrationEquation
 from mepenal.error_size.estimation import error_size, no_error
-from mepenal.error_size.occasions import Drift
+from mepenal.error_size.occasions import drifts_in
 from mepenal.error_size.outside import read_studies
 from mepenal.error_size.regression import exact_columns
 from mepenal.error_size.size import ErrorSize
 from mepenal.error_size.validation import calibration_doubts, classical_doubts, describe_validation
-from mepenal.errors import ErrorModel, Misclassified, Reference, Replicates, Validation
+from mepenal.errors import ErrorModel, Misclassified, Reference, Validation
 from mepenal.errors.composite import Rescaled, as_one, reference_in
 from mepenal.errors.misclassified import checked_matrix
 from mepenal.estimators.known.estimator import Corrector
@@ -211,7 +211,8 @@ class KnownErrorModel(Model):
         if self.label_method is not None:
             return self.label_method.estimator(problem, type(self).settings)
         # A resample needs no covariance, and is not refused for what chance adds to it.
-        size, drifts = self.measure(design), self._drifts(design) if options.covariance else []
+        size = self.measure(design)
+        drifts = drifts_in(self.errors, design) if options.covariance else []
         estimator = self._estimator(problem, size)
         for drift in drifts:
             drift.require_alike(problem)
@@ -230,13 +231,9 @@ class KnownErrorModel(Model):
 
     def without_drift(self, design: Design) -> Design:
         """Return a design, less any shift between the occasions on which readings were taken."""
-        for drift in self._drifts(design):
+        for drift in drifts_in(self.errors, design):
             design = drift.removed(design)
         return design
-
-    def _drifts(self, design: Design) -> list[Drift]:
-        parts = (part for part in self.errors.parts if isinstance(part, Replicates))
-        return [Drift(part, design) for part in parts if part.drift and part.means]
 
     def _estimator(self, problem: Problem, size: ErrorSize) -> Estimator:
         design, options = problem.design, problem.options

@@ -144,7 +144,7 @@ def _by_level(at: Substitution) -> tuple[dict[str, list[Any]], dict[str, Floats]
             f"Misclassification is for at most {_MOST_LEVELS} levels in all, and "
             f"{' by '.join(found)} has {count:,}. For a number, describe an additive error."
         )
-    require_room(nobs, count * len(at.columns))
+    require_room(nobs, 4 * count * len(at.columns))  # The fit holds about four such arrays.
     by_level = np.empty((count, len(at.columns), nobs))
     for out, choice in zip(by_level, np.ndindex(*shape), strict=True):
         values = {

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mepenal.error_size.size import ErrorSize
-from mepenal.estimators.calibration.mean import Part, TrueValues
-from mepenal.estimators.known.problem import Readings
+from mepenal.estimators.calibration.stage import Part, TrueValues
+from mepenal.estimators.known.readings import Readings
 from mepenal.exceptions import DataError
 from mepenal.linalg.arrays import Floats
 from mepenal.tweedie import KnownDensity, NormalMixture

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mepenal.error_size.occasions import TOLERABLE_BIAS
-from mepenal.error_size.size import ErrorSize
-from mepenal.estimators.calibration.mean import CalibratedMean, Effects, Fitted, TrueValues
+from mepenal.estimators.calibration.mean import CalibratedMean, Fitted
+from mepenal.estimators.calibration.stage import Part, TrueValues
 from mepenal.estimators.known.inputs import with_outside
 from mepenal.estimators.known.problem import Correction
 from mepenal.exceptions import EstimationError, IdentificationError, Note, UnstableEstimateWarning
@@ -25,8 +25,6 @@ from mepenal.variance.equations import Equations
 _MOST_STEPS = 100
 # The fit stops once its next step is shorter than this many standard errors.
 _TOLERANCE = 1e-5
-# The first stage's parameters are in standard units.
-_STEP = 1e-4
 
 
 class ScoringState(NamedTuple):
@@ -63,8 +61,7 @@ class QuasiLikelihood:
         self.family, self.weights = problem.family, problem.weights
         # Differences of a Gaussian mean would lose their digits to a large offset.
         self.y, self.offset = problem.endog, problem.offset if not problem.family.linear else 0.0
-        self.no_change = np.zeros(len(problem.variables))
-        self.mean = self._mean_at(stage.params, stage.readings.size, self.no_change)
+        self.mean = self._mean_under(stage.law())
 
     def solve(self) -> Correction:
         """Find the coefficients by Fisher scoring."""
@@ -107,9 +104,8 @@ class QuasiLikelihood:
         )
         return [Note(text, UnstableEstimateWarning)]
 
-    def _mean_at(self, params: Floats, size: ErrorSize, fit_change: Floats) -> CalibratedMean:
-        parts = self.stage.parts(params, size, fit_change)
-        return CalibratedMean(self.stage.readings, parts, self.integrate, self.stage.tilt)
+    def _mean_under(self, law: list[Part]) -> CalibratedMean:
+        return CalibratedMean(self.stage.readings, law, self.integrate, self.stage.tilt)
 
     def _maximise(self) -> ScoringState:
         point = self._point(self.stage.start())
@@ -194,36 +190,19 @@ class QuasiLikelihood:
         return self.weights @ (point.gain * (self.y - point.fitted.mean) ** 2) / len(self.y)
 
     def _equations(self, point: ScoringState) -> Equations:
-        """Return the equations, with the first stage's folded into each row's."""
-        stage, size, still = self.stage, self.stage.readings.size, self.no_change
-        gradient, weights, nobs = point.gradient, self.weights * point.gain, len(self.y)
+        scores = point.gradient.times(point.gain * (self.y - point.fitted.mean))
+        return self.stage.equations(scores, point.information, partial(self._change, point))
 
-        def fall(params: Floats, size: ErrorSize, fit_change: Floats) -> Floats:
-            """Return the change in each row's weighted residual under another first stage."""
-            moved = self._mean_at(params, size, fit_change)(
-                self.family, point.eta, point.coef, False
-            )
-            return weights * (point.fitted.mean - moved.mean)
-
-        scores = gradient.times(point.gain * (self.y - point.fitted.mean))
-        steps = _STEP * np.eye(len(stage.params))
-        falls = np.reshape([fall(stage.params + step, size, still) for step in steps], (-1, nobs))
-        changes = _STEP * np.eye(len(still)) if stage.basis.width else ()
-        effects = Effects(
-            gradient.total(falls) / _STEP,
-            [stage.basis.products(fall(stage.params, size, c) / _STEP, gradient) for c in changes],
-            lambda at: gradient.total(fall(stage.params, at, still)),
-        )
-        parts, outside = stage.stack(scores, effects)
-        return replace(Equations.of_rows(parts, point.information), outside=outside)
+    def _change(self, point: ScoringState, law: list[Part]) -> RowVectors:
+        moved = self._mean_under(law)(self.family, point.eta, point.coef, False)
+        return point.gradient.times(point.gain * (point.fitted.mean - moved.mean))
 
     def _require_settled(self, point: ScoringState, equations: Equations, widest: Floats) -> None:
         """Refuse slopes that would move noticeably under another law that the data allow."""
-        problem, size = self.problem, self.stage.readings.size
-        mean = self._mean_at(widest, size, self.no_change)(
-            self.family, point.eta, point.coef, False
+        problem, pull = (
+            self.problem,
+            self._change(point, self.stage.law(widest)).total(self.weights),
         )
-        pull = point.gradient.total(self.weights * point.gain * (point.fitted.mean - mean.mean))
         slopes = problem.whiten[int(problem.design.intercept) :]
         moves = np.abs(slopes @ np.linalg.solve(point.information, pull))
         moves /= np.sqrt((slopes @ problem.sandwich(equations) * slopes).sum(axis=1))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mepenal.error_size.size import ErrorSize
-from mepenal.estimators.calibration.mean import Part, TrueValues, symmetric
-from mepenal.estimators.known.problem import Readings, orthonormal, projection
+from mepenal.estimators.calibration.stage import Part, TrueValues, symmetric
+from mepenal.estimators.known.readings import Readings, orthonormal, projection
 from mepenal.exceptions import IdentificationError
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.stacks import solver

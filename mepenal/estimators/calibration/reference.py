@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ from mepenal.error_size.occasions import MATERIAL
 from mepenal.error_size.regression import exact_columns
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors import Reference
-from mepenal.estimators.calibration.mean import CalibratedMean, Effects, Part, TrueValues, symmetric
-from mepenal.estimators.known.problem import Readings
+from mepenal.estimators.calibration.mean import CalibratedMean
+from mepenal.estimators.calibration.stage import Change, Part, TrueValues, symmetric
+from mepenal.estimators.known.readings import Readings
 from mepenal.exceptions import DataError, IdentificationError, Note
 from mepenal.linalg.arrays import Floats
-from mepenal.linalg.matrix import Matrix, RowVectors
-from mepenal.outcomes.families import Poisson
+from mepenal.linalg.matrix import RowVectors
+from mepenal.outcomes.families import Gaussian
+from mepenal.variance.equations import Equations
 
 
 class ReferenceStage(TrueValues):
@@ -70,28 +73,30 @@ class ReferenceStage(TrueValues):
         problem, text = self.readings.problem, "Who has a reference depends on the outcome"
         if self.equation.shared is None or self.tilt:
             return [Note(f"{text}, which the calibration allows for.")] * self.equation.selective
-        # The slopes' relative bias is about the linear predictor's variance times the outcome's.
-        params, still = self.widest(), np.zeros(len(self._unit))
-        parts = self.parts(self.params if params is None else params, self.readings.size, still)
-        mean = CalibratedMean(self.readings, parts, True)(Poisson(), np.zeros(1), coef)
-        bias = mean.eta_variance.mean() * problem.design.endog.var()
+        # The relative bias is about the share of the outcome's variance that the error hides.
+        mean = CalibratedMean(self.readings, self.law(self.widest()), True)
+        spread = problem.design.endog.var()
+        bias = mean(Gaussian(), np.zeros(1), coef).eta_variance.mean() * (
+            1 / spread if problem.family.linear else spread
+        )
         text += f", and they all share one, which may bias the slopes by {bias:.0%}."
-        if problem.options.covariance and (bias > MATERIAL or problem.family.linear):
+        if problem.options.covariance and bias > MATERIAL:
             raise IdentificationError(
                 f"{text} Give references for other outcomes too. Only a logistic model with no "
                 "nonlinear term in the readings needs none."
             )
         return [Note(text)]
 
-    def stack(self, scores: RowVectors, effects: Effects) -> tuple[list[Matrix], Floats | None]:
+    def equations(self, scores: RowVectors, jacobian: Floats, change: Change) -> Equations:
         def figures(values: dict[str, Any]) -> Floats:
             coef, cov = self.equation.law(values)
             return np.append(coef / self._unit[:, None], self._standard(cov))
 
-        effect = np.concatenate([*effects.of_fits, effects.of_params])
+        of_fits, of_params = self.effects(change, len(jacobian))
+        effect = np.concatenate([*of_fits, of_params])
         by_source = [slopes @ effect for slopes in self.equation.slopes(figures).by_source]
         inside, outside = self.equation.influence(by_source)
-        return [scores, inside], outside
+        return replace(Equations.of_rows([scores, inside], jacobian), outside=outside)
 
     def _standard(self, cov: Floats) -> Floats:
         return (cov / np.outer(self._unit, self._unit))[self._upper]

@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 
 from mepenal.error_size.size import ErrorSize
-from mepenal.estimators.known.problem import Correction, ErrorProblem, Readings
+from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.known.readings import Readings
 from mepenal.estimators.known.roots import Scores, solve_score, with_differences
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import RowVectors

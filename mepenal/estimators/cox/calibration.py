@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 
 from mepenal.error_size.freedom import require_few_columns
-from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.calibration.density import DensityStage
-from mepenal.estimators.calibration.mean import CalibratedMean, Effects, TrueValues
+from mepenal.estimators.calibration.mean import CalibratedMean
 from mepenal.estimators.calibration.normal import NormalStage
+from mepenal.estimators.calibration.stage import Part, TrueValues
 from mepenal.estimators.cox.baseline import Inflation, outcome_of
 from mepenal.estimators.cox.likelihood import Likelihood, Nodes, maximise
-from mepenal.estimators.known.problem import (
-    Correction,
-    ErrorProblem,
-    Readings,
-    exact_basis,
-    orthonormal,
-)
+from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.known.readings import Readings, centred_basis, exact_basis
 from mepenal.exceptions import DataError, IdentificationError
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
@@ -29,8 +23,6 @@ from mepenal.linalg.matrix import RowVectors
 from mepenal.variance.equations import Equations
 
 _POINTS, _SHARES = np.polynomial.hermite_e.hermegauss(12)
-# The first stage's parameters are in standard units.
-_STEP = 1e-4
 # Time grows with the cube of their number, and memory with its square.
 _MOST_STRATA = 5000
 
@@ -42,7 +34,7 @@ def calibrate_cox(
     refuse_late_entry(problem)
     integrate = problem.options.settings["integrate"]
     if not len(problem.variables):
-        return Correction(problem.naive, problem.naive_equations)
+        return problem.uncorrected()
     stage = first_stage(Readings(problem, with_strata(problem)), bool(integrate))
     if integrate and stage.widest() is not None:
         raise IdentificationError(
@@ -50,33 +42,21 @@ def calibrate_cox(
             "prediction, which the likelihood of a Cox model needs. Give a second reference for "
             "some people; or integrate=False, which is close if events are rare."
         )
-    size, still = stage.readings.size, np.zeros(len(problem.variables))
 
-    def nodes_under(params: Floats, size: ErrorSize, change: Floats) -> Callable[[Floats], Nodes]:
-        mean = CalibratedMean(stage.readings, stage.parts(params, size, change), bool(integrate))
-        return partial(_nodes, mean)
+    def nodes_under(law: list[Part]) -> Callable[[Floats], Nodes]:
+        return partial(_nodes, CalibratedMean(stage.readings, law, bool(integrate)))
 
-    point = maximise(problem, nodes_under(stage.params, size, still))
+    point = maximise(problem, nodes_under(stage.law()))
 
     @cache
     def equations() -> Equations:
-        scores, weights = point.scores(point), problem.weights
+        scores = point.scores(point)
 
-        def change(params: Floats, size: ErrorSize, fit_change: Floats) -> RowVectors:
-            nodes = nodes_under(params, size, fit_change)(point.coef)
-            moved = Likelihood(problem, nodes, point.coef, point.hazard)
+        def change(law: list[Part]) -> RowVectors:
+            moved = Likelihood(problem, nodes_under(law)(point.coef), point.coef, point.hazard)
             return RowVectors.of(moved.scores(point) - scores)
 
-        steps = _STEP * np.eye(len(stage.params))
-        by_params = [change(stage.params + step, size, still).total(weights) for step in steps]
-        steps = _STEP * np.eye(len(still))[: len(still) if stage.basis.width else 0]
-        effects = Effects(
-            np.reshape(by_params, (-1, len(point.coef))) / _STEP,
-            [stage.basis.products(weights / _STEP, change(stage.params, size, s)) for s in steps],
-            lambda other: change(stage.params, other, still).total(weights),
-        )
-        parts, outside = stage.stack(RowVectors.of(scores), effects)
-        return replace(Equations.of_rows(parts, point.jacobian), outside=outside)
+        return stage.equations(RowVectors.of(scores), point.jacobian, change)
 
     # A classical error's factor gives a baseline with a standard error. Failing that, each row's
     # mean hazard gives the likelihood's own.
@@ -85,7 +65,7 @@ def calibrate_cox(
         level = problem.exog @ point.coef + problem.offset - np.log(point.risk)
         inflation = Inflation(problem.params(point.coef), level)
     how = ", integrated" if integrate else ", plugged in"
-    details = Details({"Calibration": stage.label + how}, risk=inflation)
+    details = Details({"Calibration": stage.label + how}, stage.review(point.coef), risk=inflation)
     return Correction(point.coef, equations, details=details)
 
 
@@ -113,10 +93,8 @@ def _nodes(mean: CalibratedMean, coef: Floats) -> Nodes:
             shares.append((share * ones)[None])
             changes.append(move[None])
             continue
-        direction = problem.loadings.slopes(coef).T * mean.scale
-        spread = cov(direction)
-        deviation = np.sqrt(np.maximum((spread * direction).sum(axis=0), 1e-300))
-        unit = problem.change_by(spread / deviation * mean.scale)
+        spread, variance = mean.along(cov, coef)
+        unit = problem.change_by(spread / np.sqrt(np.maximum(variance, 1e-300)))
         shares.append(np.outer(_SHARES / _SHARES.sum(), share * ones))
         changes.append(move + _POINTS[:, None, None] * unit)
     return Nodes(np.concatenate(shares), np.concatenate(changes))
@@ -140,5 +118,4 @@ def with_strata(problem: ErrorProblem) -> RowVectors:
     frame = np.eye(count, width, basis.width)
     both = RowVectors(indicators, ones, np.empty((0, nobs)), np.empty((0, width)), frame)
     both += basis @ np.eye(basis.width, width)
-    centre = both.total(problem.weights) / nobs
-    return orthonormal(both.plus(-np.ones((1, 1)), centre[None]), problem.weights)
+    return centred_basis(both, problem.weights)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.error_size.freedom import leverage, scaled, share_left, size_left
+from mepenal.error_size.freedom import scaled, share_left, size_left
 from mepenal.error_size.loadings import Loadings
 from mepenal.error_size.size import ErrorSize
 from mepenal.exceptions import EstimationError, IdentificationError
@@ -321,77 +321,5 @@ class ErrorProblem:
         return replace(equations, jacobian=equations.jacobian @ back, axes=equations.axes @ back)
 
     def sandwich(self, equations: Equations) -> Floats:
-        """Return the robust covariance of the solution of some equations."""
-        return covariance(equations, self.whole.sampling.robust()).matrix
-
-
-class Readings:
-    """The variables, standardised, and their regression on the exact columns.
-
-    Attributes
-    ----------
-    values, centre, scale : ndarray
-        The readings are ``centre + scale * values``; `values` has the shape (k, n).
-    exact : RowVectors
-        A basis of the exact columns, centred and orthogonal with mean square 1.
-    fitted, residual : ndarray
-        The two parts of `values`.
-    inflation : float
-        What makes the residuals' mean square unbiased.
-    """
-
-    def __init__(self, problem: ErrorProblem, exact: RowVectors | None = None) -> None:
-        self.problem, self.size = problem, problem.error
-        self.weights, self.nobs = problem.weights, problem.design.nobs
-        self.centre = problem.measured @ self.weights / self.nobs
-        self.values = problem.measured - self.centre[:, None]
-        self.scale = np.sqrt(self.values**2 @ self.weights / self.nobs)
-        self.values /= self.scale[:, None]
-        self.exact = exact_basis(problem) if exact is None else exact
-        self.fitted = projection(self.exact, self.values, self.weights)
-        self.residual = self.values - self.fitted
-        lost = self.exact.width + 1.0
-        if problem.design.weights is not None:  # Heavy rows have more leverage, and count for more.
-            lost += (self.weights - 1) @ self.leverage()
-        self.inflation = self.nobs / max(self.nobs - lost, 1)
-        left = self.residual**2 @ self.weights / self.nobs * self.scale**2 * self.inflation
-        if not self.size.berkson and (left < self.size.params[: len(left)]).any():
-            raise IdentificationError(NO_VARIANCE)
-
-    def leverage(self) -> Floats:
-        """Return each row's leverage on the exact columns."""
-        regression, design = self.problem.whole, self.problem.design
-        own = leverage(regression, regression.exact(self.problem.columns))(design)
-        return own + design.intercept * self.weights / self.nobs
-
-    def standard(self, size: ErrorSize) -> ErrorSize:
-        """Return the size of an error in standard deviations of the readings."""
-        return size.at(size.params / self.scale[size.first] / self.scale[size.second])
-
-
-def projection(basis: RowVectors, values: Floats, weights: Floats) -> Floats:
-    """Return the fit to each row of `values`, on columns that `orthonormal` would leave alone."""
-    return (basis @ (basis.total(values * weights).T / len(weights))).take().T
-
-
-def orthonormal(columns: RowVectors, weights: Floats) -> RowVectors:
-    """Return a basis of mean square 1 for well-scaled columns; dependent ones add nothing."""
-    values, vectors = np.linalg.eigh(columns.products(weights) / len(weights))
-    kept = values > 1e-11 * values.max(initial=0)
-    return columns @ (vectors[:, kept] / np.sqrt(values[kept]))
-
-
-def exact_basis(problem: ErrorProblem) -> RowVectors:
-    """Return a centred orthonormal basis of what is known exactly."""
-    design, here, weights = problem.design, problem.involved[0], problem.weights
-    exact = np.delete(np.arange(len(problem.columns)), here)[int(design.intercept) :]
-    basis = RowVectors.of(problem.exog) @ np.linalg.qr(np.linalg.inv(problem.whiten)[:, exact])[0]
-    # The modifier of an interaction is known too, even if it has no term of its own.
-    modifiers = design.mismeasured.modifiers
-    more = [modifiers[column] for column in problem.columns[here] if column in modifiers]
-    if design.intercept and not more:
-        return basis
-    if more:
-        basis = basis.beside(np.array([(v - v.mean()) / (v.std() or 1) for v in more]))
-    centre = basis.total(weights) / design.nobs
-    return orthonormal(basis.plus(-np.ones((1, 1)), centre[None]), weights)
+        """Return the robust covariance of the solution of some equations, fit to be inverted."""
+        return covariance(equations, self.whole.sampling.robust(), definite=True).matrix

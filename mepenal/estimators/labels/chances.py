@@ -10,7 +10,8 @@ import numpy as np
 from mepenal.estimators.cox.baseline import Inflation
 from mepenal.estimators.cox.calibration import refuse_late_entry, with_strata
 from mepenal.estimators.cox.likelihood import Likelihood, Nodes, maximise
-from mepenal.estimators.known.problem import Correction, ErrorProblem, exact_basis
+from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.known.readings import exact_basis
 from mepenal.estimators.known.roots import Scores, stable_root
 from mepenal.estimators.labels.phases import TRUE
 from mepenal.estimators.labels.scores import LABEL, Levels, solved

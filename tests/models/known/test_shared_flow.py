@@ -1,6 +1,7 @@
 """What must hold for every estimator that corrects for a known error."""
 
 import pickle
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -191,13 +192,16 @@ def test_a_modifier_with_no_term_can_use_up_the_variance(model, noisy):
         model.from_formula("y ~ x + x:proxy", data, errors, family="binomial").fit(None)
 
 
-@pytest.mark.filterwarnings("ignore:The rational extrapolant")
 def test_a_large_correction_does_not_hide_a_term():
     # Here the Wald test alone accepts zero for x in a third of samples.
-    for seed in range(6):
+    found = []
+    for seed in range(10):
         draw = simulate.design("L1", n=1000)(seed)
         fit = SIMEX(draw.endog, draw.observed, Known({"x1": 5}), family="binomial", draws=20)
-        assert {"x1", "x2", "x5"} <= set(fit.fit().selected)
+        with suppress(EstimationError):  # So large an error sometimes leaves a pole.
+            found.append({"x1", "x2", "x5"} <= set(fit.fit().selected))
+    assert len(found) >= 6
+    assert all(found)
 
 
 def test_what_makes_no_sense_is_refused(noisy):

@@ -97,7 +97,7 @@ best_seconds <- function(call, budget) {
   first <- timed(1)
   batch <- ceiling(0.05 / max(first, 0.001))
   times <- if (batch == 1) first
-  while (length(times) < 2 || sum(times) < budget) times <- c(times, timed(batch))
+  while (length(times) < 1 || sum(times) < budget) times <- c(times, timed(batch))
   min(times) / batch
 }
 

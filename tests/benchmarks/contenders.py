@@ -16,8 +16,6 @@ from timing import best_seconds, peak_mebibytes
 
 LEVELS = 100
 REPLICATES = 1000
-# In a call as long as this, what is done only the first time does not count.
-SLOW_SECONDS = 8
 
 
 def load(folder):
@@ -258,13 +256,11 @@ def linearmodels_bootstrap(job):
 
 
 def main(contender, folder, budget):
-    """Print the best time of a call (the first if the budget is zero), the total and the peak."""
+    """Print the best time of a call (none if the budget is zero), the total and the peak."""
     warnings.simplefilter("ignore")
     call = globals()[contender](load(Path(folder)))
-    first = best_seconds(call, 0, at_least=1)
-    best = (
-        first if first > SLOW_SECONDS or not float(budget) else best_seconds(call, float(budget), 2)
-    )
+    call()
+    best = best_seconds(call, float(budget), at_least=1) if float(budget) else 0
     print(best, time.process_time(), peak_mebibytes())
 
 

@@ -143,7 +143,7 @@ class Plotting(Coefficients):
         ax.set_xlabel(f"{quantity.capitalize()}, with {100 * (1 - alpha):g}% interval")
         name_rows(ax, terms)
         if len(fits) > 1:
-            ax.legend(frameon=False)
+            ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
         return _flag(ax, self)
 
     def plot_simex(self, term: str | None = None, ax: Axes | None = None) -> Axes:

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mepenal
-from mepenal import Calibration, CorrectedGLM, LocalPolynomial, PenalizedGLM, errors
+from mepenal import RIV, Calibration, CorrectedGLM, LocalPolynomial, PenalizedGLM, errors
 from mepenal.exceptions import DataError, FormulaError, SeparationWarning
 
 COX = "Surv(time, event) ~ x"
@@ -116,3 +116,17 @@ def test_two_way_tests_and_predictions_hold_with_ten_years():
         pvalues.append(fit.wald_test("x1, x2, x3, x4").pvalue)
         assert np.isfinite(fit.get_prediction().conf_int()).all(axis=None)
     assert np.mean(np.less(pvalues, 0.05)) < 0.1
+
+
+@pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
+@pytest.mark.parametrize(
+    ("loading", "effect", "low", "high"), [(0.03, 0, 0, 0.1), (1, 0.13, 0.8, 1)]
+)
+def test_a_joint_test_of_a_weak_slope_and_exact_terms(loading, effect, low, high):
+    """It keeps its level where the fit's residuals are far too small, and otherwise its power."""
+    rng, pvalues = np.random.default_rng(0), []
+    for _ in range(60):
+        z, (w, u, v) = rng.normal(size=(400, 3)), rng.normal(size=(3, 400))
+        fit = RIV(0.95 * u + 0.3 * v + effect * z.sum(axis=1), z, loading * w + u, w).fit(None)
+        pvalues.append(fit.wald_test("x1, z1, z2, z3").pvalue)
+    assert low <= np.mean(np.less(pvalues, 0.05)) <= high

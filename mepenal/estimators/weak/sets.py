@@ -92,9 +92,14 @@ class SlopeSet(RobustSet):
             Claim(turn @ claim.effect, claim.cov.of(turn), turn @ claim.rows),
             claim.effect - null,
         )
-        rest = max(np.sum((gap @ joint.whitener) ** 2) - np.sum((turn @ gap) ** 2), 0.0)
+        wald = np.sum((turn @ gap) ** 2)
+        rest = max(np.sum((gap @ joint.whitener) ** 2) - wald, 0.0)
         own = chdtri(len(turn), super().joint_pvalue(part, turn @ null))
-        return float(wald_pvalue(rest + own, len(moves), joint.df))
+        # The residuals at the null's slopes may be far larger than the fit's. That shrinks the
+        # set's statistic from Wald's, and must shrink the rest too, unless one contrast rejects.
+        shares = np.array([1.0, own / max(wald, own, 1e-300)])
+        plain, shrunk = wald_pvalue(shares * rest + own, len(moves), joint.df)
+        return float(max(plain, min(shrunk, super().joint_pvalue(claim, null))))
 
     def _moved(self, slopes: Floats) -> Flags:
         return np.count_nonzero(slopes, axis=1) > 0

@@ -21,7 +21,7 @@ SELECTORS = {
 
 def row(labels, simulated, selector, published=None):
     """Rerun one selector. Our default is SCAD, so it stands in SCAD's row."""
-    recipe = naive(penalty=selector, criterion=EBIC(adjust=False))
+    recipe = naive(penalty=selector, criterion=EBIC(adjust=False), protect=False)
     default = naive() if selector == "scad" else None
     return Row((*labels, SELECTORS[selector]), simulated, published, recipe, default)
 

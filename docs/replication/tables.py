@@ -12,6 +12,8 @@ from mepenal import simulate
 # A rerun differs from the source if it is further off than this, Monte Carlo error aside.
 ABSOLUTE_TOLERANCE = {"mcc": 0.05, "pdr": 0.1, "fdr": 0.1}
 RELATIVE_TOLERANCE = {"mse": 0.3, "sd": 0.3, "se": 0.3}
+# The default has no published figure to match, so fewer runs than the source's will do.
+DEFAULT_REPLICATIONS = 500
 
 
 class Row(NamedTuple):
@@ -41,7 +43,8 @@ class Table:
         scores = self.run(replications, n_jobs)
         lines = [self.line(place, scores) for place in range(len(self.rows))]
         link = f":download:`Monte Carlo errors <results/{stem.name}.csv>`"
-        caption = f"{self.title}; {replications:,} replications ({link})"
+        fewer = f", {DEFAULT_REPLICATIONS} for the default" * (replications > DEFAULT_REPLICATIONS)
+        caption = f"{self.title}; {replications:,} replications{fewer} ({link})"
         write_rst(
             stem,
             caption,
@@ -59,19 +62,17 @@ class Table:
 
     def run(self, replications, n_jobs):
         """Return each cell's figures. Rows with the same design see the same data."""
-        estimators = defaultdict(dict)
+        estimators, fewer = defaultdict(dict), min(replications, DEFAULT_REPLICATIONS)
         for place, row in enumerate(self.rows):
             if row.recipe:
-                estimators[row.design][place, "recipe"] = row.recipe
+                estimators[row.design, replications][place, "recipe"] = row.recipe
             if row.default:
-                estimators[row.design][place, "default"] = row.default
+                estimators[row.design, fewer][place, "default"] = row.default
         wanted = [*self.metrics, "failed", *["coverage"] * self.coverage]
         terms = sorted({metric.partition(":")[2] for metric in wanted} - {""})
         scores = {}
-        for design, cells in estimators.items():
-            for cell, fits in simulate.replicate(
-                design, cells, replications, n_jobs=n_jobs
-            ).items():
+        for (design, runs), cells in estimators.items():
+            for cell, fits in simulate.replicate(design, cells, runs, n_jobs=n_jobs).items():
                 found = {
                     f"{row.metric}:{row.term}".removesuffix(":all"): (row.value, row.mc_error)
                     for row in fits.score(terms).itertuples()

@@ -70,6 +70,7 @@ def thesis_riv(fit, draw):
 def recipes(penalty="SCAD", criterion="BIC"):
     """Return the thesis's estimators, by the names in FITS."""
     fit = {"penalty": penalty.lower(), "criterion": CRITERIA[criterion], "refit": False}
+    fit["cov_type"] = "HC0"
     estimators = error_free(**fit), naive(**fit), partial(thesis_riv, fit)
     return dict(zip(FITS, estimators, strict=True))
 

@@ -6,8 +6,6 @@ overdispersion, weights and clusters into the choice. In a Cox model, the n of `
 number of events.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass

@@ -1,7 +1,5 @@
 """The symmetric multivariate Laplace distribution."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ A fit minimises ``loss / n + sum(p(t))``, where ``t`` is the size of a standardi
 or the norm of a term's coefficients in orthonormal coordinates.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields

@@ -40,6 +40,11 @@ def test_the_framingham_corrections_agree():
     fits = example["fits"](example["MAIN"], penalty=None) | example["known_error_fits"]()
     slopes = {name: results.params["log_sbp3"] for name, results in fits.items()}
     assert slopes.pop("Naive") == pytest.approx(1.524, abs=0.001)
+    # The linear first stage wins here, and Rosner's correction approximates its fit.
+    data = example["datasets"].load_framingham()
+    scatter = example["smf"].ols("log_sbp3 ~ chol3 + age + smoke", data).fit().scale
+    attenuation = 1 - (data.log_sbp3 - data.log_sbp2).var() / 2 / scatter
+    assert slopes.pop("Calibration") == pytest.approx(1.524 / attenuation, rel=0.015)
     assert_allclose(list(slopes.values()), 1.96, atol=0.1)
 
 

@@ -1,7 +1,5 @@
 """The rows and columns of a model with absorbed effects."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from itertools import combinations
 

@@ -1,7 +1,5 @@
 """The two ways to a `Design`: `from_formula` and `from_arrays`."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain

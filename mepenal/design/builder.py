@@ -1,7 +1,5 @@
 """The steps from rows to a `Design`, for arrays, tables and the partitions of Dask alike."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain

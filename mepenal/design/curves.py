@@ -1,7 +1,5 @@
 """Regressors that form a curve in one instrumented variable, such as a square or a spline."""
 
-from __future__ import annotations
-
 import ast
 
 from mepenal.design.design import Measurement

@@ -1,12 +1,10 @@
 """A design whose rows stay in the partitions of a Dask DataFrame."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -15,8 +13,6 @@ from mepenal.least_squares.rows import Rows, Tile
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.products import Scaled
 from mepenal.sampling.design import Sampling
-
-T = TypeVar("T")
 
 # The number of sums that one task adds.
 _FAN_IN = 8
@@ -177,7 +173,7 @@ def tree_reduce(tasks: Sequence[Any], merge: Callable[..., Any]) -> Any:
     return tasks[0].compute()
 
 
-def _apply(function: Callable[[Design], T], read: Callable[[Any], Any], frame: Any) -> T | None:
+def _apply[T](function: Callable[[Design], T], read: Callable[[Any], Any], frame: Any) -> T | None:
     part = read(frame)
     return None if part is None else function(part)
 

@@ -1,7 +1,5 @@
 """One pass over a Dask DataFrame, for all that its partitions must agree on."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -129,7 +127,7 @@ def from_partitions(builder: Builder, text: str, instruments: bool, data: Any) -
     whole = replace(first, formula=text, **coded)
     return PartitionedDesign(
         **_without_rows(whole, scan.counts),
-        frames=list(map(dask.delayed(_unchanged, pure=False), frames, scan.checksums)),
+        frames=list(map(dask.delayed(_unchanged, pure=False), frames, scan.checksums, strict=True)),
         read=dask.delayed(reader, pure=False, traverse=False),
         first=first,
         counts=(scan.counts["used"], whole.n_groups),

@@ -1,7 +1,5 @@
 """From the columns of a `Surv` to checked events, times and strata."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

@@ -3,8 +3,6 @@
 A formula with instruments says which variables are mismeasured. Otherwise their error is stated.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial

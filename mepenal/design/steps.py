@@ -1,7 +1,5 @@
 """Factors that jump as a variable moves, which are told by their values and not by their code."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """A design's regressors and outcome, at other values of some of the data's columns."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

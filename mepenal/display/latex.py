@@ -1,7 +1,5 @@
 """Text and tables as LaTeX that needs only the booktabs package."""
 
-from __future__ import annotations
-
 import re
 import textwrap
 import unicodedata

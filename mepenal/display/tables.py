@@ -1,7 +1,5 @@
 """Numbers as text, and tables of them for a terminal, HTML, LaTeX or a spreadsheet."""
 
-from __future__ import annotations
-
 import csv
 import html
 import io

@@ -1,7 +1,5 @@
 """Checks of a described error against the data."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import compress

@@ -1,7 +1,5 @@
 """The calibration equation: the true values' regression on the readings and the exact columns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -3,8 +3,6 @@
 Rows are read through `Design.reduce` alone, so they need never be held at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import singledispatch

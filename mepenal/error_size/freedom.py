@@ -4,8 +4,6 @@ Fitting the exact columns takes up each row's error in proportion to its leverag
 for the whole error is then too large: twice so beside fixed effects of two rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

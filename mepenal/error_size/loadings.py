@@ -1,7 +1,5 @@
 """How errors in the variables pass into columns that are linear in them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

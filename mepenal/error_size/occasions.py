@@ -1,7 +1,5 @@
 """Readings on several occasions: their scatter, their drift, and whether they are alike."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading the tables of other studies, and the references that take a variable's transform."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Small estimates from some rows, and each row's influence on any smooth function of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

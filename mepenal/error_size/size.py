@@ -1,7 +1,5 @@
 """The covariance D of the measurement error, row by row."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

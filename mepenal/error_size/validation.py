@@ -1,7 +1,5 @@
 """What validated rows say of an error, and whether they bear out a method's assumptions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

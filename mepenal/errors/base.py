@@ -4,8 +4,6 @@ A new description subclasses `ErrorModel`, says what it reads through `columns`,
 and `required`, and registers its size in `mepenal.error_size.estimation`.
 """
 
-from __future__ import annotations
-
 import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence

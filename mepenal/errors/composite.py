@@ -1,7 +1,5 @@
 """Descriptions that are made of others, and the rules for which may be listed together."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 

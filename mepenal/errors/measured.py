@@ -1,7 +1,5 @@
 """Descriptions that name further measurements, from which the error is estimated."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The description of categories that are sometimes given the wrong label."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Descriptions that state the size of the error as a number, perhaps with a standard error."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Self
 

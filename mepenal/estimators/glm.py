@@ -1,7 +1,5 @@
 """Least squares and maximum likelihood, for columns that are taken as exact."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Double selection: the controls beside which a term can be fitted, when not all terms can be."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 from functools import cached_property

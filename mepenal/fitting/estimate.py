@@ -1,7 +1,5 @@
 """What an estimator hands to the results class."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property

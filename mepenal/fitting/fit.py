@@ -1,7 +1,5 @@
 """The one function that runs every fit."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial

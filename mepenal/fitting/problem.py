@@ -1,7 +1,5 @@
 """A design summarised for one fit: its sample, its usable columns, and the way back to users."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Counts whose absorbed effects are fitted afresh at each value of the slopes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Selection may not move a coefficient far from where the fit with all the terms puts it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from functools import cached_property

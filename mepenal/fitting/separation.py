@@ -1,7 +1,5 @@
 """A few rows that are predicted perfectly must not cost what the other rows determine."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The mean that setting the covariates would give, in a fit that controls for omitted causes."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

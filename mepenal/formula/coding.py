@@ -1,7 +1,5 @@
 """From terms to named columns, with none redundant by patsy's rule."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The Python code of one factor, which sees the data's columns and a fixed set of functions."""
 
-from __future__ import annotations
-
 import ast
 import operator
 from collections.abc import Collection
@@ -151,7 +149,7 @@ def _parse(code: str) -> ast.expr:
         )
     try:
         return ast.parse(code, mode="eval").body
-    except (SyntaxError, ValueError, MemoryError):
+    except SyntaxError, ValueError, MemoryError:
         raise FormulaError(
             f"Cannot read {code!r} in the formula. Join terms with '+', and quote a name that "
             'holds spaces or symbols, as in Q("body mass").'

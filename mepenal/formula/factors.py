@@ -1,7 +1,5 @@
 """One factor of a formula: what it learns from the data, and its columns."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Which terms lie within which: the main effects of an interaction, the lower powers of a power."""
 
-from __future__ import annotations
-
 import ast
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence

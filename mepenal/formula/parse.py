@@ -1,7 +1,5 @@
 """From a formula's text to its terms: the outcome, the names of the factors, and the dot."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain, filterfalse

@@ -1,11 +1,9 @@
 """The columns of a product of coded factors, dense or sparse."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +13,7 @@ from mepenal.linalg.arrays import Floats, Ints, Sparse
 from mepenal.linalg.table import Table, require_room
 
 #: Factors to multiply, each with whether it is coded in full. The first varies fastest.
-Product: TypeAlias = tuple[tuple[str, bool], ...]
+type Product = tuple[tuple[str, bool], ...]
 
 # Indicators are held sparse once that leaves out this many zeros: in each row, and in all.
 _LEAST_ZEROS_PER_ROW, _LEAST_ZEROS = 48, 2**18

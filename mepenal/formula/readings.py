@@ -1,7 +1,5 @@
 """Replicates and true values, on the scale on which their variable's error is additive."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -106,7 +104,7 @@ def quote_transforms(code: str, transforms: Collection[str]) -> str:
     """Rewrite a factor's code to read each of the `transforms` as the column of that name."""
     try:
         tree = ast.parse(code, mode="eval")
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return code
     names = {ast.dump(ast.parse(name, mode="eval").body): name for name in transforms}
     source, end, pieces = code.encode(), 0, []

@@ -1,7 +1,5 @@
 """Which terms of a formula are regressors, mismeasured or instruments: its bars and brackets."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse

@@ -1,7 +1,5 @@
 """``Surv`` and ``strata``: times to an event, and the groups with baseline hazards of their own."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,17 +4,14 @@ patsy's own parser recurses once a term, knows no bar, bracket or dot, and canno
 from expanding a product that would fill the memory.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
 from mepenal.exceptions import FormulaError
 from mepenal.inputs import messages as limits
 
 #: An operator, a number or a dot; or a tuple of factors that are added to each other.
-Token: TypeAlias = str | tuple[str, ...]
+type Token = str | tuple[str, ...]
 
 # A run of added names is one match, as there can be thousands. A plus after a minus is idle.
 _TOKEN = re.compile(
@@ -41,7 +38,7 @@ class Interaction(frozenset[str]):
 
 
 #: A plain column is a string, so that thousands go through sets with no Python run for each.
-Term: TypeAlias = str | Interaction
+type Term = str | Interaction
 
 
 def term_of(factors: Iterable[str]) -> Term:

@@ -4,8 +4,6 @@ Each takes first a dictionary. If it is empty, the function fills it with plain 
 from these rows; otherwise it uses what is there.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

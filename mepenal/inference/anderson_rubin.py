@@ -1,7 +1,5 @@
 """Tests and confidence sets that hold however weak the instruments are."""
 
-from __future__ import annotations
-
 import math
 from functools import cached_property
 from typing import Any

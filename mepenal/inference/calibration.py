@@ -1,7 +1,5 @@
 """The first stage of a model with ``errors=``: how the true values follow from the readings."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Functions of the coefficients, with intervals and tests that hold whatever was selected."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Estimates of every term, dropped or not, whose intervals hold when selection errs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The first stage, and tests of its instruments: strength, validity, and whether they matter."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

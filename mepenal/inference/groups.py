@@ -1,7 +1,5 @@
 """The contrasts between groups of a variable's true values, from a smooth fit."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, NamedTuple
 

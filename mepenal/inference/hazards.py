@@ -1,7 +1,5 @@
 """What follows a Cox fit: the baseline hazard, its variance, and a test of proportional hazards."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple

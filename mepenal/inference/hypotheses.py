@@ -1,7 +1,5 @@
 """Tests of linear hypotheses, in statsmodels' containers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Changes in a fit's mean as one column of the data changes, averaged over true values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Further fits that inference needs: of chosen terms, and of helper regressions."""
 
-from __future__ import annotations
-
 from collections.abc import Set
 from dataclasses import replace
 from typing import Any

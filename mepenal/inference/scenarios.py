@@ -1,11 +1,9 @@
 """A fit's mean over its own rows, when some columns of the data are set to other values."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from mepenal.outcomes.families import Gaussian
 from mepenal.sampling.design import weights_of
 
 #: New values for columns of the data: one for all the rows, or one for each.
-Setting: TypeAlias = Mapping[str, Any]
+type Setting = Mapping[str, Any]
 
 
 class Inputs:

@@ -1,7 +1,5 @@
 """The distribution of the true values in the rows of a fit, to average its effects over."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from itertools import product

@@ -1,7 +1,5 @@
 """From the labels of clusters and strata to their codes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Whatever the user calls a column, as plain values and a mask of the missing ones."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The columns of a data set that a model uses, with one mask over their rows."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The levels of a categorical variable."""
 
-from __future__ import annotations
-
 import datetime
 import re
 import unicodedata
@@ -145,7 +143,7 @@ def is_float(level: Any) -> bool:
     """Whether a value, which may be text, can be read as a number."""
     try:
         float(level)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return True
 

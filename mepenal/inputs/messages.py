@@ -1,7 +1,5 @@
 """Pieces of error messages, and the sizes past which a formula is refused."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches

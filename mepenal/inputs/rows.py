@@ -1,7 +1,5 @@
 """Which rows are used, and their outcome, weights, clusters and offsets."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any
@@ -213,7 +211,7 @@ def design_fields(found: Mapping[str, Any], lonely_psu: str) -> dict[str, Any]:
         weights = fields["weights"] / fields["weights"].max()
         fields["weights"] = weights / weights.mean()
     if factors := fields.pop("absorb"):
-        codes, levels = zip(*map(find_labels, factors.values(), factors), strict=True)
+        codes, levels = zip(*map(find_labels, factors.values(), factors, strict=True), strict=True)
         fields["absorbed"] = Absorbed(tuple(factors), codes, levels)
     labels = fields.pop("labels")
     return fields | code_clusters(labels, lonely_psu)

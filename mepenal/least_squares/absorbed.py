@@ -1,7 +1,5 @@
 """Fixed effects that are swept out of the columns, and never laid out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """A square root of the cross-products of columns, some of which may nearly repeat others."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Least-squares fits of mismeasured columns on instruments and exact columns."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

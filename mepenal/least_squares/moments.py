@@ -1,7 +1,5 @@
 """All the cross-products of a data set, held as a small matrix of Cholesky rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """Sums over the rows of a table, one tile at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple

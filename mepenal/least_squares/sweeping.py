@@ -1,7 +1,5 @@
 """Weighted least squares on the indicators of some factors, which are never laid out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial, reduce
 from itertools import combinations
@@ -54,7 +52,7 @@ class Sweep:
         if len(self.codes) == 1:
             return [means], left
         weighted = self._weighted(left)
-        others = self.solve(self.sums(weighted), _PRECISION * np.sqrt(weighted @ left))
+        others = self.solve(self.sums(weighted), _PRECISION * float(weighted @ left) ** 0.5)
         moved = self._cells @ others * self._inverse
         left += moved[self.codes[0]]
         left -= self.spread(others)

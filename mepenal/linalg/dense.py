@@ -1,7 +1,5 @@
 """Dense linear algebra through LAPACK itself, whose wrappers cost more than a small fit."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.linalg import lapack
 

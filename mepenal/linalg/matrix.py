@@ -1,10 +1,8 @@
 """A matrix with a row for each observation: an array, or a form that is never laid out whole."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -235,7 +233,7 @@ def _dense(matrix: Floats | Sparse) -> Floats:
 
 
 #: An array, or `RowVectors` where the data hold a large factor.
-Matrix: TypeAlias = Any
+type Matrix = Any
 
 
 def read(table: Table, columns: Ints | None, shift: Floats, rows: slice = slice(None)) -> Matrix:

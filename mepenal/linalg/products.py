@@ -1,7 +1,5 @@
 """The cross-products of a table's columns: the one costly pass of a linear fit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce

@@ -1,13 +1,11 @@
 """Compilation by numba, BLAS's threads, and seeded repetition in parallel."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 import numpy as np
@@ -64,13 +62,11 @@ def _libraries() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-T = TypeVar("T")
-
 # The progress bar moves after each round. Few rounds keep the cost of sending the task small.
 _ROUNDS = 8
 
 
-def repeat(
+def repeat[T](
     task: Callable[[np.random.Generator], T],
     times: int,
     seed: int,
@@ -103,6 +99,6 @@ def repeat(
     return results
 
 
-def _run_batch(task: Callable[[np.random.Generator], T], seed: int, calls: range) -> list[T]:
+def _run_batch[T](task: Callable[[np.random.Generator], T], seed: int, calls: range) -> list[T]:
     streams = (np.random.SeedSequence(seed, spawn_key=(call,)) for call in calls)
     return [task(np.random.default_rng(stream)) for stream in streams]

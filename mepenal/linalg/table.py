@@ -1,7 +1,5 @@
 """Several arrays read as one matrix, without copying them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import compress, groupby

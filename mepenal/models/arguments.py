@@ -1,7 +1,5 @@
 """From the arguments of `fit` to checked options."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What every model shares, above all the one `fit`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, TypedDict

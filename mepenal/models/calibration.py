@@ -1,7 +1,5 @@
 """The calibration model, and its choice of first stage."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, ClassVar
 

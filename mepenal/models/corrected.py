@@ -1,7 +1,5 @@
 """The corrected model, and its choice of method."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar

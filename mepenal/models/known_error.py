@@ -1,7 +1,5 @@
 """What the models that take ``errors=`` share."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

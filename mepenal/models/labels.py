@@ -1,7 +1,5 @@
 """Reading a validation sample or misclassified categories, and choosing their method."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Penalised regression on columns that are taken at face value."""
 
-from __future__ import annotations
-
 from typing import Any, Self, Unpack
 
 from mepenal.design import build

@@ -1,7 +1,5 @@
 """The quantile model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, ClassVar

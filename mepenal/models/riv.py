@@ -1,7 +1,5 @@
 """The regularised instrumental-variable estimator."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, Unpack
 

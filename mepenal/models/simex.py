@@ -1,7 +1,5 @@
 """The SIMEX model, and its choice of extrapolant."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial

@@ -5,8 +5,6 @@ and M2, and V is the outcome's variance. Each loss has the score ``a (y - M0)``,
 ``a = M1 / V``, and the information ``a M1``.
 """
 
-from __future__ import annotations
-
 import copy
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Harrell's concordance, in one sweep from the last time to the first."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints

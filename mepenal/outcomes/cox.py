@@ -1,7 +1,5 @@
 """Times to an event, with Cox's partial likelihood as their loss."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Outcome distributions, as functions of the linear predictor that never overflow."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

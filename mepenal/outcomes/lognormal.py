@@ -1,7 +1,5 @@
 """The exact likelihood of a count or a gamma outcome whose log mean has a normal error."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

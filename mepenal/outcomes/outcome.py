@@ -1,7 +1,5 @@
 """An outcome's values with their distribution: all that an estimator may ask about it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Who is at risk at each event, and the four sums over rows and events that Cox models need."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """What regression tables need of a result: ours, and those of maketables and stargazer."""
 
-from __future__ import annotations
-
 import sys
 from functools import cache, cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Named fields as a NumPy archive: each array is a member, and one more holds the rest as JSON."""
 
-from __future__ import annotations
-
 import io
 import json
 import os

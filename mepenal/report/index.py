@@ -1,7 +1,5 @@
 """A pandas index as plain arrays and JSON values, and back."""
 
-from __future__ import annotations
-
 import datetime as dt
 from collections.abc import Callable
 from decimal import Decimal
@@ -100,7 +98,7 @@ def _name(text: Any, parse: Callable[[Any], Any], meant: Any) -> str | None:
     """Return the name of a type or frequency, unless pandas would not read it back as meant."""
     try:
         return text if parse(text) == meant else None
-    except (TypeError, ValueError, NotImplementedError):
+    except TypeError, ValueError, NotImplementedError:
         return None
 
 

@@ -1,7 +1,5 @@
 """The absorbed effects of a fit, for predicting and for saving."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One result from fits to multiply imputed data."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The fitted mean at given covariates, with its interval."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

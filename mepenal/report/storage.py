@@ -4,12 +4,10 @@ To add a field, write it in `_fields` or `_estimate_fields`, read it back in the
 follows, and give its value for older files in `_from_version_1`.
 """
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,8 +37,6 @@ from mepenal.selection.options import Options
 from mepenal.variance.covariance import Adjustment, Covariance
 from mepenal.variance.intervals import RobustSet
 from mepenal.variance.pooled import PooledCovariance
-
-Fit = TypeVar("Fit", bound=Coefficients)
 
 FORMAT, VERSION = "mepenal results", 2
 #: The attributes of a result that need its rows, and are plain JSON.
@@ -95,7 +91,7 @@ def save(
     )
 
 
-def read(
+def read[Fit: Coefficients](
     file: archive.File, kind: type[Fit]
 ) -> tuple[Fit, Description, tuple[Options, Description]]:
     """Read a fit, as an object of the class `kind`, with the other things that `save` takes."""
@@ -193,7 +189,7 @@ def _fields(results: Coefficients, description: Description) -> dict[str, Any]:
     }
 
 
-def _results(fields: dict[str, Any], kind: type[Fit]) -> Fit:
+def _results[Fit: Coefficients](fields: dict[str, Any], kind: type[Fit]) -> Fit:
     family = get_family(*fields["family"])
     model = SavedModel(_design(fields), family, fields["names"], fields["own_mean"])
     estimate = _estimate(fields, len(model.exog_names))

@@ -1,7 +1,5 @@
 """The printed account of a fit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 A row's code is that of its *cell*, the finest unit within which scores are summed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """How the rows were sampled, and so how their scores add up to a variance."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property

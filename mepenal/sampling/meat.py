@@ -1,7 +1,5 @@
 """Sums of squares of scores, gathered one tile of rows at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import reduce
 from operator import add

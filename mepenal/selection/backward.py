@@ -1,7 +1,5 @@
 """Nested models by backward elimination, with each step's gain in its own standard errors."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -167,7 +165,7 @@ def _structure(blocks: Blocks, used: Ints) -> tuple[list[slice], list[list[int]]
     held = np.where(blocks.weights[members] == 0, np.inf, 0.0)
     for positions in filter(None, parents):
         held[positions] += 1
-    return list(map(slice, starts.tolist(), (starts + sizes).tolist())), parents, held
+    return list(map(slice, starts.tolist(), (starts + sizes).tolist(), strict=True)), parents, held
 
 
 def _inverse_hessian(loss: Loss, used: Ints, present: Flags, coef: Floats) -> Floats:

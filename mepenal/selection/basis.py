@@ -1,7 +1,5 @@
 """Standardised coordinates, in which a penalty ignores units, origins and reference levels."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """How columns form terms, and the blocks that a penalty acts on."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property

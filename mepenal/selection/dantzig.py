@@ -4,8 +4,6 @@ The level moves only the constraints of its linear programme, so each level star
 from the last. SciPy's solvers cannot be started there.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints

@@ -1,7 +1,5 @@
 """The loss of a generalised linear model."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """The least-squares loss and its scores, with or without a first stage."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

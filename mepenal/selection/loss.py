@@ -1,7 +1,5 @@
 """What the path and the selection need to know of a loss."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple

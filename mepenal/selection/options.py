@@ -1,7 +1,5 @@
 """The checked arguments of one call to `fit`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

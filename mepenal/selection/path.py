@@ -1,7 +1,5 @@
 """The path of penalised fits, followed only as far as it is asked for."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A quadratic loss, its Hessian and its path."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The search of a path for the best value of an information criterion."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The choice of one model from a path: the one route from a loss to selected terms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Any smooth loss: its path by the kernel on a quadratic model, and its refits by Newton."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

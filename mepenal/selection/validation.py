@@ -1,7 +1,5 @@
 """Folds, and the held-out loss along a path."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 

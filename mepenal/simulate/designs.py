@@ -1,7 +1,5 @@
 """The designs of Xue (2020), Song (2016) and He (2020), and a few more, by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType

@@ -1,7 +1,5 @@
 """One simulated data set, with the truth behind it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The package's models, ready to run on simulated data."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Data from a generalised linear model whose covariates are measured with error."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise

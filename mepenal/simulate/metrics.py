@@ -1,7 +1,5 @@
 """How well an estimator did over many replications, each figure with its Monte Carlo error."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

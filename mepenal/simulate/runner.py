@@ -1,7 +1,5 @@
 """The Monte Carlo runner."""
 
-from __future__ import annotations
-
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A smooth loss at one point, and the steps that take it to the next."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from mepenal.linalg.arrays import Floats

@@ -1,7 +1,5 @@
 """Newton's method for equations that are the gradient of no loss, and numerical derivatives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Readings moved onto a grid, so that the work grows with the grid and not with the sample."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints

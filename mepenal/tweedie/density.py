@@ -1,7 +1,5 @@
 """Conditional expectations when the density of the true values is given."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

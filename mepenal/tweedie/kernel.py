@@ -1,7 +1,5 @@
 """Conditional expectations from a kernel estimate of the readings' density."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property
 from math import comb

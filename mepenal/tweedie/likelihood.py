@@ -1,7 +1,5 @@
 """Maximum likelihood for a normal mixture that is seen through an error."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 

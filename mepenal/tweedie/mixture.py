@@ -1,7 +1,5 @@
 """Conditional expectations when the true values follow a mixture of normals."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

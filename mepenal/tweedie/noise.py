@@ -1,7 +1,5 @@
 """The law of one variable's error."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +64,7 @@ class Noise:
         u = np.abs(errors) * (np.sqrt(2 * shape) / self.sd)
         if shape.max() == 1:
             return -u
-        lower, polynomial = 1.0, 1 + u * (shape > 1)
+        lower, polynomial = np.ones(()), 1 + u * (shape > 1)
         for m in range(3, int(shape.max()) + 1):
             added = u**2 * lower * ((shape >= m) / ((2 * m - 3) * (2 * m - 5)))
             lower, polynomial = polynomial, polynomial + added

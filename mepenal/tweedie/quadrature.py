@@ -1,7 +1,5 @@
 """Nodes and weights for integrals over a true value, given its reading."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 

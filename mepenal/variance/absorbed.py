@@ -1,7 +1,5 @@
 """Rows or clusters that carry a coefficient alone, which absorbed effects can disguise."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

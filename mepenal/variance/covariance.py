@@ -1,7 +1,5 @@
 """The covariance of some estimates, and what it says of their contrasts."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Estimating equations at their solution: all that an estimator tells of its own variance."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

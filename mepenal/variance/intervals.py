@@ -1,7 +1,5 @@
 """Intervals and p-values for contrasts of one fit's coefficients."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce

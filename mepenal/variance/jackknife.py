@@ -7,8 +7,6 @@ contrast reads the outcomes, a unit g has ``a_g = pinv(I - H_gg) c_g``, and
 are ``trace(M)**2 / sum(M**2)``.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints

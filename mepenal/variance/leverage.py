@@ -1,7 +1,5 @@
 """The hat matrix of a fit's columns, one row or cluster at a time."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Rubin's rules, for fits to multiply imputed data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

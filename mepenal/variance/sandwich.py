@@ -1,7 +1,5 @@
 """The one route from estimating equations and a sampling design to a covariance."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

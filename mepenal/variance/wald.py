@@ -1,7 +1,5 @@
 """Wald statistics and their reference distributions."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -94,7 +94,7 @@ def test_a_named_exposure_comes_from_the_new_data(data):
     [
         ("y ~ z + x * g", "x", True),
         ("y ~ np.log(x + 1) * z", "np.log(x+1)", True),
-        ("y ~ center(x) + bs(x, 4):g + I(x * z) + I(x > 5)", "x", False),
+        ("y ~ center(x) + bs(x, 4):g + I(x * z) + step(x > 5)", "x", False),
         ("y ~ x + I(x**2)", "x", False),
         ("y ~ np.log(x + 1) + I(np.log(x + 1)**2):g", "np.log(x + 1)", False),
     ],

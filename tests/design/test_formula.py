@@ -414,7 +414,7 @@ SHAPES = ["{}~{}{}", "y~{}+{}", "y~{}|{}", "y~{}|{}|{}", "y~{}+[{}~{}]", "{0}~x"
 def test_any_string_gives_a_design_or_our_own_error(shape, parts):
     try:
         found = design(shape.format(*parts))
-    except (FormulaError, DataError, IdentificationError):
+    except FormulaError, DataError, IdentificationError:
         return
     values = found.exog.take()
     assert values.shape == (len(DATA), len(found.names))

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from ivmodels.tests import anderson_rubin_test
 from numpy.testing import assert_allclose
 
 from mepenal import RIV, simulate
@@ -17,6 +16,7 @@ def blocks(seed=0, **changes):
 
 @pytest.mark.parametrize("slopes", [(1,), (1, -1)])
 def test_classical_test_and_sets_match_ivmodels(slopes):
+    anderson_rubin_test = pytest.importorskip("ivmodels.tests").anderson_rubin_test
     y, z, x, w = blocks(x_params=slopes)
     found = RIV(y, z, x, w).fit(cov_type="nonrobust").anderson_rubin(value=0.8)
     peer = anderson_rubin_test(w, x, y, np.full(len(slopes), 0.8), C=z, critical_values="f")

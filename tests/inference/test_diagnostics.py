@@ -2,7 +2,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from ivmodels.tests import rank_test
 from linearmodels.iv import IV2SLS, IVGMM
 from numpy.testing import assert_allclose
 
@@ -42,6 +41,7 @@ def test_classical_statistics_match_peers(case):
     y, z, x, w = (block.mul(1 if weights is None else weights**0.5, axis=0) for block in blocks)
     sargan = IV2SLS(y, z, x, w).fit().sargan
     assert_allclose(table.loc["Sargan", ["statistic", "pvalue"]], [sargan.stat, sargan.pval], 1e-6)
+    rank_test = pytest.importorskip("ivmodels.tests").rank_test
     rank, pvalue = rank_test(w.values, x.values, C=z.values, fit_intercept=False)
     assert_allclose(table.loc["Cragg-Donald", "statistic"] * w.shape[1], rank, rtol=1e-6)
     assert_allclose(table.loc["Cragg-Donald", "pvalue"], pvalue, atol=1e-9)

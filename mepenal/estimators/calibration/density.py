@@ -1,7 +1,5 @@
 """Tweedie-type first stages: one variable, with a density of any shape."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The quasi-likelihood fit of a calibrated mean, and its equations stacked with the first stage."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The outcome's mean under a law of the true values given the readings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import product
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """First stages that are built from normal distributions, for any number of variables."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from itertools import product

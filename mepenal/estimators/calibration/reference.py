@@ -1,7 +1,5 @@
 """The first stage that a calibration substudy gives."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

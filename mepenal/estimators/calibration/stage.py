@@ -1,7 +1,5 @@
 """What a first stage supplies, and its share of the outcome's equations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple

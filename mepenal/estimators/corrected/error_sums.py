@@ -1,7 +1,5 @@
 """The sums over the rows that corrected least squares needs, one tile at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any

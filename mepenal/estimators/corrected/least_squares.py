@@ -1,7 +1,5 @@
 """Corrected least squares (Fuller 1987; Liang and Li 2009), with its penalised path."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial

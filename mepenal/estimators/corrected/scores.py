@@ -1,7 +1,5 @@
 """The corrected score and the conditional score."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

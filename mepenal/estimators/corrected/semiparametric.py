@@ -1,7 +1,5 @@
 """The semiparametric score for a binary outcome (Tsiatis and Ma 2004; Ma and Li 2010)."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

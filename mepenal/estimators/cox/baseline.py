@@ -1,7 +1,5 @@
 """The factor by which error inflates the readings' hazards, and so deflates the baseline."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Calibration of a Cox model: its first stage's nodes, and the equations stacked with it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache, partial
 

@@ -1,7 +1,5 @@
 """The instrument score of a Cox model (Song and Wang 2014)."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 

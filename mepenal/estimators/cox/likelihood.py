@@ -1,7 +1,5 @@
 """The likelihood of a Cox model, averaged over the true values that each row may have."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The conditional score and the corrected score of a Cox model."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

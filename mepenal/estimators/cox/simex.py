@@ -1,7 +1,5 @@
 """SIMEX's refits of a Cox model, and each row's influence on what they extrapolate to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Which columns the first stage uses, and whether its instruments are strong enough."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """`RIV` for Gaussian outcomes: selection on fitted columns, then two-stage least squares."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The penalised search for the columns that predict the mismeasured variables."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Solve for the coefficients and for the latent error's size in turn."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -6,8 +6,6 @@ estimates of a and r are nearly normal and these functions are not, so an interv
 range over their confidence ellipse.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Which estimator the user asked for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -4,8 +4,6 @@ The first stage's residuals v join the measured columns, with coefficients lambd
 when an omitted cause moves both the variable and the outcome, and wrong under measurement error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace

@@ -5,8 +5,6 @@ With m the first stage's fit, v its residual and p the mean at ``m + u``, let ``
 ``H' (y - H) / V``, where H' is the gradient in the coefficients, and of ``C ((y - H) v - C) / V``.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The stacked equations (Xue 2020, Theorem 4)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property, partial
 

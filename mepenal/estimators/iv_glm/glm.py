@@ -1,7 +1,5 @@
 """`RIV` for binary, count and gamma outcomes: its selection, solution and equations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

@@ -4,8 +4,6 @@ With ``v`` the first stage's residuals, ``b`` a row's slopes and ``S`` the covar
 error, the equations are sums of ``a X (y - M0)`` and of ``a ((y - M0) v - M1 S b)``.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.linalg import eigh
 

@@ -1,7 +1,5 @@
 """A latent error that is not normal: independent parts of one shape, each with its own scale."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ Given the first stage's residuals ``v``, the linear predictor is normal with mea
 variance ``tau2 = k' Var(v) (bx - k)``. So ``v`` joins the columns, as a control.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

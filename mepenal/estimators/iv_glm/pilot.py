@@ -1,7 +1,5 @@
 """The loss that terms are selected on, with the latent error's share held at a first estimate."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce

@@ -1,7 +1,5 @@
 """The rows of one unpenalised fit, in a basis where units and shifts do not matter."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -4,8 +4,6 @@
 in a second step the inverse of the mean of ``rho rho'`` at the first step's estimate.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Selection round a corrected estimate: fit all the columns, penalise, and fit those chosen."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property

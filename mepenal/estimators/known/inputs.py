@@ -1,7 +1,5 @@
 """The doubt that an estimate inherits from inputs that were estimated apart from it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property

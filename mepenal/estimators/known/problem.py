@@ -1,7 +1,5 @@
 """One unpenalised fit of some columns, in a basis where units and shifts do not matter."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property

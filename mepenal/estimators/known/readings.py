@@ -1,7 +1,5 @@
 """The mismeasured variables, and their regression on what is known exactly."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from mepenal.error_size.freedom import leverage

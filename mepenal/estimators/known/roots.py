@@ -1,7 +1,5 @@
 """The root of corrected equations that belongs to the naive fit, and its equations there."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The quadratic loss round a corrected estimate, along which terms are selected."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -49,7 +47,7 @@ class Wald(Quadratic):
         factor, tested = None, len(problem.columns)
         if cov is not None and tested >= (n_groups or np.inf):
             penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])
-            cov, tested = _padded(cov, problem.whiten[penalised]), penalised.sum() + 1
+            cov, tested = _padded(cov, problem.whiten[penalised]), int(penalised.sum()) + 1
         if cov is not None and tested < (n_groups or np.inf) and cholesky(cov) is not None:
             narrowed = problem.options.refit and not solution.differential
             factor = cholesky(_for_testing(problem, solution.coef, cov) if narrowed else cov)

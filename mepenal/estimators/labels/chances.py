@@ -1,7 +1,5 @@
 """Calibration for categories: average the outcome's mean over each row's true level."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cache
 
@@ -100,7 +98,7 @@ class Chances:
         moves = np.vstack([features.products(self.weights, each) for each in slopes])
         effects = np.split(np.linalg.solve(self._hessian, moves), len(slopes))
         residuals = self.posterior[1:] - self._prior[1:]
-        return list(map(Nuisance, map(features.times, residuals), effects))
+        return list(map(Nuisance, map(features.times, residuals), effects, strict=True))
 
 
 def calibrate_levels(problem: ErrorProblem, matrix: Floats | None) -> Correction:

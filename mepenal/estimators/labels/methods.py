@@ -1,7 +1,5 @@
 """The fits that need no size of error: what each checks, solves and reports."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce

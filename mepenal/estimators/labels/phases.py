@@ -1,7 +1,5 @@
 """Which rows were validated, with what chance, and whether the data agree with that."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from mepenal.design.design import Design

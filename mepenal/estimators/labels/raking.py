@@ -4,8 +4,6 @@ The weights make the validated rows' totals of the naive scores equal those of a
 (Deville and Sarndal 1992; Breslow and others 2009). Nothing is assumed of the error.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cache
 from typing import Any

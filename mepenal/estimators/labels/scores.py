@@ -4,8 +4,6 @@ A row labelled j takes each true level k with the weight ``inv(M)[k, j]``, whose
 the true level (Akazawa and others 1998; Zucker and Spiegelman 2008).
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """The generalised method of moments, for moments that the Laplace operator has modified."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -217,7 +215,7 @@ def natural_scale(function: Callable[[Floats], Floats], at: Floats) -> Floats:
     here = function(at)
     here = here.reshape(len(here), -1)
     size = np.sqrt((here**2).mean(axis=0))
-    size = np.where(size > 0, size, np.inf) if size.any() else 1.0
+    size = np.where(size > 0, size, np.inf) if size.any() else np.ones_like(size)
     scale = np.where(at != 0, np.abs(at), 1.0)
     for j, unit in enumerate(np.eye(len(at))):
         first = scale[j]

@@ -1,7 +1,5 @@
 """Local polynomial regression on binned readings, and its bandwidth."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import NamedTuple
 

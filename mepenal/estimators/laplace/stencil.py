@@ -5,8 +5,6 @@ error of covariance S. Independent errors take the product of one such operator 
 the mean of r readings takes the operator for ``S / r``, r times over.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from functools import partial
 from typing import Any

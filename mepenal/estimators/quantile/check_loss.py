@@ -1,7 +1,5 @@
 """The check loss of orthogonal residuals, and its exact minimum."""
 
-from __future__ import annotations
-
 from statistics import NormalDist
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The ratio of the two errors, the median and then the quantile, and their equations."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from numbers import Real

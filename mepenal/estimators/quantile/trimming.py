@@ -1,7 +1,5 @@
 """Corrected least squares without its gross outliers, from which the median takes its scale."""
 
-from __future__ import annotations
-
 from statistics import NormalDist
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Copies of the working columns, each with fresh error added to the mismeasured variables."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """From fits with added error, back to no error at all."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """SIMEX's refits at one level of added error."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

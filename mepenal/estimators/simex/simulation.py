@@ -1,7 +1,5 @@
 """SIMEX's refits at every level of added error, and the covariance of what they extrapolate to."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The reduced form: what the instruments say of the outcome and of the mismeasured columns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Which intervals a fit with instruments needs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

@@ -3,8 +3,6 @@
 Each gives a p-value for each row of some contrasts of a reduced form's two columns.
 """
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A test of one slope that selects its instruments afresh under each null hypothesis."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from mepenal.estimators.weak.reduced import Reduced

@@ -1,7 +1,5 @@
 """Confidence sets for the mismeasured slopes, and the intervals that they give any contrast."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Estimates of the mismeasured slopes with less bias than two-stage least squares."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

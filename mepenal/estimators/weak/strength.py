@@ -1,7 +1,5 @@
 """How much the instruments say about each mismeasured column."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -18,7 +18,8 @@ EXAMPLES = ROOT / "docs" / "examples"
 def test_the_readme_example(capsys):
     readme = (ROOT / "README.rst").read_text(encoding="utf-8")
     exec(textwrap.dedent(re.search(r"code:: python\n((?:\n|    .*\n)+)", readme)[1]), {})
-    assert re.search(r"Instruments: +waist, hip", capsys.readouterr().out)
+    shown = textwrap.dedent(re.search(r"code:: text\n((?:\n|    .*\n)+)", readme)[1])
+    assert capsys.readouterr().out.strip() == shown.strip()
 
 
 def test_the_diabetes_example_reproduces_the_table_and_supports_its_reading(capsys):

@@ -29,12 +29,16 @@ _NEAR = 0.5
 
 
 class Minimum(NamedTuple):
-    """Where Newton's method stopped; `runaway` is its last step if no finite minimum exists."""
+    """Where Newton's method stopped; `runaway` is its last step if no finite minimum exists.
+
+    If it converged, `hessian` is the approximation that it was working with.
+    """
 
     coef: Floats
     value: float
     converged: bool
     runaway: Floats | None = None
+    hessian: Floats | None = None
 
 
 class _Expansion:
@@ -105,7 +109,7 @@ class SmoothLoss(Loss):
                 if far and gain < _FLAT * scale:
                     return Minimum(*end, False, step)
                 if not far and gain < max(tolerance, EXACT * scale):
-                    return Minimum(*end, True)
+                    return Minimum(*end, True, hessian=hessian)
             reached = self._line_search(coordinates, point, step)
             if reached is None:
                 if fresh:

@@ -28,6 +28,7 @@ def find_root(
     tolerance: float,
     halvings: int = 20,
     quick: float = 0.0,
+    inverse: Floats | None = None,
 ) -> Root:
     """Take Newton steps, accepting each when the next one, from the same Jacobian, is shorter.
 
@@ -43,8 +44,10 @@ def find_root(
         How many lengths of a step to try.
     quick : float
         A Jacobian is kept for as long as each step is less than this share of the last.
+    inverse : ndarray, optional
+        A guess at the Jacobian's inverse, kept while it serves.
     """
-    (value, derivative), inverse = evaluate(coef), None
+    value, derivative = evaluate(coef)
     for _ in range(_MOST_STEPS):
         fresh = inverse is None
         inverse = invert(derivative()) if inverse is None else inverse

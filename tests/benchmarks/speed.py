@@ -1,6 +1,6 @@
 """Time mepenal beside its peers, each in a process of its own on one thread.
 
-    python tests/benchmarks/speed.py [--adelie PYTHON] [--rst FILE] [JOB ...]
+    python tests/benchmarks/speed.py [--program PATTERN=PATH] [--rst FILE] [JOB ...]
 
 Our times cover the constructor and the fit. A selection ends at ``fit(protect=False).params``,
 a default fit at its printed summary, and the others at their standard errors. The penalised peers
@@ -207,13 +207,11 @@ def write_data(job, folder):
 
 def launch(contender, folder, budget, options, **variables):
     """Return a contender's best call and whole process in CPU milliseconds, and its peak MiB."""
-    if contender in R_CONTENDERS:
-        program = ["Rscript", HERE / "contenders.R"]
-    else:
-        program = [
-            options.adelie if contender.startswith("adelie") else sys.executable,
-            HERE / "contenders.py",
-        ]
+    in_r = contender in R_CONTENDERS
+    program = ["Rscript" if in_r else sys.executable, HERE / f"contenders.{'R' if in_r else 'py'}"]
+    for pattern, path in (given.split("=", 1) for given in options.program):
+        if fnmatch(contender, pattern):
+            program[0] = path
     environment = single_thread_environment() | variables
     command = [*program, contender, folder, str(budget)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
@@ -288,7 +286,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("jobs", nargs="*", default=["*"], help=f"patterns over {', '.join(JOBS)}")
-    parser.add_argument("--adelie", default=sys.executable, help="a Python that has adelie")
+    parser.add_argument(
+        "--program", action="append", default=[], help="PATTERN=PATH: some peers' Python or Rscript"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="the turns of each contender")
     parser.add_argument("--skip", action="append", default=[], help="a pattern over contenders")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each call, a round")

@@ -262,6 +262,12 @@ class Design:
         columns = self.mismeasured.columns[self.mismeasured.linear_variables < 0]
         return [self.terms.names[term] for term in np.unique(self.terms.of_column[columns])]
 
+    def column(self, name: str) -> Any:
+        """Return a column of the data that the regressors read."""
+        if name in self.data:
+            return self.data[name]
+        return self.exog.take(np.array([self.names.index(name)]))[:, 0]
+
     def as_exact(self) -> Self:
         """Return the same rows and regressors, with no instruments and nothing mismeasured."""
         return replace(

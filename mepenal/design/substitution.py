@@ -3,7 +3,6 @@
 import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from mepenal.design.steps import jumps
 from mepenal.exceptions import DataError, FormulaError
 from mepenal.formula.expression import Categories
 from mepenal.formula.factors import Factor
-from mepenal.formula.products import width
 from mepenal.formula.readings import columns_in, find_transforms
 from mepenal.inputs.columns import is_numeric
 from mepenal.inputs.rows import read_outcome
@@ -57,28 +55,20 @@ class Substitution:
         if unused := set(variables).difference(self.covariates, self.outcomes):
             raise FormulaError(
                 f"An error is stated for {min(unused)}, but neither a regressor nor the outcome "
-                "uses it. Add it to the model."
+                "uses it, or it is constant in the rows used."
             )
         if others := left - wanted:
             raise FormulaError(
                 f"The mismeasured outcome reads {min(others)} too. Compute it and its true value "
                 "as columns, and use their plain names."
             )
-        parts = [replace(encoder, intercept=False, pieces=[p]) for p in encoder.pieces]
-        parts = [replace(part, factors=_factors_in(part)) for part in parts]
-        moved = [not wanted.isdisjoint(part.columns) for part in parts]
-        sizes = [1 if isinstance(p, str) else width(p, encoder.factors) for p in encoder.pieces]
-        self.columns = np.repeat(moved, sizes).nonzero()[0] + int(design.intercept)
-        own = type(encoder)(False, list(compress(encoder.pieces, moved)), encoder.factors)
-        self._encoder = replace(own, factors=_factors_in(own))
-        starts = np.cumsum([int(design.intercept), *sizes]).tolist()
-        self._plain = {p: j for p, j in zip(encoder.pieces, starts, strict=False) if type(p) is str}
+        moved = [span for span in encoder.spans() if not wanted.isdisjoint(span.reads)]
+        self.columns = np.array([place for span in moved for place in span.places], dtype=int)
+        self._encoder = encoder.only(moved)
 
     def measured(self, column: str) -> Any:
         """Return a column of the data that the regressors read."""
-        if column in self.design.data:
-            return self.design.data[column]
-        return self.design.exog.take(np.array([self._plain[column]]))[:, 0]
+        return self.design.column(column)
 
     def is_category(self, name: str) -> bool:
         """Whether a covariate enters the model by its levels."""
@@ -130,11 +120,6 @@ class Substitution:
         names = [design.names[column] for column in columns.tolist()]
         roles = Measurement(names, values, columns, np.arange(len(columns)))
         return replace(design, mismeasured=roles, extra=extra)
-
-
-def _factors_in(encoder: Any) -> dict[str, Factor]:
-    products = (piece for piece in encoder.pieces if not isinstance(piece, str))
-    return {name: encoder.factors[name] for product in products for name, _ in product}
 
 
 def _outcome_factors(design: Design, known: list[str]) -> dict[str, Factor]:

@@ -1,8 +1,8 @@
 """From new data to a fitted model's regressors."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from itertools import groupby
+from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,6 @@ from mepenal.inputs.rows import check_per_row, complete_rows, read_per_row
 from mepenal.linalg.arrays import Flags, Floats, Sparse
 from mepenal.linalg.table import Table, ones
 
-_VERSION = 2
-
 
 class Encoded(NamedTuple):
     """The regressors and any offset of the complete rows, and the labels of all the rows.
@@ -31,6 +29,14 @@ class Encoded(NamedTuple):
     offset: Floats | None
     index: pd.Index  # type: ignore[assignment]
     complete: Flags | None
+
+
+class Span(NamedTuple):
+    """A piece of an encoder, the data's columns that it reads, and its regressors' positions."""
+
+    piece: str | Product
+    reads: list[str]
+    places: range
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ class Encoder:
         An offset or exposure that the model took from a named column is read from that column
         of `data`, unless it is given here.
         """
-        frame = Frame(self._named(data))
+        frame = self.frame(data)
         index = frame.index
         arguments = {"offset": offset, "exposure": exposure}
         for role, name in self.per_row.items():
@@ -112,10 +118,14 @@ class Encoder:
         offset = check_per_row(per_row, rows, frame.index).get("offset")
         return Encoded(regressors, offset, index, rows)
 
+    def frame(self, data: Any) -> Frame:
+        """Return new data of any kind as named columns."""
+        return Frame(self._named(data))
+
     def strata_of(self, data: Any) -> Any:
         """Return the code of each new row's stratum, or -1 where it is missing."""
         assert self.strata is not None
-        frame = Frame(data if self.positional else self._named(data))
+        frame = Frame(data) if self.positional else self.frame(data)
         frame.load(self.strata.columns)
         codes, rows = np.full(len(frame.index), -1), complete_rows(frame.missing.values())
         frame.keep(rows)
@@ -125,9 +135,29 @@ class Encoder:
     @property
     def width(self) -> int:
         """The number of regressors."""
-        return self.intercept + sum(
-            1 if isinstance(piece, str) else width(piece, self.factors) for piece in self.pieces
-        )
+        return self.intercept + sum(map(self._width, self.pieces))
+
+    def spans(self) -> list[Span]:
+        """Say where each piece lies among the regressors, and what it reads."""
+        bounds = accumulate(map(self._width, self.pieces), initial=int(self.intercept))
+        return [
+            Span(piece, self._reads(piece), range(*ends))
+            for piece, ends in zip(self.pieces, pairwise(bounds), strict=True)
+        ]
+
+    def only(self, spans: Sequence[Span], intercept: bool = False) -> Encoder:
+        """Return the encoder of some pieces alone, which takes their columns as they are."""
+        pieces = [span.piece for span in spans]
+        names = (name for piece in pieces if not isinstance(piece, str) for name, _ in piece)
+        return Encoder(intercept, pieces, {name: self.factors[name] for name in names})
+
+    def _width(self, piece: str | Product) -> int:
+        return 1 if isinstance(piece, str) else width(piece, self.factors)
+
+    def _reads(self, piece: str | Product) -> list[str]:
+        if isinstance(piece, str):
+            return [piece]
+        return [column for name, _ in piece for column in self.factors[name].columns]
 
     @property
     def has_large_factors(self) -> bool:
@@ -151,29 +181,16 @@ class Encoder:
 
     def to_json(self) -> dict[str, Any]:
         """Return the encoder as lists, dictionaries, strings and numbers."""
-        return {
-            "version": _VERSION,
-            "intercept": self.intercept,
-            "pieces": [
-                piece
-                if isinstance(piece, str)
-                else [{"factor": f, "full": full} for f, full in piece]
-                for piece in self.pieces
-            ],
-            "factors": [asdict(factor) for factor in self.factors.values()],
-            "means": {name: list(readings) for name, readings in self.means.items()},
-            "per_row": dict(self.per_row),
-            "positional": self.positional,
-            "constant": self.constant,
-            "transforms": dict(self.transforms),
-            "strata": self.strata and asdict(self.strata),
-        }
+        pieces = [
+            piece if isinstance(piece, str) else [{"factor": f, "full": full} for f, full in piece]
+            for piece in self.pieces
+        ]
+        fields = asdict(replace(self, pieces=(), means=dict(self.means)))
+        return fields | {"pieces": pieces, "factors": list(fields["factors"].values())}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Encoder:
         """Rebuild an encoder. Its code is compiled and run only by `encode`."""
-        if stored["version"] > _VERSION:
-            raise ValueError("This model was saved by a later release. Upgrade mepenal to read it.")
         return cls(
             stored["intercept"],
             [

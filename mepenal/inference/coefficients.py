@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import cached_property, lru_cache, wraps
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,24 @@ if TYPE_CHECKING:
     from statsmodels.stats.contrast import ContrastResults
 
 _FRAME_COLUMNS = pd.Index(["coef", "std_err", "statistic", "pvalue", "lower", "upper"])
+_KEPT: list[str] = []
+
+
+def kept[T](function: Callable[[Any], T]) -> cached_property[T]:
+    """Make a property of results that needs the rows, so that a saved model keeps its value."""
+    _KEPT.append(name := function.__name__)
+
+    @wraps(function)
+    def value(results: Any) -> T:
+        stored, key = {} if results.model.can_fit else results.model.kept, name.lstrip("_")
+        return stored[key] if key in stored else function(results)
+
+    return cached_property(value)
+
+
+def kept_values(results: Coefficients) -> dict[str, Any]:
+    """Return all that is `kept`, which is JSON and arrays."""
+    return {name.lstrip("_"): getattr(results, name) for name in _KEPT}
 
 
 class Coefficients:
@@ -44,15 +62,10 @@ class Coefficients:
             warn_of([n for n in self._found.details.notes if n not in early.details.notes], 2)
         return self._found
 
-    @estimate.setter
-    def estimate(self, estimate: Estimate) -> None:
-        self._found = estimate
-
     @cached_property
     def sampling(self) -> Sampling:
         """How the rows were sampled, and the kind of standard errors."""
-        sampling = self.options.sampling(self.model.design)
-        return replace(sampling, nobs=self.nobs, n_groups=self.n_groups)
+        return self.options.sampling(self.model.design)
 
     @cached_property
     def params(self) -> pd.Series:
@@ -80,12 +93,12 @@ class Coefficients:
         names, first = self.model.exog_names, int(self.has_intercept)
         return [names[j] for j in self._found.support if j >= first]
 
-    @cached_property
+    @kept
     def nobs(self) -> int:
         """The number of rows used."""
         return self.model.design.nobs
 
-    @cached_property
+    @kept
     def n_groups(self) -> int | None:
         """The number of clusters, if the model has any."""
         return self.model.design.n_groups
@@ -105,7 +118,7 @@ class Coefficients:
         """The kind of standard errors."""
         return self.options.cov_type
 
-    @cached_property
+    @kept
     def df_model(self) -> int:
         """The number of coefficients fitted, less one if their columns span a constant."""
         design, support = self.model.design, self.estimate.support
@@ -114,14 +127,11 @@ class Coefficients:
         with design.threads():
             return len(support) - _spans_constant(design, support)
 
-    @property
+    @kept
     def df_resid(self) -> int:
         """The number of rows less the number of coefficients fitted and of effects absorbed."""
-        return self.nobs - len(self.estimate.support) - self._n_absorbed
-
-    @cached_property
-    def _n_absorbed(self) -> int:
-        return 0 if self.model.design.absorbed is None else int(self.model.design.lost_freedom[0])
+        absorbed = self.model.design.lost_freedom[0] if self.model.design.absorbed else 0
+        return self.nobs - len(self.estimate.support) - int(absorbed)
 
     @property
     def df_inference(self) -> float | pd.Series:
@@ -309,12 +319,17 @@ def need_one_fit(results: Coefficients, purpose: str) -> None:
         )
 
 
-def need_solution(results: Coefficients, purpose: str) -> None:
-    """Refuse a result that cannot be refitted as one model, or that did not converge."""
-    need_estimator(results, purpose)
+def need_converged(results: Coefficients, purpose: str) -> None:
+    """Refuse coefficients that do not solve the equations of one model."""
     need_one_fit(results, purpose)
     if not results.converged:
         raise EstimationError(f"{purpose} needs a fit that converged; see summary().")
+
+
+def need_solution(results: Coefficients, purpose: str) -> None:
+    """Refuse a result that cannot be refitted as one model, or that did not converge."""
+    need_estimator(results, purpose)
+    need_converged(results, purpose)
 
 
 def _spans_constant(design: Design, columns: Ints) -> bool:

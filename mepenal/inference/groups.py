@@ -43,7 +43,7 @@ class Grouping(NamedTuple):
 def group(inputs: Inputs, name: str, levels: Floats | None, cuts: Floats | None) -> Grouping:
     """Group a column at some `cuts`, or else at the quantiles of some `levels`."""
     results, design = inputs.results, inputs.results.model.design
-    own = [(reads, places) for _, reads, places in inputs.pieces if name in reads]
+    own = [(reads, places) for _, reads, places in inputs.spans if name in reads]
     if others := sorted({column for reads, _ in own for column in reads} - {name}):
         raise ValueError(
             f"{name} interacts with {listing(others)}, so no one table holds. Fit each subgroup, "

@@ -1,7 +1,6 @@
 """A fit's mean over its own rows, when some columns of the data are set to other values."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from mepenal.fitting.estimate import Estimate
 from mepenal.formula.expression import Expression
-from mepenal.formula.products import width
 from mepenal.inference.coefficients import Coefficients, need_rows
 from mepenal.inputs.columns import is_numeric
 from mepenal.inputs.messages import unknown_column
@@ -27,8 +25,8 @@ class Inputs:
 
     Attributes
     ----------
-    pieces : list of tuple
-        Each piece of the encoder that either fit holds, with its data columns and its positions.
+    spans : list of Span
+        The pieces of the encoder that either fit holds.
     """
 
     def __init__(self, results: Coefficients) -> None:
@@ -40,31 +38,18 @@ class Inputs:
                 "This model's mean is no function of a linear predictor. Use get_prediction(), "
                 "or plot_curve() for a local polynomial."
             )
-        held, start = np.zeros(encoder.width, dtype=bool), int(encoder.intercept)
-        held[results.estimate.support] = held[results.estimate.reported.support] = True
-        self.pieces: list[tuple[Any, list[str], Ints]] = []
-        for piece in encoder.pieces:
-            plain = isinstance(piece, str)
-            stop = start + (1 if plain else width(piece, encoder.factors))
-            if held[start:stop].any():
-                reads = (
-                    [piece] if plain else [c for f, _ in piece for c in encoder.factors[f].columns]
-                )
-                self.pieces.append((piece, reads, np.arange(start, stop)))
-            start = stop
-        self._plain = {p: places for p, _, places in self.pieces if isinstance(p, str)}
+        held = {*results.estimate.support.tolist(), *results.estimate.reported.support.tolist()}
+        self.spans = [span for span in encoder.spans() if not held.isdisjoint(span.places)]
 
     def behind(self, columns: Ints) -> list[str]:
         """Return the data columns that some regressors are built from."""
         wanted = set(columns.tolist())
-        found = (
-            reads for _, reads, places in self.pieces if not wanted.isdisjoint(places.tolist())
-        )
-        return list(dict.fromkeys(name for reads in found for name in reads))
+        spans = (span for span in self.spans if not wanted.isdisjoint(span.places))
+        return list(dict.fromkeys(name for span in spans for name in span.reads))
 
     def check(self, names: Iterable[str]) -> None:
         """Refuse a name that is no data column behind the fit."""
-        known = {name for _, reads, _ in self.pieces for name in reads}
+        known = {name for span in self.spans for name in span.reads}
         for name in names:
             if name in self.encoder.columns and name not in known:
                 raise ValueError(f"{name!r} is not in the fitted model. Fit with it in keep=.")
@@ -78,9 +63,7 @@ class Inputs:
         need_rows(self.results, "Effects")
         if name in (design := self.design).mismeasured.stated and not design.instruments.width:
             return design.mismeasured.stated[name]
-        return (
-            design.data[name] if name in design.data else design.exog.take(self._plain[name])[:, 0]
-        )
+        return design.column(name)
 
     def levels(self, name: str) -> list[Any] | None:
         """Return the levels of a column that is coded as a factor, the reference level first."""
@@ -173,19 +156,11 @@ class Scenarios:
     def __init__(self, inputs: Inputs, column: str | None = None, pooled: bool = False) -> None:
         self.inputs, self.pooled, self.whole = inputs, pooled, column is None
         self.family = inputs.results.model.family if self.whole else Gaussian()
-        pieces = [each for each in inputs.pieces if self.whole or column in each[1]]
-        encoder, used = inputs.encoder, [piece for piece, _, _ in pieces]
-        names = {name for piece in used if not isinstance(piece, str) for name, _ in piece}
-        self.encoder = replace(
-            encoder,
-            intercept=encoder.intercept and self.whole,
-            pieces=used,
-            factors={name: encoder.factors[name] for name in names},
-            means={},
-            per_row={},
-            positional=False,
+        spans = [span for span in inputs.spans if self.whole or column in span.reads]
+        self.encoder = inputs.encoder.only(spans, inputs.encoder.intercept and self.whole)
+        self.places = np.array(
+            [*range(self.encoder.intercept), *(j for s in spans for j in s.places)]
         )
-        self.places = np.concatenate([np.arange(self.encoder.intercept), *(p for *_, p in pieces)])
         if np.isnan(inputs.results.estimate.params[self.places]).any():
             raise ValueError(
                 "This effect rests on a coefficient that separation leaves infinite. Merge sparse "

@@ -165,6 +165,8 @@ def _as_array(values: Any, name: str) -> Any:
     if isinstance(values, _LABELLED):
         values = _unlabelled(values)
     elif hasattr(values, "to_arrow") and not hasattr(values, "columns"):
+        if str(values.dtype).endswith("Int128"):  # Arrow has no such type.
+            raise DataError(f"{name} holds 128-bit integers. Cast it to Int64, or to text.")
         values = values.to_arrow()
     is_arrow = hasattr(values, "null_count") and hasattr(values, "type")
     if is_arrow or isinstance(getattr(values, "dtype", None), pd.ArrowDtype):

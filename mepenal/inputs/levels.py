@@ -80,6 +80,8 @@ def plain_level(level: Any) -> Any:
 def check_exact_labels(values: Any, name: str) -> None:
     """Refuse labels held as floats so large that neighbouring integers have been merged."""
     if values.dtype.kind == "f" and (largest := np.abs(values).max(initial=0)) > 2**53:
+        if np.isinf(largest):
+            raise DataError(f"{name} has an infinite label. Correct or remove such rows.")
         raise DataError(
             f"{name} has labels as long as {largest:.0f}, which floats cannot tell apart. Read "
             "the column as text or as integers, for instance with dtype='Int64' in read_csv."

@@ -1,13 +1,13 @@
 """What regression tables need of a result: ours, and those of maketables and stargazer."""
 
 import sys
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mepenal.inference.coefficients import Coefficients
+from mepenal.inference.coefficients import Coefficients, kept
 from mepenal.report.statistics import FitStatistics
 
 #: The rows that a table's foot can hold, with their labels.
@@ -53,17 +53,17 @@ class TableAdapters(FitStatistics):
             "absorbed": ", ".join(self._absorbed),
         }
 
-    @cached_property
+    @kept
     def _first_stage_f(self) -> list[float]:
         if self.estimate.details.first_stage is None:
             return []
         return self.first_stage.strength["partial_f"].dropna().tolist()
 
-    @cached_property
+    @kept
     def _clusters(self) -> str:
         return str(self.model.design.clustering or f"{self.n_groups:,}") if self.n_groups else ""
 
-    @cached_property
+    @property
     def _absorbed(self) -> list[str]:
         return [] if (absorbed := self.model.design.absorbed) is None else list(absorbed.names)
 
@@ -78,7 +78,7 @@ class TableAdapters(FitStatistics):
 
     @property
     def __maketables_vcov_info__(self) -> dict[str, Any]:
-        return {"vcov_type": self.sampling.name}
+        return {"vcov_type": self.cov_type}
 
     @property
     def __maketables_fixef_string__(self) -> str | None:
@@ -93,7 +93,7 @@ class TableAdapters(FitStatistics):
         names = {"N": "nobs", "n_clusters": "n_groups", "r2": "rsquared", "ll": "llf"}
         if key == "fstat_1st":
             return min(self._first_stage_f, default=None)
-        return self.sampling.name if key == "se_type" else getattr(self, names.get(key, key), None)
+        return self.cov_type if key == "se_type" else getattr(self, names.get(key, key), None)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

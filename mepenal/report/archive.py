@@ -1,5 +1,6 @@
 """Named fields as a NumPy archive: each array is a member, and one more holds the rest as JSON."""
 
+import hashlib
 import io
 import json
 import os
@@ -16,6 +17,7 @@ File = str | os.PathLike[str] | IO[bytes]
 #: What zipfile, NumPy and JSON raise on bytes that they cannot read.
 UNREADABLE = (
     zipfile.BadZipFile,
+    AttributeError,
     EOFError,
     LookupError,
     MemoryError,
@@ -39,6 +41,7 @@ def write(file: File, fields: dict[str, Any]) -> None:
         {name: fields[name] for name in fields if name not in arrays}, default=refer
     )
     members: dict[str, Any] = {"header": np.frombuffer(header.encode(), np.uint8), **arrays}
+    members["digest"] = _digest(members)
     if not isinstance(file, str | os.PathLike):
         np.savez(file, **members)
         return
@@ -63,8 +66,11 @@ def contents(file: File) -> bytes:
     return file.read()
 
 
-def unpack(raw: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the JSON fields and the arrays, or raise one of `UNREADABLE`."""
+def unpack(raw: bytes) -> tuple[dict[str, Any], dict[str, Any], bool]:
+    """Return the JSON fields, the arrays, and whether all are as `write` left them.
+
+    Bytes that are no such archive raise one of `UNREADABLE`.
+    """
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
         members = archive.infolist()
         # `write` does not compress, so a small file cannot ask for much memory.
@@ -84,8 +90,18 @@ def unpack(raw: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
             )
             for name in archive.namelist()
         }
+    intact = np.array_equal(arrays.pop("digest", ()), _digest(arrays))
 
     def resolve(value: dict[str, Any]) -> Any:
         return arrays.pop(value["$array"]) if value.keys() == {"$array"} else value
 
-    return json.loads(arrays.pop("header").tobytes(), object_hook=resolve), arrays
+    return json.loads(arrays.pop("header").tobytes(), object_hook=resolve), arrays, intact
+
+
+def _digest(members: dict[str, Any]) -> np.ndarray:
+    """Hash the members, as a program that edits one gives the archive new checksums."""
+    digest = hashlib.sha256()
+    for name, array in sorted(members.items()):
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        digest.update(array.ravel().view(np.uint8))
+    return np.frombuffer(digest.digest(), np.uint8)

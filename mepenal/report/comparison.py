@@ -166,7 +166,7 @@ def _of_results(fit: Results, alpha: float, exponentiate: bool) -> _Column:
         set(fit.params.index[fit.estimate.support]),
         fit,
         fit.table_statistics(),
-        facts | {"Standard errors": fit.sampling.name},
+        facts | {"Standard errors": fit.cov_type},
         [text for text in about.remarks if "as given" in text] + about.doubts,
         float(exponentiate),
         "" if fit.converged else " (NOT CONVERGED)",

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from itertools import pairwise
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -12,9 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mepenal.exceptions import EstimationError
+from mepenal.exceptions import warn_of
+from mepenal.fitting.estimate import Estimate
 from mepenal.formula.readings import transform
-from mepenal.inference.coefficients import Coefficients, need_estimator, need_one_fit, need_rows
+from mepenal.inference.coefficients import (
+    Coefficients,
+    kept,
+    need_converged,
+    need_estimator,
+    need_rows,
+)
 from mepenal.inference.groups import group
 from mepenal.inference.margins import Averager, derivative, difference
 from mepenal.inference.scenarios import Inputs, Scenarios
@@ -195,10 +200,8 @@ class Effects(Coefficients):
             cuts = np.unique(_numbers(cuts, "cuts"))
         with inputs.design.threads():
             cuts, shares, contrasts, fit = group(inputs, column, levels, cuts)
-        notes = [note for note in fit.details.notes if note.category is not None]
-        for text, category in notes:
-            warnings.warn(text, category, stacklevel=2)
-        ends, texts = [f"{cut:.4g}" for cut in cuts], [note.text for note in notes]
+        warn_of(fit.details.notes, stacklevel=2)
+        ends, texts = [f"{cut:.4g}" for cut in cuts], _doubts(fit)
         labels = [f"up to {ends[0]}", *map(" to ".join, pairwise(ends)), f"over {ends[-1]}"]
         if inputs.design.mismeasured.names:
             texts.append(
@@ -209,7 +212,7 @@ class Effects(Coefficients):
             contrasts, pd.Index(labels, name=column), "the lowest group", texts, shares
         )
 
-    @cached_property
+    @kept
     def _spans(self) -> dict[str, list[float]]:
         """What `effect` needs of each numeric column once the rows are gone."""
         try:
@@ -222,13 +225,11 @@ class Effects(Coefficients):
             return {}  # The rows are not in memory, or the model has no linear predictor.
 
     def _inputs(self, purpose: str) -> Inputs:
-        need_one_fit(self, purpose)
-        if not self.converged:
-            raise EstimationError(f"{purpose} needs a fit that converged; see summary().")
+        need_converged(self, purpose)
         return Inputs(self)
 
     def _notes(self, averager: Averager) -> list[str]:
-        notes = [note.text for note in self.estimate.details.notes if note.category is not None]
+        notes = _doubts(self.estimate)
         if averager.integrated:
             names = listing(sorted(averager.integrated))
             notes.append(f"Averages are over the estimated distribution of the true {names}.")
@@ -247,6 +248,10 @@ class Effects(Coefficients):
         scale = outcome if family.linear else f"the {family.link} of {outcome}"
         quantity = family.ratio.capitalize() if family.ratio else f"Difference in {scale}"
         return Curve(contrasts, index, family.ratio, quantity, *fields)
+
+
+def _doubts(fit: Estimate) -> list[str]:
+    return [note.text for note in fit.details.notes if note.category is not None]
 
 
 def _typical(inputs: Inputs, at: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mepenal.design.design import Design
 from mepenal.exceptions import DataError
 from mepenal.fitting.profiled import with_effects
 from mepenal.inference.coefficients import Coefficients
@@ -13,6 +14,7 @@ from mepenal.inputs.levels import match_levels, plain_level
 from mepenal.inputs.messages import listing, row_label
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.outcomes.families import Family
 from mepenal.sampling.design import weights_of
 
 
@@ -26,8 +28,7 @@ def absorbed_part(results: Coefficients, data: Any = None, complete: Flags | Non
     absorbed = _fitted(results)
     if data is None:
         return _total(absorbed.effects, absorbed.codes)
-    named = results.model.design.encoder._named(data)
-    frame = Frame(named)
+    frame = results.model.design.encoder.frame(data)
     if lacking := [name for name in absorbed.names if name not in frame.names]:
         raise DataError(
             f"To predict, the new data need a column for each absorbed factor: {listing(lacking)}."
@@ -41,6 +42,14 @@ def absorbed_part(results: Coefficients, data: Any = None, complete: Flags | Non
             "is unknown. Remove such rows."
         )
     return _total(absorbed.effects, codes)
+
+
+def within_squares(design: Design, family: Family) -> float:
+    """Return the sum of squares of a Gaussian outcome about its absorbed effects alone."""
+    alone = with_effects(design, family, np.zeros(len(design.names)))
+    offset = 0.0 if design.offset is None else design.offset
+    residuals = design.endog - offset - _total(alone.effects, alone.codes)
+    return float(weights_of(design) @ residuals**2)
 
 
 def absorbed_fields(results: Coefficients, include_data: bool) -> dict[str, Any] | None:

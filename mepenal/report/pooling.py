@@ -13,11 +13,15 @@ from mepenal.fitting.estimate import Estimate, Limit
 from mepenal.fitting.structural import Structural
 from mepenal.inference.coefficients import need_estimator, need_one_fit
 from mepenal.inputs.messages import listing
-from mepenal.report.levels import absorbed_fields
+from mepenal.least_squares.absorbed import Absorbed
 from mepenal.report.results import Results
-from mepenal.report.storage import without_rows
+from mepenal.report.storage import SavedModel
 from mepenal.report.summary import Description
+from mepenal.selection.options import Options
 from mepenal.variance.pooled import PooledCovariance, PooledSets
+
+# What a result keeps that differs between imputations, and that Rubin's rules do not combine.
+_OF_ONE_FIT = ("statistics", "first_stage_f", "baseline")
 
 
 def pool(fits: Iterable[Results] | Mapping[Any, Results]) -> Results:
@@ -53,13 +57,18 @@ def pool(fits: Iterable[Results] | Mapping[Any, Results]) -> Results:
     estimate = _pooled(estimates, first.df_resid)
     if any(each.reference is not None for each in estimates):
         estimate.reference = _pooled([each.reported for each in estimates], first.df_resid)
-    missing = _missing_information(estimate, first.model.exog_names)
+    names = first.model.exog_names
+    missing = _missing_information(estimate, names)
     estimate.details.extras["missing_information"] = missing
-    results = without_rows(first, estimate, _pooled_effects(fits))
-    given = [fit.given_selection() for fit in fits]
-    results.description = _describe(fits, missing)
-    results._given = given[0].options, _describe(given, missing)
-    return results
+    models = list(map(SavedModel.of, fits))
+    model = replace(
+        models[0],
+        design=replace(models[0].design, absorbed=_pooled_effects(models)),
+        kept={key: value for key, value in models[0].kept.items() if key not in _OF_ONE_FIT},
+        description=_describe([each.description for each in models], names, missing),
+        given=(models[0].given[0], _describe([each.given[1] for each in models], names, missing)),
+    )
+    return Results(model, Options(cov_type=first.cov_type), estimate)
 
 
 def _checked(fits: list[Results]) -> list[Results]:
@@ -160,13 +169,16 @@ def _pooled(estimates: Sequence[Estimate], df_resid: int) -> Estimate:
     return replace(pooled, comparable=np.mean(maps, axis=0)) if maps else pooled
 
 
-def _pooled_effects(fits: Sequence[Results]) -> dict[str, Any] | None:
+def _pooled_effects(models: Sequence[SavedModel]) -> Absorbed | None:
     """Average any absorbed effects; a level that some imputation lacks gets none."""
-    each: list[Any] = [absorbed_fields(fit, include_data=False) for fit in fits]
-    for j, levels in enumerate(each[0]["levels"] if each[0] else ()):
-        effects = [pd.Series(own["effects"][j], own["levels"][j]).reindex(levels) for own in each]
-        each[0]["effects"][j] = np.mean(effects, axis=0)
-    return each[0]
+    each: list[Any] = [model.design.absorbed for model in models]
+    if each[0] is None:
+        return None
+    effects = [
+        np.mean([pd.Series(own.effects[j], own.levels[j]).reindex(levels) for own in each], axis=0)
+        for j, levels in enumerate(each[0].levels)
+    ]
+    return replace(each[0], effects=effects)
 
 
 def _missing_information(estimate: Estimate, names: Sequence[str]) -> pd.Series:
@@ -177,9 +189,9 @@ def _missing_information(estimate: Estimate, names: Sequence[str]) -> pd.Series:
     return pd.Series(share + (1 - share) * 2 / (cov.df + 3), index)
 
 
-def _describe(fits: Sequence[Results], missing: pd.Series) -> Description:
+def _describe(each: Sequence[Description], names: Sequence[str], missing: pd.Series) -> Description:
     """Keep what all the summaries say, and every doubt that any has."""
-    each, first = [fit.description for fit in fits], fits[0].description
+    first = each[0]
     facts = [
         fact
         for fact in first.facts
@@ -188,9 +200,9 @@ def _describe(fits: Sequence[Results], missing: pd.Series) -> Description:
     if first.penalty != "none":
         penalty = [["Penalty", f"{first.penalty}; a term is kept if any imputation selected it"]]
         facts = [fact for fact in facts if fact[0] != "Penalty"] + penalty
-    facts.append(["Imputations", f"{len(fits)}, pooled by Rubin's rules"])
+    facts.append(["Imputations", f"{len(each)}, pooled by Rubin's rules"])
     facts.append(["Missing information", f"at most {missing.max():.0%}, for {missing.idxmax()}"])
     doubts = [f"Imputation {m}: {text}" for m, own in enumerate(each, 1) for text in own.doubts]
     remarks = [text for text in first.remarks if all(text in other.remarks for other in each)]
-    shown = [column for column in first.dropped if fits[0].model.exog_names[column] in missing]
+    shown = [column for column in first.dropped if names[column] in missing]
     return first._replace(facts=facts, tests=[], doubts=doubts[:3], remarks=remarks, dropped=shown)

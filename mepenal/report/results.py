@@ -12,14 +12,13 @@ import numpy as np
 import pandas as pd
 
 from mepenal.design.design import find_terms
-from mepenal.exceptions import UnstableEstimateWarning
+from mepenal.exceptions import UnstableEstimateWarning, warn_of
 from mepenal.inference.coefficients import need_estimator, need_one_fit, need_rows, need_solution
 from mepenal.report.adapters import TableAdapters
 from mepenal.report.effects import Effects
 from mepenal.report.plots import Plotting
 from mepenal.report.prediction import Prediction, predict
 from mepenal.report.survival import SurvivalResults
-from mepenal.selection.options import Options
 
 # These load on first use, as they need statsmodels or SciPy's optimisers, which are slow to import.
 if TYPE_CHECKING:
@@ -46,9 +45,6 @@ class Results(TableAdapters, Plotting, Effects, SurvivalResults):
     estimate : Estimate
         The fit as plain arrays.
     """
-
-    #: In a loaded result, the options and the description of `given_selection`.
-    _given: tuple[Options, Description]
 
     def __repr__(self) -> str:
         state = "" if self.converged else ", not converged"
@@ -83,6 +79,8 @@ class Results(TableAdapters, Plotting, Effects, SurvivalResults):
         """The summary's title, facts, tests and notes, as text."""
         from mepenal.report.summary import describe
 
+        if not self.model.can_fit:
+            return self.model.description
         with self.model.design.threads():
             return describe(self, self._instruments)
 
@@ -180,19 +178,11 @@ class Results(TableAdapters, Plotting, Effects, SurvivalResults):
         clustered, unless another kind was named. Intervals are Wald's. They are too short for
         terms that are only sometimes selected, and for terms that a dropped one confounds.
         """
-        options = (
-            self.options.given_selection(self.model.design)
-            if self.model.can_fit
-            else self._given[0]
-        )
-        results = Results(self.model, options, replace(self.estimate, reference=None))
-        if not self.model.can_fit:
-            from mepenal.report.storage import KEPT
-
-            names: tuple[str, ...] = ("nobs", "n_groups", "df_model", "_given", *KEPT)
-            names += ("_baseline",) * ("_baseline" in vars(self))
-            vars(results).update({n: getattr(self, n) for n in names}, description=self._given[1])
-        return results
+        if (model := self.model).can_fit:
+            options = self.options.given_selection(model.design)
+        else:
+            model, options = model.given_selection()
+        return Results(model, options, replace(self.estimate, reference=None))
 
     def naive(self, reselect: bool = False) -> Results:
         """Fit the same rows and terms as if nothing were mismeasured.
@@ -267,9 +257,7 @@ class Results(TableAdapters, Plotting, Effects, SurvivalResults):
         found = find_terms(self.model.design, () if terms is None else terms, "terms")
         with self.model.design.threads():
             options, estimate = debias(self.model, self.options, self.estimate, found, progress)
-        for text, category in estimate.details.notes:
-            if category is not None:
-                warnings.warn(text, category, stacklevel=2)
+        warn_of(estimate.details.notes, stacklevel=2)
         return Results(self.model, options, estimate)
 
     def sensitivity(self, over: str | None = None, values: Any = None) -> Sensitivity:
@@ -304,8 +292,7 @@ class Results(TableAdapters, Plotting, Effects, SurvivalResults):
         """
         from mepenal.report.storage import save
 
-        given = self if self.estimate.reference is None else self.given_selection()
-        save(self, self.description, given, given.description, path, include_data)
+        save(self, path, include_data)
 
     def _instrumented(self, purpose: str) -> FirstStageResults:
         need_estimator(self, purpose)
@@ -334,6 +321,4 @@ def load(path: File) -> Results:
     """
     from mepenal.report.storage import read
 
-    results, description, given = read(path, Results)
-    results.description, results._given = description, given
-    return results
+    return Results(*read(path))

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mepenal.design.design import Design
-from mepenal.inference.coefficients import Coefficients
+from mepenal.inference.coefficients import Coefficients, kept
 from mepenal.linalg.arrays import Floats
-from mepenal.report.levels import absorbed_part
+from mepenal.report.levels import absorbed_part, within_squares
 from mepenal.sampling.design import weights_of
 
 if TYPE_CHECKING:
     from statsmodels.stats.contrast import WaldTestResults
 
-_NAMES = ("rsquared", "scale", "deviance", "llf")
+_NAMES = ("rsquared", "rsquared_within", "scale", "deviance", "llf")
 
 
 class FitStatistics(Coefficients):
@@ -30,6 +29,11 @@ class FitStatistics(Coefficients):
     def rsquared(self) -> float:
         """The share of a Gaussian outcome's variance explained; below 0 is possible in `RIV`."""
         return self._statistic("rsquared")
+
+    @property
+    def rsquared_within(self) -> float:
+        """The same share, of the variance that the absorbed effects alone leave."""
+        return self._statistic("rsquared_within")
 
     @property
     def scale(self) -> float:
@@ -74,7 +78,7 @@ class FitStatistics(Coefficients):
         terms = {k: v for k, v in self._term_columns.items() if len(v) > skip_single}
         return term_tests(self.estimate, terms, self.df_resid, self.use_t)
 
-    @cached_property
+    @kept
     def _term_columns(self) -> dict[str, list[int]]:
         design, names, found = self.model.design, self.model.exog_names, dict[str, list[int]]()
         own = names != list(design.names)
@@ -89,7 +93,7 @@ class FitStatistics(Coefficients):
             raise AttributeError(f"This fit has no {name or key}: {value}.")
         return value
 
-    @cached_property
+    @kept
     def _statistics(self) -> dict[str, Any]:
         """Each statistic, or the reason why there is none."""
         if reason := self._no_statistics():
@@ -107,6 +111,9 @@ class FitStatistics(Coefficients):
         found["rsquared"] = "it is for the Gaussian family, with an outcome that varies"
         if family.linear and squares > 0:
             found["rsquared"] = float(1 - pearson / squares)
+        found["rsquared_within"] = "it is for the Gaussian family, with absorb="
+        if family.linear and design.absorbed:
+            found["rsquared_within"] = float(1 - pearson / within_squares(design, family))
         found["llf"] = "the fit is exact, so its likelihood has no bound"
         if design.weights is not None:
             found["llf"] = "sampling weights give no likelihood"

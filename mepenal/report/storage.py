@@ -1,12 +1,12 @@
 """What a saved result holds.
 
-To add a field, write it in `_fields` or `_estimate_fields`, read it back in the function that
+To add a field, write it in `_model_fields` or `_estimate_fields`, read it back in the function that
 follows, and give its value for older files in `_from_version_1`.
 """
 
 import os
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,7 @@ from mepenal.exceptions import DataError
 from mepenal.fitting.estimate import Details, Estimate, Knots, Limit, SimexCurve
 from mepenal.fitting.structural import Structural
 from mepenal.formula.encoder import Encoder
-from mepenal.inference.coefficients import Coefficients, need_rows
-from mepenal.inference.hazards import Baseline
+from mepenal.inference.coefficients import kept_values, need_rows
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.table import Table
@@ -39,76 +38,69 @@ from mepenal.variance.intervals import RobustSet
 from mepenal.variance.pooled import PooledCovariance
 
 FORMAT, VERSION = "mepenal results", 2
-#: The attributes of a result that need its rows, and are plain JSON.
-KEPT = (
-    "_n_absorbed",
-    "_statistics",
-    "_first_stage_f",
-    "_clusters",
-    "_absorbed",
-    "_term_columns",
-    "_spans",
-)
 
 
+@dataclass
 class SavedModel:
-    """What a loaded result knows of its model: names, the family and how to encode new data."""
+    """What a loaded or pooled result knows of its model, which cannot be fitted again.
+
+    Attributes
+    ----------
+    design : Design
+        Names the columns and encodes new data. It has no rows unless they were saved.
+    kept : dict
+        The values of the results' `kept` properties.
+    description : Description
+        The summary's text.
+    given : tuple
+        The kind of standard errors, and the description, of the fit given its selection.
+    """
+
+    design: Design
+    family: Family
+    exog_names: list[str]
+    mean_at: Callable[..., Floats] | None
+    kept: dict[str, Any]
+    description: Description
+    given: tuple[str, Description]
 
     can_fit = False
 
-    def __init__(self, design: Design, family: Family, names: list[str], own_mean: bool) -> None:
-        self.design, self.family = design, family
-        self.exog_names, self.endog_names = names, design.endog_name
-        self.mean_at = self._refuse if own_mean else None
+    @classmethod
+    def of(cls, results: Any) -> SavedModel:
+        """Return a fit's model without its rows."""
+        return _model(_model_fields(results, include_data=False))
 
-    def _refuse(self, params: Floats, regressors: Floats, offset: Floats | None) -> Floats:
-        raise ValueError(
-            "This model predicts with a function of yours, and a saved file holds no functions. "
-            "Apply it to params, or keep the results with pickle."
-        )
+    @property
+    def endog_names(self) -> str:
+        """The name of the outcome."""
+        return self.design.endog_name
 
-
-def save(
-    results: Any,
-    description: Description,
-    given: Coefficients,
-    given_description: Description,
-    file: archive.File,
-    include_data: bool,
-) -> None:
-    """Write a fit, its form given the selection, their summaries' text, and perhaps the rows."""
-    rows = _row_fields(need_rows(results, "Saved data")) if include_data else {}
-    rows["absorbed"] = absorbed_fields(results, include_data)
-    if results.model.family.survival:
-        with suppress(ValueError):
-            rows["baseline"] = results._baseline._asdict()
-    rows["given"] = {"cov_type": given.cov_type, "description": given_description._asdict()}
-    archive.write(
-        file,
-        _fields(results, description)
-        | rows
-        | {"kept": {name: getattr(results, name) for name in KEPT}},
-    )
+    def given_selection(self) -> tuple[SavedModel, Options]:
+        """Return the model and the options of the fit given its selection."""
+        return replace(self, description=self.given[1]), Options(cov_type=self.given[0])
 
 
-def read[Fit: Coefficients](
-    file: archive.File, kind: type[Fit]
-) -> tuple[Fit, Description, tuple[Options, Description]]:
-    """Read a fit, as an object of the class `kind`, with the other things that `save` takes."""
+def save(results: Any, file: archive.File, include_data: bool) -> None:
+    """Write some `Results`, perhaps with their rows."""
+    head = {"format": FORMAT, "version": VERSION, "cov_type": results.cov_type}
+    fields = _model_fields(results, include_data) | _estimate_fields(results.estimate)
+    archive.write(file, head | fields)
+
+
+def read(file: archive.File) -> tuple[SavedModel, Options, Estimate]:
+    """Return the arguments of the `Results` that were saved."""
     raw, name = archive.contents(file), file if isinstance(file, str | os.PathLike) else "The file"
     try:
-        header, arrays = archive.unpack(raw)
+        header, arrays, intact = archive.unpack(raw)
         if header["format"] != FORMAT:
             raise ValueError("it has another format")
         if header["version"] <= VERSION:
+            if header["version"] != 1 and not intact:
+                raise ValueError("it was changed after it was saved")
             fields = _from_version_1(header, arrays) if header["version"] == 1 else header | arrays
-            given = fields["given"]
-            given = Options(cov_type=given["cov_type"]), Description(**given["description"])
-            results = _results(fields, kind)
-            vars(results).update({k: v for k, v in fields["kept"].items() if k in KEPT})
-            if fields.get("baseline"):
-                vars(results)["_baseline"] = Baseline(**fields["baseline"])
-            return results, Description(**fields["description"]), given
+            estimate = _estimate(fields, len(fields["names"]))
+            return _model(fields), Options(cov_type=fields["cov_type"]), estimate
     except archive.UNREADABLE as error:
         raise DataError(
             f"{name} is damaged, or was not written by Results.save ({error})."
@@ -116,61 +108,37 @@ def read[Fit: Coefficients](
     raise DataError(f"{name} has format version {header['version']}. Upgrade mepenal to read it.")
 
 
-def without_rows(results: Any, estimate: Estimate, absorbed: dict[str, Any] | None) -> Any:
-    """Return another estimate of a fit's model, as a result that holds no rows."""
-    found = _results(_fields(results, results.description) | {"absorbed": absorbed}, type(results))
-    found.estimate = estimate
-    vars(found).update(
-        {
-            name: getattr(results, name)
-            for name in ("_n_absorbed", "_clusters", "_absorbed", "_spans")
-        }
-    )
-    terms = {k: np.intersect1d(v, estimate.support) for k, v in results._term_columns.items()}
-    vars(found)["_term_columns"] = {k: v.tolist() for k, v in terms.items() if len(v)}
-    return found
-
-
 def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a version 1 file as they are written now."""
-    fields = {**header, **arrays, "simex": None, "knots": None, "structural": None, "cov": None}
-    fields |= {
-        "given": header,
-        "reference": None,
-        "comparable": None,
-        "sets": [],
-        "kept": {},
-        "limit": None,
-    }
+    absent = ("simex", "knots", "structural", "reference", "comparable", "limit", "absorbed")
+    fields = {**header, **arrays, **dict.fromkeys(absent), "given": header, "sets": [], "cov": None}
+    support, nobs, n_groups = arrays["support"], header["nobs"], header["n_groups"]
     if "cov" in arrays:
-        sampling = Sampling(header["nobs"], None, None, header["n_groups"], header["cov_type"])
-        df = sampling.df(len(arrays["support"]), get_family(*header["family"]).has_dispersion)
-        fields["cov"] = {
-            "inner": arrays["cov"],
-            "axes": None,
-            "df": df,
-            "adjustment": None,
-            "floors": [],
-        }
+        sampling = Sampling(nobs, None, None, n_groups, header["cov_type"])
+        df = sampling.df(len(support), get_family(*header["family"]).has_dispersion)
+        fields["cov"] = _covariance_fields(Covariance(arrays["cov"], df=df))
     if "simex_zeta" in arrays:
         fields["simex"] = {name: arrays[f"simex_{name}"] for name in SimexCurve._fields}
     if "curve_knots" in arrays:
         fields["knots"] = {"values": arrays["curve_knots"], "column": int(arrays["curve_column"])}
-    fields |= {"names": header["params"], "has_offset": header["offset"]}
-    fields["offset"] = arrays.get("offset")
-    intercept = header["intercept"] and header["params"][:1] == header["columns"][:1]
-    fields["df_model"] = len(arrays["support"]) - int(intercept and 0 in arrays["support"])
     if "index" in arrays:
         fields["index"] = write_index(pd.Index(arrays["index"]))
-    return fields
+    intercept = header["intercept"] and header["params"][:1] == header["columns"][:1]
+    df_model = len(support) - int(intercept and 0 in support)
+    return fields | {
+        "names": header["params"],
+        "has_offset": header["offset"],
+        "kept": {"nobs": nobs, "n_groups": n_groups, "df_model": df_model},
+    }
 
 
-def _fields(results: Coefficients, description: Description) -> dict[str, Any]:
+def _model_fields(results: Any, include_data: bool) -> dict[str, Any]:
     model, design = results.model, results.model.design
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "description": description._asdict(),
+    given = results if results.estimate.reference is None else results.given_selection()
+    fields = {
+        "description": results.description._asdict(),
+        "given": {"cov_type": given.cov_type, "description": given.description._asdict()},
+        "kept": kept_values(results),
         "family": [model.family.name, model.family.link],
         "outcome": design.endog_name,
         "names": model.exog_names,
@@ -181,22 +149,52 @@ def _fields(results: Coefficients, description: Description) -> dict[str, Any]:
         "formula": design.formula,
         "encoder": design.encoder.to_json(),
         "own_mean": model.mean_at is not None,
-        "nobs": results.nobs,
-        "n_groups": results.n_groups,
-        "df_model": results.df_model,
-        "cov_type": results.cov_type,
-        **_estimate_fields(results.estimate),
+        "absorbed": absorbed_fields(results, include_data),
     }
+    if include_data:
+        need_rows(results, "Saved data")
+        fields |= {"endog": design.endog, "exog": design.exog.take(), "offset": design.offset}
+        index = pd.RangeIndex(design.nobs) if design.index is None else design.index
+        fields["index"] = write_index(index)
+    return fields
 
 
-def _results[Fit: Coefficients](fields: dict[str, Any], kind: type[Fit]) -> Fit:
-    family = get_family(*fields["family"])
-    model = SavedModel(_design(fields), family, fields["names"], fields["own_mean"])
-    estimate = _estimate(fields, len(model.exog_names))
-    results = kind(model, Options(cov_type=fields["cov_type"]), estimate)
-    results.nobs, results.n_groups = fields["nobs"], fields["n_groups"]
-    results.df_model = fields["df_model"]
-    return results
+def _model(fields: dict[str, Any]) -> SavedModel:
+    names, endog = fields["columns"], fields.get("endog", np.empty(0))
+    nobs, given = len(endog), fields["given"]
+    design = Design(
+        endog=endog,
+        endog_name=fields["outcome"],
+        exog=Table(nobs, [fields.get("exog", np.empty((0, len(names))))]),
+        names=names,
+        terms=Terms.single(names),
+        intercept=fields["intercept"],
+        mismeasured=replace(Measurement.none(nobs), columns=np.array(fields["mismeasured"], int)),
+        instruments=Table(nobs),
+        instrument_names=(),
+        instrument_terms=NO_TERMS,
+        offset=(fields["offset"] if nobs else np.empty(0)) if fields["has_offset"] else None,
+        index=read_index(fields["index"]) if nobs else None,
+        formula=fields["formula"],
+        absorbed=fields["absorbed"] and Absorbed(**fields["absorbed"]),
+        encoder=Encoder.from_json(fields["encoder"]),
+    )
+    return SavedModel(
+        design,
+        get_family(*fields["family"]),
+        fields["names"],
+        _unsaved_mean if fields["own_mean"] else None,
+        fields["kept"],
+        Description(**fields["description"]),
+        (given["cov_type"], Description(**given["description"])),
+    )
+
+
+def _unsaved_mean(*arguments: Any) -> Floats:
+    raise ValueError(
+        "This model predicts with a function of yours, and a saved file holds no functions. "
+        "Apply it to params, or keep the results with pickle."
+    )
 
 
 def _estimate_fields(estimate: Estimate) -> dict[str, Any]:
@@ -262,32 +260,3 @@ def _estimate(fields: dict[str, Any], width: int) -> Estimate:
     estimate.reference = fields["reference"] and _estimate(fields["reference"], width)
     estimate.separate, estimate.comparable = fields["double_selection"], fields["comparable"]
     return estimate
-
-
-def _row_fields(design: Design) -> dict[str, Any]:
-    index = write_index(pd.RangeIndex(design.nobs) if design.index is None else design.index)
-    rows = {"endog": design.endog, "exog": design.exog.take(), "offset": design.offset}
-    return {**rows, "index": index}
-
-
-def _design(fields: dict[str, Any]) -> Design:
-    """Rebuild the outcome and the regressors, with no rows unless they were saved."""
-    names, endog = fields["columns"], fields.get("endog", np.empty(0))
-    nobs = len(endog)
-    return Design(
-        endog=endog,
-        endog_name=fields["outcome"],
-        exog=Table(nobs, [fields.get("exog", np.empty((0, len(names))))]),
-        names=names,
-        terms=Terms.single(names),
-        intercept=fields["intercept"],
-        mismeasured=replace(Measurement.none(nobs), columns=np.array(fields["mismeasured"], int)),
-        instruments=Table(nobs),
-        instrument_names=(),
-        instrument_terms=NO_TERMS,
-        offset=(fields["offset"] if nobs else np.empty(0)) if fields["has_offset"] else None,
-        index=read_index(fields["index"]) if nobs else None,
-        formula=fields["formula"],
-        absorbed=(absorbed := fields.get("absorbed")) and Absorbed(**absorbed),
-        encoder=Encoder.from_json(fields["encoder"]),
-    )

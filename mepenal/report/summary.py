@@ -14,6 +14,7 @@ from mepenal.inference.contrasts import Contrasts
 from mepenal.inference.diagnostics import TEST_HEADER, FirstStageResults
 from mepenal.inputs import messages
 from mepenal.linalg.arrays import Floats, Ints
+from mepenal.report.adapters import TableAdapters
 
 # A longer formula is cut short, so that the head of a summary stays readable.
 _LONGEST_FORMULA = 600
@@ -48,7 +49,7 @@ class Description(NamedTuple):
     dropped: Sequence[int] = ()
 
 
-def describe(results: Coefficients, first_stage: FirstStageResults | None) -> Description:
+def describe(results: TableAdapters, first_stage: FirstStageResults | None) -> Description:
     """Put a fit into words."""
     estimate, options = results.estimate, results.options
     facts = {**_data_facts(results), **_fit_facts(results), **estimate.details.facts}
@@ -169,7 +170,7 @@ def _reference_name(estimate: Estimate) -> str:
     return "that of double selection" if estimate.reported.separate else "the fit with all terms"
 
 
-def _data_facts(results: Coefficients) -> dict[str, str | None]:
+def _data_facts(results: TableAdapters) -> dict[str, str | None]:
     design, family = results.model.design, results.model.family
     formula = " ".join((design.formula or "").split())
     if len(formula) > _LONGEST_FORMULA:
@@ -189,7 +190,7 @@ def _data_facts(results: Coefficients) -> dict[str, str | None]:
         "Hazard strata": f"{len(strata.levels):,}" if strata else None,
         "Weights": None if design.weights is None else "sampling weights",
         "Offset": None if design.offset is None else "included",
-        "Clusters": str(design.clustering or f"{results.n_groups:,}") if results.n_groups else None,
+        "Clusters": results.table_statistics()["clusters"],
         "Absorbed": design.absorbed and str(design.absorbed),
     }
 
@@ -220,7 +221,8 @@ def _fit_facts(results: Coefficients) -> dict[str, str | None]:
         floored = any(each.inner.any() for each in reported.cov.floors)
         plain = "Wald" + ", widened to hold the adjusted jackknife's" * floored
         facts["Intervals"] = "; ".join(each.label for each in reported.details.sets) or plain
-    if (rsquared := getattr(results, "rsquared", None)) is not None:
-        facts["R-squared"] = f"{rsquared:.3f}"
+    for name, label in ("rsquared", "R-squared"), ("rsquared_within", "Within R-squared"):
+        if hasattr(results, name):
+            facts[label] = f"{getattr(results, name):.3f}"
     facts["Converged"] = "yes" if results.converged else "NO"
     return facts

@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 
 from mepenal.display.axes import axes, plain
-from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Estimate
-from mepenal.inference.coefficients import Coefficients, need_estimator, need_one_fit
+from mepenal.inference.coefficients import Coefficients, kept, need_converged, need_estimator
 from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.outcomes.risk_sets import RiskSets
@@ -93,7 +92,12 @@ class SurvivalResults(Coefficients):
         SurvivalCurves
             A loaded result gives the curves without intervals.
         """
-        baseline, design, estimate = self._baseline, self.model.design, self.estimate
+        from mepenal.inference.hazards import Baseline
+
+        self._need_cox("survival()")
+        if isinstance(self._baseline, str):
+            raise ValueError(self._baseline)
+        baseline, design, estimate = Baseline(**self._baseline), self.model.design, self.estimate
         regressors, offset, index, complete = design.encoder.encode(data)
         if offset is None and design.offset is not None:
             raise ValueError("survival() needs the offset as a column that the model names.")
@@ -181,12 +185,15 @@ class SurvivalResults(Coefficients):
         need_estimator(self, "A Cox model's residual")
         return pd.Series(self._hazards(self.estimate).loss.score, self.model.design.index)
 
-    @cached_property
-    def _baseline(self) -> Baseline:
-        """The baseline hazard, which a saved result holds."""
-        self._need_cox("survival()")
-        need_estimator(self, "survival()")
-        return self._hazards(self.estimate).baseline
+    @kept
+    def _baseline(self) -> dict[str, Any] | str:
+        """The fields of the `Baseline`, or the reason why there is none."""
+        try:
+            self._need_cox("survival()")
+            need_estimator(self, "survival()")
+            return self._hazards(self.estimate).baseline._asdict()
+        except ValueError as reason:
+            return str(reason)
 
     def _hazards(self, fit: Estimate) -> Hazards:
         from mepenal.inference.hazards import Hazards
@@ -196,9 +203,7 @@ class SurvivalResults(Coefficients):
     def _need_cox(self, purpose: str) -> None:
         if not self.model.family.survival:
             raise ValueError(f"{purpose} is for a Cox model, and this is {self.model.family.name}.")
-        need_one_fit(self, purpose)
-        if not self.converged:
-            raise EstimationError(f"{purpose} needs a fit that converged; see summary().")
+        need_converged(self, purpose)
 
     def _strata(self, data: Any, strata: Any, count: int) -> Ints:
         encoder = self.model.design.encoder

@@ -33,6 +33,19 @@ def test_blank_or_padded_labels_are_refused(data, role, label):
         PenalizedGLM.from_formula(formula, data, **rows)
 
 
+@pytest.mark.parametrize("role", ["groups", "strata", "absorb"])
+def test_an_infinite_label_is_named(data, role):
+    with pytest.raises(DataError, match="infinite label"):
+        PenalizedGLM.from_formula("gaussian ~ x", data, **{role: data.firm.replace(3, np.inf)})
+
+
+def test_within_rsquared_is_that_of_the_demeaned_data(data):
+    fit = PenalizedGLM.from_formula("gaussian ~ x", data, absorb="firm").fit()
+    columns = data[["gaussian", "x"]]
+    within = columns - columns.groupby(data.firm).transform("mean")
+    assert_allclose(fit.rsquared_within, within.corr().iloc[0, 1] ** 2)
+
+
 def test_the_text_among_numbers_is_the_one_named(data):
     data["time"] = data.time.astype(object).mask(data.index == 7, "lost")
     with pytest.raises(DataError, match="such as 'lost'"):

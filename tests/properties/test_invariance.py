@@ -91,6 +91,7 @@ def test_copies_and_tests_agree_with_the_fit(case, data):
     for copy in mepenal.load(io.BytesIO(file.getvalue())), pickle.loads(pickle.dumps(fit)):
         assert_same(case, copy, fit, data[:4])
         assert copy.summary().as_html() == fit.summary().as_html()
+        assert str(mepenal.compare({1: copy})) == str(mepenal.compare({1: fit}))
 
     pooled = mepenal.pool([fit, fit])
     assert_allclose(slope(pooled)[:2], slope(fit)[:2])

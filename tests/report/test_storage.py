@@ -14,6 +14,7 @@ from pandas.testing import assert_frame_equal, assert_index_equal, assert_series
 import mepenal
 from mepenal import errors, simulate
 from mepenal.exceptions import DataError
+from mepenal.report import archive
 
 FORMULA = "sbp ~ bs(age, df=3) + np.log(chol) + gender + [bmi ~ waist + hip]"
 
@@ -30,8 +31,8 @@ def path(results, tmp_path):
 
 
 def rewrite(path, edit=lambda text: text, write=np.savez, **arrays):
-    with np.load(path) as archive:
-        arrays = {**archive, **arrays}
+    with np.load(path) as stored:
+        arrays = {**stored, **arrays}
     arrays["header"] = np.frombuffer(edit(arrays["header"].tobytes().decode()).encode(), np.uint8)
     with path.open("wb") as file:
         write(file, **arrays)
@@ -54,12 +55,23 @@ def test_a_loaded_result_prints_tests_and_predicts_the_same(results, path, diabe
 
 
 def test_rows_are_stored_only_on_request(results, path):
-    with np.load(path) as archive:
-        assert max(max(archive[name].shape, default=0) for name in {*archive} - {"header"}) < 20
+    with np.load(path) as stored:
+        assert (
+            max(max(stored[name].shape, default=0) for name in {*stored} - {"header", "digest"})
+            < 20
+        )
     results.given_selection().save(path)
-    with np.load(path) as archive:
+    with np.load(path) as stored:
         # The last three are the covariance, its axes and its degrees of freedom.
-        assert set(archive) == {"header", "params", "support", "array_2", "array_3", "array_4"}
+        assert set(stored) == {
+            "header",
+            "digest",
+            "params",
+            "support",
+            "array_2",
+            "array_3",
+            "array_4",
+        }
     assert path.stat().st_size < 8000
     results.save(path, include_data=True)
     assert_series_equal(mepenal.load(path).resid, results.resid)
@@ -78,7 +90,10 @@ def test_version_1_stays_readable():
 def test_loading_evaluates_nothing(path, tmp_path):
     marker = tmp_path / "ran"
     code = json.dumps(f"np.save({str(marker)!r}, 1) or np.log(chol)")[1:-1]
-    rewrite(path, lambda text: text.replace("np.log(chol)", code))
+    header, arrays, _ = archive.unpack(path.read_bytes())
+    text = json.dumps(header | arrays, default=np.ndarray.tolist).replace("np.log(chol)", code)
+    forged = json.loads(text)
+    archive.write(path, header | arrays | {key: forged[key] for key in ("encoder", "description")})
     assert "np.save" in str(mepenal.load(path).summary())
     assert list(tmp_path.iterdir()) == [path]
 
@@ -101,11 +116,21 @@ def test_a_failed_save_leaves_the_old_file(results, path, monkeypatch):
     [
         (lambda p: p.write_bytes(p.read_bytes()[:-200]), "damaged"),
         (lambda p: rewrite(p, params=np.array([{}] * 7)), "damaged"),
-        (lambda p: rewrite(p, params=np.zeros(99)), "disagree"),
+        (lambda p: rewrite(p, params=np.zeros(7)), "damaged.*changed"),
+        (lambda p: rewrite(p, lambda t: t.replace('"nobs": ', '"nobs": 1')), "damaged"),
+        (lambda p: rewrite(p, lambda t: t.replace('"version": 2', '"version": 1')), "damaged"),
         (lambda p: rewrite(p, write=np.savez_compressed, big=np.zeros(10**6)), "compressed"),
         (lambda p: rewrite(p, lambda t: t.replace('"version": 2', '"version": 3', 1)), "Upgrade"),
     ],
-    ids=["truncated", "pickle", "sizes", "compressed", "later"],
+    ids=[
+        "truncated",
+        "pickle",
+        "numbers",
+        "field",
+        "earlier",
+        "compressed",
+        "later",
+    ],
 )
 def test_bad_files_are_refused(path, damage, message):
     damage(path)
@@ -226,5 +251,5 @@ def test_a_shortened_array_is_damage():
 
 
 def members(raw):
-    with np.load(io.BytesIO(raw)) as archive:
-        return {name: array.tobytes() for name, array in archive.items()}
+    with np.load(io.BytesIO(raw)) as stored:
+        return {name: array.tobytes() for name, array in stored.items()}

@@ -33,10 +33,16 @@ _TOLERANCE = 1e-8
 
 
 class FirstStageResults(Printable):
-    """The least-squares fit of each mismeasured column on instruments and exact columns."""
+    """The least-squares fit of each mismeasured column on instruments and exact columns.
+
+    Attributes
+    ----------
+    results : Results
+        The fit that it belongs to.
+    """
 
     def __init__(self, results: Coefficients) -> None:
-        self._fit = results
+        self.results = results
         self._overidentification_name = "Sargan" if results.sampling.model_based else "Hansen"
         self._stage = stage = results.estimate.reported.first_stage
         self._targets = [stage.names[column] for column in stage.columns]
@@ -81,7 +87,7 @@ class FirstStageResults(Printable):
             TextTable(rows, ["", *self._targets], rule_after=len(rows) - 1),
             TextTable(self.test_rows(), TEST_HEADER),
         ]
-        note = f"Standard errors ({self._fit.sampling.textbook().name}) are in parentheses."
+        note = f"Standard errors ({self.results.sampling.textbook().name}) are in parentheses."
         return Report("First stage", tables, [*self.doubts(), note])
 
     def diagnostics(self) -> pd.DataFrame:
@@ -94,8 +100,8 @@ class FirstStageResults(Printable):
             **self._by_target("Effective F", effective),
             "Cragg-Donald": cragg_donald(self._stage),
             self._overidentification_name: self._overidentification,
-            "Wu-Hausman": wu_hausman(self._fit),
-            **self._fit.estimate.details.tests,
+            "Wu-Hausman": wu_hausman(self.results),
+            **self.results.estimate.details.tests,
         }
         return pd.DataFrame(list(tests.values()), list(tests), Statistic._fields, dtype=float)
 
@@ -106,7 +112,7 @@ class FirstStageResults(Printable):
         if len(self._targets) > 1:
             tests |= self._by_target("Conditional F", conditional)
         tests[f"Over-identification ({self._overidentification_name})"] = self._overidentification
-        tests |= self._fit.estimate.details.tests
+        tests |= self.results.estimate.details.tests
         return [_row(name, test) for name, test in tests.items()]
 
     def doubts(self) -> list[str]:
@@ -125,7 +131,7 @@ class FirstStageResults(Printable):
 
     @cached_property
     def _overidentification(self) -> Statistic:
-        return overidentification(self._fit)
+        return overidentification(self.results)
 
     def _by_target(self, label: str, tests: list[Statistic]) -> dict[str, Statistic]:
         return {f"{label} ({name})": test for name, test in zip(self._targets, tests, strict=True)}

@@ -174,7 +174,7 @@ def _of_results(fit: Results, alpha: float, exponentiate: bool) -> _Column:
 
 
 def _of_stage(stage: FirstStageResults, name: str, alpha: float) -> _Column:
-    fit: Any = stage._fit
+    fit: Any = stage.results
     known = stage.bse[name].notna()
     coef, se, sampling = stage.params[name][known], stage.bse[name][known], fit.sampling.textbook()
     df = sampling.df(len(coef))

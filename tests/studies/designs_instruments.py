@@ -124,6 +124,30 @@ def mixed(formula, loading, count=3, n=500, unequal=False, product=0.0, second=0
     return make
 
 
+def crossed(count, loading, n=900, **rows):
+    """Instruments and errors share effects of 30 firms and 30 years. Strata hold five firms."""
+
+    def make(rng):
+        firm, year = np.arange(n) % 30, rng.integers(30, size=n)
+        own, by_firm, by_year = rng.normal(size=(3, count + 3, n))
+        by_year *= "strata" not in rows
+        *w, a, v, noise = 0.8 * own + 0.4 * by_firm[:, firm] + 0.4 * by_year[:, year]
+        x = loading * np.sum(w, axis=0) + 0.5 * a + v
+        data = pd.DataFrame({"y": 1 + 2 * x + a + 0.8 * v + 0.6 * noise, "x": x, "a": a})
+        data = data.assign(firm=firm, year=year, region=firm // 5, wt=rng.uniform(1, 3, n))
+        instruments = {f"w{j}": column for j, column in enumerate(w)}
+        formula = f"y ~ a + [x ~ {' + '.join(instruments)}]"
+        model = RIV.from_formula(formula, data.assign(**instruments), **rows)
+        return model, {}, pd.Series({"Intercept": 1, "x": 2, "a": 1})[model.exog_names], "x"
+
+    return make
+
+
+SAMPLINGS = {
+    "strata": {"groups": "firm", "strata": "region", "weights": "wt"},
+    "two-way clusters": {"groups": ["firm", "year"]},
+    "absorbed effects": {"absorb": ["firm", "year"]},
+}
 ONE = "y ~ a + b + [x ~ {w}]"
 TWO = "y ~ a + b + [x + t ~ {w} + {v}]"
 PRODUCT = "y ~ x * a + b | {w} + a + b"
@@ -176,6 +200,11 @@ DESIGNS = {
     "interaction, weak": mixed(PRODUCT, 0.2, product=0.5),
     "interaction, exactly identified": mixed(PRODUCT, 0.5, 1, product=0.5, unequal=True),
     "interaction, weights": mixed(PRODUCT, 0.4, product=0.5, weights="wt"),
+    **{
+        f"{name}, K = {count}": crossed(count, 0.12 / np.sqrt(count), **rows)
+        for name, rows in SAMPLINGS.items()
+        for count in (2, 12)
+    },
 }
 
 

@@ -94,11 +94,11 @@ class ControlFunction(Method):
         _, score, curvature = problem.family.loss(problem.y, problem.predictor(coef))
         columns = RowVectors.of(problem.multipliers)
 
-        def by_fitted(j: int) -> RowVectors:
-            control = self.controls[[j]]
-            return columns.times(curvature * (control @ coef)).plus(-score[None], control)
+        def direct(j: int) -> tuple[Floats, Floats]:
+            return score[None], -self.controls[[j]]
 
-        return Linearized(columns.times(score), -problem.jacobian(curvature), by_fitted)
+        by_fitted = columns.times(curvature), (self.controls @ coef)[None], direct
+        return Linearized(columns.times(score), -problem.jacobian(curvature), *by_fitted)
 
     def excess(self, coef: Floats) -> Floats:
         """Return two contrasts that are both positive only if measurement error cannot explain v.

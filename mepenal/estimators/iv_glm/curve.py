@@ -241,14 +241,22 @@ class _Joint(Method):
         jacobian[k, :k] = -self._gradient(slopes * (v + errors), share).total(weights * second)
         jacobian[:, k] = response(by_share).total(weights)
         jacobian[k, k] -= weights @ (second * at.cross) / (2 * share)
-        by_fitted = response(steepness).plus(-(second * residual)[None], np.eye(1, k + 1, k))
+        direct = (second * residual)[None], -np.eye(1, k + 1, k)
         pulls = 2 * _MASSES[:, None] * (at.eta - _MASSES @ at.eta) * weights / weights.sum()
         s2_gradient = np.append(
             self._gradient(pulls, share).total(np.ones(len(v))), np.sum(pulls * by_share)
         )
         s2 = np.sum(pulls * at.eta) / 2
         scores = combine(residual, residual * v - at.cross)
-        return Linearized(scores, jacobian, lambda _: by_fitted, s2, s2_gradient)
+        return Linearized(
+            scores,
+            jacobian,
+            response(steepness),
+            np.ones((1, 1)),
+            lambda _: direct,
+            s2,
+            s2_gradient,
+        )
 
 
 def _check_request(problem: Problem, choices: Choices) -> None:
@@ -278,9 +286,9 @@ def _check_stage(stage: StageRows, centre: Floats, name: str) -> None:
             f"A curve in {name} needs strong instruments: an effective F of {needed:g}, where "
             f"these have {strength:.3g}. Fit a straight line, whose intervals allow for weak ones."
         )
-    weights, v, span = weights_of(sampling), stage.residuals[:, 0], stage.span(0)
+    weights, v, span = weights_of(sampling), stage.residuals[:, 0], stage.spans[0][1]
     centre = centre - np.average(centre, weights=weights)
-    bend = centre**2 - span @ span.total(weights * centre**2 / len(v))
+    bend = centre**2 - stage.projected(span, centre[:, None] ** 2)[:, 0]
     checks = {"mean": bend * v, "variance": centre * (v**2 - 1)}
     for what, products in checks.items():
         variance = sampling.meat((products - weights @ products / len(v))[:, None]).item()

@@ -15,7 +15,7 @@ from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import Matrix, RowVectors, combined, laid_out
 from mepenal.outcomes.averaged import average
 from mepenal.selection.basis import Basis
-from mepenal.variance.equations import Equations, Nuisance, elimination, stacked
+from mepenal.variance.equations import Equations, elimination
 
 _STEP, _TILE_ROWS = 1e-3, 2048
 # With r known to this share, a `LevelSet` would lengthen a 95% interval by about 5% at most.
@@ -52,10 +52,18 @@ class Stacked:
         count, kept = self.fold.shape
         return np.c_[self.fold, np.eye(count)[:, kept:]]
 
-    @cached_property
-    def _first_stage(self) -> list[Nuisance]:
-        stage, by_fitted = self.stage, self.linearized.by_fitted
-        return [stage.nuisance(j, by_fitted(j), self._turn) for j in range(len(stage.scale))]
+    def _stacked(self, combinations: Floats) -> list[RowVectors]:
+        """Return parts that add up to combinations of each row's equations, with the stage's share."""
+        stage, (scores, _, by_eta, slopes, direct, *_) = self.stage, self.linearized
+        own, by_eta = (RowVectors.of(rows) @ combinations for rows in (scores, by_eta))
+        if own.width < by_eta.exog.shape[1] / 4:
+            by_eta = by_eta.take()
+        for targets, span in stage.spans:
+            amounts, directions = zip(*map(direct, targets), strict=True)
+            errors = stage.residuals[:, targets.repeat(len(amounts[0]))]
+            fits = stage.projected(span, np.concatenate(amounts).T)
+            own = own.plus((fits * errors).T, np.concatenate(directions) @ combinations)
+        return [own, *(errors @ effect for errors, effect in stage.shares(by_eta, 1.0, slopes))]
 
     @cached_property
     def _turned(self) -> list[Matrix]:
@@ -63,7 +71,7 @@ class Stacked:
 
         Dense parts are added once, as each sandwich would otherwise do that again.
         """
-        parts = stacked(RowVectors.of(self.linearized.scores) @ self._turn, self._first_stage)
+        parts = self._stacked(self._turn)
         if any(part.is_sparse for part in parts):
             return parts
         total = np.empty(parts[0].shape, order="F")
@@ -81,35 +89,24 @@ class Stacked:
     def equations(self) -> Equations:
         """The equations of the coefficients."""
         stage, basis, method, solution = self.stage, self.basis, self.method, self.solution
-        # A closure over `self` would keep the rows in memory until the garbage is collected.
-        fold, shares = self.fold, self._first_stage
-
-        def expected() -> Floats:
-            assert isinstance(method, Iterated)
-            effects = [laid_out(stage.span(j) @ n.effect) for j, n in enumerate(shares)]
-            folded = np.array(effects)[:, :, : basis.width] / len(effects[0])
-            return _expected_meat(method, solution, fold, folded)
-
+        fold = self.fold
         jacobian = -fold.T @ self.linearized.jacobian[:, : basis.width]
         family = average(stage.problem.outcome.family, method.mean_s2(solution))
         information = partial(family.information, method.problem.predictor(solution.coef))
+        # A closure over `self` would keep the rows in memory until the garbage is collected.
+        expected = partial(_expected_meat, stage, method, solution, fold)
         equations = Equations.of_rows(self.parts, jacobian, expected)
         return stage.problem.in_basis(equations, basis, information)
 
     def influence(self, combinations: Floats) -> Floats:
         """Return a few combinations of each row's equations, with the first stage's share."""
-        scores, _, by_fitted, *_ = self.linearized
-        total, same = combined(scores, combinations), np.eye(combinations.shape[1])
-        for j in range(len(self.stage.scale)):
-            share = self.stage.nuisance(j, combined(by_fitted(j), combinations), same)
-            total = total + combined(share.influence, share.effect)
-        return total
+        return RowVectors.add_up(self._stacked(combinations), slice(None))
 
     def attenuation(self, flattening: float, fit: Estimate) -> Details:
         """Give a fit its intervals; `flattening` is zero under the log link."""
         if fit.cov is None:
             return Details()
-        scores, jacobian, _, s2, gradient, floor = self.linearized
+        scores, jacobian, *_, s2, gradient, floor = self.linearized
         k, equations, sampling = self.basis.width, self.equations, self.stage.problem.sampling
         bread, rate = np.linalg.inv(equations.jacobian), 1 / (1 / (flattening or 1.0) + s2)
         through = gradient[k:] @ np.linalg.pinv(jacobian[k:, k:], 1e-13)
@@ -134,15 +131,23 @@ class Stacked:
         return Details(sets=[found])
 
 
-def _expected_meat(method: Iterated, solution: Iterate, fold: Floats, effects: Floats) -> Floats:
+def _expected_meat(
+    stage: StageRows, method: Method | Objective, solution: Iterate, fold: Floats
+) -> Floats:
     """Return the meat that the model implies if the measurement errors are alike in all rows.
 
     A row's folded equations are linear in its score s, in ``m = s v - a M1 c`` and in v, whose
-    covariances follow from Stein's lemma. `effects` holds the coefficients on v.
+    covariances follow from Stein's lemma.
     """
+    assert isinstance(method, Iterated)
+    _, _, by_eta, slopes, direct, *_ = method.linearize(solution)
+    effects = np.empty((slopes.shape[1], len(by_eta), fold.shape[1]))  # The coefficients on v.
+    for targets, span in stage.spans:
+        for j in targets:
+            by_fitted = by_eta.times(slopes[:, j]).plus(*direct(j))
+            effects[j] = stage.projected(span, combined(by_fitted, fold))
     problem, family = method.problem, method.family(solution.state)
-    eta, slopes = problem.predictor(solution.coef), problem.slopes(solution.coef)
-    (nobs, k), weights = problem.exog.shape, problem.weights
+    eta, (nobs, k), weights = problem.predictor(solution.coef), problem.exog.shape, problem.weights
     information, dispersion = family.information(eta), 1.0
     if family.has_dispersion:
         dispersion = weights @ family.loss(problem.y, eta).score ** 2 / max(nobs - k, 1)

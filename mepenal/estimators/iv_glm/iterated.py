@@ -101,11 +101,9 @@ class Iterated(Method):
         pooled = multipliers * problem.pool(information)[:, None, None]
         by_coef[k:] -= problem.in_coef(pooled @ latent)
         by_nuisance[k:] -= np.einsum("ilp,imp->lm", pooled, crosses)
-        held = combine(-information, change.bend)
 
-        def by_fitted(j: int) -> RowVectors:
-            places = np.eye(len(observed), held.width, k)
-            return held.times(slopes[:, j]).plus(-score * multipliers[:, :, j].T, places)
+        def direct(j: int) -> tuple[Floats, Floats]:
+            return score * multipliers[:, :, j].T, -np.eye(len(observed), by_eta.width, k)
 
         jacobian, shares = np.hstack([by_coef, by_nuisance]), problem.shares
         s2_gradient = np.r_[
@@ -113,7 +111,8 @@ class Iterated(Method):
             shares @ row_dots(crosses, slopes[:, None]),
         ]
         s2 = float(shares @ solution.state[:, 0])
-        return Linearized(combine(score, information), jacobian, by_fitted, s2, s2_gradient)
+        scores, held = combine(score, information), combine(-information, change.bend)
+        return Linearized(scores, jacobian, held, slopes, direct, s2, s2_gradient)
 
 
 def row_dots(left: Floats, right: Floats) -> Floats:

@@ -1,6 +1,5 @@
 """The loss that terms are selected on, with the latent error's share held at a first estimate."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -14,7 +13,7 @@ from mepenal.estimators.iv_glm.iterated import Iterated
 from mepenal.estimators.iv_glm.problem import StageRows
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats
-from mepenal.linalg.matrix import Matrix, RowVectors, combined, cross_products
+from mepenal.linalg.matrix import Matrix, RowVectors, cross_products
 from mepenal.outcomes.averaged import Averaged, average
 from mepenal.outcomes.families import RowLoss
 from mepenal.outcomes.lognormal import GammaLognormal, PoissonLognormal
@@ -43,35 +42,23 @@ class StagedLoss(GLMLoss):
         self.stage, self.slopes = stage, held.slopes
 
     def first_stage_share(self, values: Matrix, rows: RowLoss, coef: Floats) -> Matrix:
-        factors = self._share_factors(values, self.predictor(coef))
-        if isinstance(values, RowVectors):
-            return reduce(add, (RowVectors.of(errors) @ loadings for errors, loadings in factors))
-        return reduce(add, (combined(errors, loadings) for errors, loadings in factors))
+        information = self.family.information(self.predictor(coef))
+        pairs = self.stage.shares(values, -information, self.slopes)
+        total = reduce(add, (errors @ loadings for errors, loadings in pairs))
+        return total if isinstance(values, RowVectors) else total.take()
 
     def score_covariance(self, coef: Floats) -> Floats:
         # The share has a low rank, so it is never formed.
         eta = self.predictor(coef)
         score = self.outcome.loss(eta).score
         squares = weights_of(self.basis.sample.rows) ** 2
-        factors = list(self._share_factors(self.matrix, eta))
+        factors = list(self.stage.shares(self.matrix, -self.family.information(eta), self.slopes))
         half = cross_products(self.matrix, squares * score**2 / 2)
         for errors, loadings in factors:
             own = cross_products(errors, squares * score, self.matrix)
             own += sum(cross_products(errors, squares / 2, other) @ by for other, by in factors)
             half += loadings.T @ own
         return (half + half.T) / self.nobs
-
-    def _share_factors(self, values: Matrix, eta: Floats) -> Iterator[tuple[Matrix, Floats]]:
-        """Yield pairs whose products add up to the first stage's share of the scores."""
-        residuals, slopes = self.stage.residuals, self.slopes
-        weights = self.weigh(self.family.information(eta)) / -self.nobs
-        for targets, span in self.stage.spans:
-            if len(slopes) == 1:
-                parts = [(residuals[:, targets] @ slopes[0, targets], weights)]
-            else:
-                parts = [(residuals[:, j], weights * slopes[:, j]) for j in targets]
-            for error, factor in parts:
-                yield span * error[:, None], cross_products(span, factor, values)
 
 
 class Pilot(NamedTuple):

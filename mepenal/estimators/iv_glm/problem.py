@@ -1,6 +1,6 @@
 """The rows of one unpenalised fit, in a basis where units and shifts do not matter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,12 +11,11 @@ from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage, SharedRows
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import squared_norms
-from mepenal.linalg.matrix import Matrix, RowVectors, cross_products, laid_out
+from mepenal.linalg.matrix import Matrix, RowVectors, combined, cross_products, laid_out
 from mepenal.outcomes.families import Family
 from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis
 from mepenal.solvers.roots import STEP
-from mepenal.variance.equations import Nuisance
 
 
 class RowInputs(NamedTuple):
@@ -49,8 +48,9 @@ class Linearized(NamedTuple):
         Each row's equations.
     jacobian : ndarray
         The derivative of their weighted sum in the coefficients, then the nuisances.
-    by_fitted : callable
-        Gives, for a variable, each row's derivative in that variable's fitted value.
+    by_eta, slopes, direct
+        A row's derivative in the fitted value of variable j is ``by_eta * slopes[:, j]``, plus
+        the amounts of some directions that ``direct(j)`` gives, as `RowVectors.plus` takes them.
     s2, s2_gradient
         The mean variance that the outcome's mean is averaged over, and its derivatives.
     floor : float
@@ -59,7 +59,9 @@ class Linearized(NamedTuple):
 
     scores: Matrix
     jacobian: Floats
-    by_fitted: Callable[[int], Matrix]
+    by_eta: Matrix
+    slopes: Floats
+    direct: Callable[[int], tuple[Floats, Floats]]
     s2: float = 0.0
     s2_gradient: Any = None
     floor: float = 0.0
@@ -166,16 +168,17 @@ class LatentProblem:
             ]
         )
 
-        def by_fitted(j: int) -> Floats:
+        def direct(j: int) -> tuple[Floats, Floats]:
             unit = np.eye(at.slopes.shape[1])[j]
-            return by_eta * at.slopes[:, [j]] - difference(equations, at, "residuals", unit)
+            return difference(equations, at, "residuals", unit).T, -np.eye(len(jacobian))
 
+        found = Linearized(equations(at), jacobian, by_eta, at.slopes, direct)
         if s2 is None:
-            return Linearized(equations(at), jacobian, by_fitted)
+            return found
         _, in_slopes, in_nuisance = row_derivatives(s2, at)
         in_coef = self.in_coef((np.array(in_slopes) * self.shares).T[:, None])[0]
         gradient = np.r_[in_coef, np.array(in_nuisance) @ self.shares]
-        return Linearized(equations(at), jacobian, by_fitted, float(self.shares @ s2(at)), gradient)
+        return found._replace(s2=float(self.shares @ s2(at)), s2_gradient=gradient)
 
 
 def row_derivatives(
@@ -281,26 +284,34 @@ class StageRows:
         """The variables, in the user's units."""
         return self.fit.sample.rows.table.take(self.fit.columns)
 
-    def span(self, position: int) -> RowVectors:
-        """Return the orthonormal rows of one variable's predictors."""
-        return RowVectors.of(next(span for targets, span in self.spans if position in targets))
+    def shares(
+        self, values: Matrix, factor: Any, slopes: Floats
+    ) -> Iterator[tuple[RowVectors, Floats]]:
+        """Yield pairs whose products add up to this stage's share of some equations.
 
-    def nuisance(self, position: int, by_fitted: Matrix, fold: Floats) -> Nuisance:
-        """Return one variable's first stage, as it affects the combinations `fold` of equations.
-
-        `by_fitted` is the derivative of each row's equations in that variable's fitted value.
+        Their derivative in the predictor is `values` times `factor`. Variables that have the same
+        predictors and constant `slopes` act as one, which saves a product of the rows for each.
         """
-        span = self.span(position)
-        influence = span.times(self.residuals[:, position] / self.fit.sample.nobs)
-        return Nuisance(influence, span.products(self._weights, RowVectors.of(by_fitted)) @ fold)
+        weights = self._weights * factor / self.fit.sample.nobs
+        for targets, span in self.spans:
+            if len(slopes) == 1:
+                parts = [(self.residuals[:, targets] @ slopes[0, targets], weights)]
+            else:
+                parts = [(self.residuals[:, j], weights * slopes[:, j]) for j in targets]
+            for error, own in parts:
+                yield span.times(error), span.products(own, RowVectors.of(values))
+
+    def projected(self, span: RowVectors, values: Floats) -> Floats:
+        """Return the least-squares fits of some columns on one of the `spans`."""
+        return combined(span, span.total(values.T * (self._weights / self.fit.sample.nobs)).T)
 
     @cached_property
-    def spans(self) -> list[tuple[Ints, Matrix]]:
+    def spans(self) -> list[tuple[Ints, RowVectors]]:
         """For each set of predictors, its variables and its orthonormal rows."""
         sample, spans = self.fit.sample, []
         for part in self.fit.projections:
             combinations = part.combinations(np.eye(len(part.predictors)), sample.width)
-            spans.append((part.targets, self._rows.combined(combinations)))
+            spans.append((part.targets, RowVectors.of(self._rows.combined(combinations))))
         return spans
 
     def _modifier_basis(self, columns: Ints) -> tuple[Floats, Floats]:

@@ -78,15 +78,15 @@ class AveragedBinomial(Averaged):
     #: The error flattens the curve by about ``1 / sqrt(1 + flattening * s2)``.
     flattening: float
 
-    def log_mean(self, eta: Floats) -> Floats:
-        """Return log M0 and its first three derivatives, one a row."""
+    def log_mean(self, eta: Floats, order: int = 3) -> Floats:
+        """Return log M0 and its derivatives up to an order from 1 to 3, one a row."""
         raise NotImplementedError
 
     def mean(self, eta: Floats) -> Floats:
-        return np.exp(self.log_mean(eta)[0])
+        return np.exp(self.log_mean(eta, 1)[0])
 
     def slope(self, eta: Floats) -> Floats:
-        level, first = self.log_mean(eta)[:2]
+        level, first = self.log_mean(eta, 1)
         return np.exp(level) * first
 
     def variance(self, mean: Floats) -> Floats:
@@ -98,14 +98,15 @@ class AveragedBinomial(Averaged):
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
         sign = 2 * y - 1
-        level, first, second, _ = self.log_mean(sign * eta)
-        return RowLoss(-level, sign * first, np.abs(second))
+        level, first, second = self.log_mean(sign * eta, 2)
+        first *= sign
+        return RowLoss(np.negative(level, out=level), first, np.abs(second, out=second))
 
     def information(self, eta: Floats) -> Floats:
-        return self.log_mean(eta)[1] * self.log_mean(-eta)[1]
+        return self.log_mean(eta, 1)[1] * self.log_mean(-eta, 1)[1]
 
     def gain(self, eta: Floats) -> Floats:
-        return self.log_mean(eta)[1] + self.log_mean(-eta)[1]
+        return self.log_mean(eta, 1)[1] + self.log_mean(-eta, 1)[1]
 
     def sensitivity(self, y: Floats, eta: Floats) -> AveragedDerivatives:
         up, down = self.log_mean(eta), self.log_mean(-eta)
@@ -124,12 +125,12 @@ class AveragedProbit(AveragedBinomial):
 
     flattening = 1.0
 
-    def log_mean(self, eta: Floats) -> Floats:
+    def log_mean(self, eta: Floats, order: int = 3) -> Floats:
         r = 1 / (1 + self.s2)
         root = np.sqrt(r)
         value, hazard, curvature = Probit().loss(np.ones(1), eta * root)
         third = curvature * (2 * hazard + eta * root) - hazard
-        return np.array([-value, hazard * root, -curvature * r, third * r * root])
+        return np.array([-value, hazard * root, -curvature * r, third * r * root][: order + 1])
 
 
 class AveragedLogit(AveragedBinomial):
@@ -137,12 +138,12 @@ class AveragedLogit(AveragedBinomial):
 
     flattening = 0.346
 
-    def log_mean(self, eta: Floats) -> Floats:
+    def log_mean(self, eta: Floats, order: int = 3) -> Floats:
         if np.ndim(self.s2):
-            return _log_logistic_normal(eta, self.s2)
-        out = np.empty((4, np.size(eta)))
+            return _log_logistic_normal(eta, self.s2)[: order + 1]
+        out = np.empty((order + 1, np.size(eta)))
         _read_table(*_table(float(self.s2)), np.ascontiguousarray(eta, dtype=float).ravel(), out)
-        return out.reshape(4, *np.shape(eta))
+        return out.reshape(order + 1, *np.shape(eta))
 
 
 class AveragedLogLink(Averaged):
@@ -176,12 +177,14 @@ class AveragedPoisson(AveragedLogLink):
         return mean * (1 + self._dispersion * mean)
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
-        mean = self.mean(np.maximum(eta, -300.0))
-        excess = self._dispersion * mean
-        gain = 1 / (1 + excess)
+        size, level = 1 / self._dispersion, (eta + self.s2 / 2).clip(-300.0, 300.0)
+        mean = np.exp(level)
+        level -= np.log(size)
         # Written so that counts in the billions cancel nothing.
-        value = y * np.log1p(1 / excess) + np.log1p(excess) / self._dispersion
-        return RowLoss(value, gain * (y - mean), gain * mean * gain * (1 + self._dispersion * y))
+        value = np.log1p(np.minimum(mean / size, size / mean)) * (y + size)
+        value += np.maximum(size * level, -y * level, out=level)
+        gain = size / (size + mean)
+        return RowLoss(value, (y - mean) * gain, (y / size + 1) * mean * gain * gain)
 
     def information(self, eta: Floats) -> Floats:
         return 1 / (self._dispersion + capped_exp(-eta - self.s2 / 2))
@@ -266,12 +269,15 @@ def _read_table(pieces: Floats, start: float, step: float, eta: Floats, out: Flo
         position = (eta[i] - start) * rate
         if not 0 <= position < count:
             out[0, i] = pieces[0, 0] + eta[i] - start if position < count else 0 * eta[i]
-            out[1, i], out[2, i], out[3, i] = position < 0, 0.0, 0.0
+            for order in range(1, len(out)):
+                out[order, i] = order == 1 and position < 0
             continue
         k = np.uint64(position)
         t = position - k
         c1, c2, c3, c4, c5 = pieces[k, 1], pieces[k, 2], pieces[k, 3], pieces[k, 4], pieces[k, 5]
         out[0, i] = pieces[k, 0] + t * (c1 + t * (c2 + t * (c3 + t * (c4 + t * c5))))
         out[1, i] = (c1 + t * (2 * c2 + t * (3 * c3 + t * (4 * c4 + t * 5 * c5)))) * rate
-        out[2, i] = (2 * c2 + t * (6 * c3 + t * (12 * c4 + t * 20 * c5))) * rate**2
-        out[3, i] = (6 * c3 + t * (24 * c4 + t * 60 * c5)) * rate**3
+        if len(out) > 2:
+            out[2, i] = (2 * c2 + t * (6 * c3 + t * (12 * c4 + t * 20 * c5))) * rate**2
+        if len(out) > 3:
+            out[3, i] = (6 * c3 + t * (24 * c4 + t * 60 * c5)) * rate**3

@@ -1,6 +1,7 @@
 """Solve for the coefficients and for the latent error's size in turn."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,13 +48,19 @@ class Method:
     """An estimator that is a GLM once the latent error's share of each row's predictor is known.
 
     That knowledge is the *state*, an array with one row, or with one for each row of the data.
+
+    Attributes
+    ----------
+    inverse : ndarray or None
+        Roughly that of the coefficients' Jacobian. It serves each search while the steps shrink
+        quickly, as a new one costs a product of the rows.
     """
 
     def __init__(self, problem: LatentProblem) -> None:
         self.problem, self.width = problem, problem.loadings.shape[2]
         #: Zero unless the outcome is binary.
         self.flattening: float = getattr(average(problem.family, 0.0), "flattening", 0.0)
-        self._jacobian: Floats | None = None
+        self.inverse: Floats | None = None
 
     def start(self, coef: Floats, s2: float) -> Iterate:
         """Make a first guess from the coefficients of a fit at some s2."""
@@ -97,25 +104,16 @@ class Method:
             precision[problem.intercept : self.width] = self.flattening / _PRIOR_VARIANCE
             centre = -problem.offset * problem.weights @ problem.exog / problem.weights.sum()
 
+        def equations(family: Averaged, coef: Floats) -> Evaluation:
+            _, score, curvature = family.loss(problem.y, problem.predictor(coef))
+            total = problem.weights * score @ problem.multipliers - precision * (coef - centre)
+            return total, lambda: problem.jacobian(curvature) + np.diag(precision)
+
         def root(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
-            # The last search's Jacobian serves this one for as long as its steps shrink quickly.
-            kept = [] if self._jacobian is None else [self._jacobian]
-
-            def equations(coef: Floats) -> Evaluation:
-                _, score, curvature = family.loss(problem.y, problem.predictor(coef))
-
-                def derivative() -> Floats:
-                    self._jacobian = kept.pop() if kept else problem.jacobian(curvature)
-                    return self._jacobian + np.diag(precision)
-
-                total = problem.weights * score @ problem.multipliers
-                return total - precision * (coef - centre), derivative
-
-            reused = bool(kept)
-            found = find_root(equations, coef, tolerance, quick=_QUICK)
-            if reused and found.inverse is None:
-                found = find_root(equations, coef, tolerance, quick=_QUICK)
-            return found.coef, found.inverse is not None
+            coef, self.inverse = find_root(
+                partial(equations, family), coef, tolerance, quick=_QUICK, inverse=self.inverse
+            )
+            return coef, self.inverse is not None
 
         return self.alternate(start, root, tolerance)
 

@@ -176,8 +176,13 @@ def _with_controls(
     return covariance(replace(own, axes=axes, regressors=regressors), problem.sampling)
 
 
-def omitted_causes(default: Stacked, plain: LatentProblem, fit: Estimate) -> Details:
-    """Test that measurement error alone can explain what v adds to a default fit."""
+def omitted_causes(
+    default: Stacked, plain: LatentProblem, inverse: Floats | None, fit: Estimate
+) -> Details:
+    """Test that measurement error alone can explain what v adds to a default fit.
+
+    `inverse` is that fit's `Method.inverse`.
+    """
     coef, s2 = (
         default.solution.coef[: default.basis.width],
         default.method.mean_s2(default.solution),
@@ -185,7 +190,13 @@ def omitted_causes(default: Stacked, plain: LatentProblem, fit: Estimate) -> Det
     binary, method = plain.family.binary, ControlFunction(plain)
     if not binary:  # The default's weights keep a few large counts from deciding the test.
         method.problem, s2 = replace(method.problem, family=average(plain.family, s2)), 0.0
-    found = method.solve(method.start(coef, s2), tolerance=1e-4)
+    start = method.start(coef, s2)
+    if inverse is not None and len(inverse) == len(coef):
+        # The columns are orthonormal, so the trace gives the rows' mean curvature.
+        ratio = 1 / (1 + Method(plain).flattening * s2)
+        on_v = np.linalg.inv(plain.correlation) * inverse.diagonal().mean()
+        method.inverse = ratio * block_diag(inverse, on_v)
+    found = method.solve(start, tolerance=1e-4)
     stacked = Stacked(default.stage, default.basis, method, found)
     if not found.converged:
         return Details(tests={_TEST: Statistic()})

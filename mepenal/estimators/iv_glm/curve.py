@@ -70,8 +70,8 @@ class InstrumentedCurve(Estimator):
         self.centre = self.stage.fit.fitted_rows(0)
         _check_stage(self.stage, self.centre, self.name)
 
-        self.at_centre = self.columns(np.zeros(1))[0]
-        sample = self.stage.fit.sample.extended(self.at_centre)
+        self.at_centre = self.columns(np.zeros(1))
+        sample = self.stage.fit.sample.extended(self.at_centre[:, 0].T)
         added = np.arange(sample.width - len(roles.columns), sample.width)
         fitted = sample.unit(added)
         fitted[0] += sample.shift[added] - sample.shift[roles.columns]
@@ -97,7 +97,7 @@ class InstrumentedCurve(Estimator):
                 f"The curve must be defined at any value of {self.name}, whose latent error is "
                 "normal. Write every term on one scale, as in np.log(x) + I(np.log(x) ** 2)."
             )
-        return columns
+        return np.ascontiguousarray(np.moveaxis(columns, -1, 0))
 
     def loss(self) -> Loss:
         return GLMLoss(self.problem.basis(self.fitted), self.problem.outcome)
@@ -133,10 +133,7 @@ def _with_uncertain_level(stacked: Stacked, method: _Joint) -> Equations:
     if not stacked.stage.problem.options.robust_sets:
         return equations
     weights, wanted = problem.weights / problem.weights.sum(), np.zeros((len(stacked.fold), 2))
-    wanted[:-1, 0], wanted[-1, 1] = (
-        weights @ np.tensordot(_MASSES, method.moves(_MOST), 1) @ method.to_curve,
-        1,
-    )
+    wanted[:-1, 0], wanted[-1, 1] = method.moves(_MOST) @ weights @ _MASSES @ method.to_curve, 1
     errors = stacked.influence(np.linalg.pinv(stacked.linearized.jacobian.T, 1e-13) @ wanted)
     bend, share = stacked.stage.problem.sampling.robust().meat(errors, diagonal=True)
     # On its floor, the share can be anywhere between its bounds.
@@ -146,7 +143,7 @@ def _with_uncertain_level(stacked: Stacked, method: _Joint) -> Equations:
 
 
 class _Moments(NamedTuple):
-    """At each node, the predictor and the mean's slope; for each row, H, C and V."""
+    """At each node, the predictor and the mean's weighted slope; for each row, H, C and V."""
 
     eta: Floats
     slope: Floats
@@ -165,29 +162,35 @@ class _Joint(Method):
         self._kept: tuple[float, Floats] = (np.nan, np.empty(0))
 
     def moves(self, share: float) -> Floats:
-        """Return how the curve's columns differ, at each node, from those at the fit."""
+        """Return how the curve differs from that at the fit, by column, node and row."""
         if share != self._kept[0]:
             self._kept = share, self.curve.columns(np.sqrt(share) * _NODES) - self.curve.at_centre
         return self._kept[1]
 
     def _moments(self, coef: Floats, share: float) -> _Moments:
         family = self.problem.family
-        eta = self.problem.predictor(coef) + self.moves(share) @ (self.to_curve @ coef)
-        means = family.mean(np.minimum(eta, 100.0))
+        eta = np.tensordot(self.to_curve @ coef, self.moves(share), 1)
+        eta += self.problem.predictor(coef)
+        means = family.mean(np.minimum(eta, 100.0, out=eta))
         mean, cross = _MASSES @ means, np.sqrt(share) * _MASSES * _NODES @ means
         variance = _MASSES @ (family.variance(means) + (means - mean) ** 2) + 1e-100
-        return _Moments(eta, family.slope(np.minimum(eta, 100.0)), mean, cross, variance)
+        return _Moments(eta, _MASSES[:, None] * family.slope(eta), mean, cross, variance)
 
     def _gradient(self, factors: Floats, share: float) -> RowVectors:
         """Return the sum over the nodes of some factors times the predictor's gradient."""
-        amounts = np.einsum("ji,jic->ci", factors, self.moves(share))
+        amounts = np.einsum("ji,cji->ci", factors, self.moves(share))
         return self.rows.times(factors.sum(axis=0)).plus(amounts, self.to_curve)
 
     def _equations(self, share: float, coef: Floats) -> Evaluation:
         at, problem = self._moments(coef, share), self.problem
-        gradient = self._gradient(_MASSES[:, None] * at.slope, share)
+        gradient = self._gradient(at.slope, share)
         weights = problem.weights / at.variance
         return gradient.total(weights * (problem.y - at.mean)), partial(gradient.products, weights)
+
+    def _share_equation(self, coef: Floats, share: float) -> float:
+        at, problem = self._moments(coef, share), self.problem
+        gap = (problem.y - at.mean) * problem.residuals[:, 0] - at.cross
+        return problem.weights @ (gap * at.cross / at.variance) / share
 
     def mean_s2(self, solution: Iterate) -> float:
         eta = self._moments(solution.coef, solution.state.item()).eta
@@ -201,12 +204,12 @@ class _Joint(Method):
             root = find_root(partial(self._equations, share), coef, tolerance)
             step = -np.inf  # With too large a share, no curve is steep enough.
             if root.inverse is not None:
-                coef = root.coef
-                scores, jacobian, *_ = self.linearize(Iterate(coef, np.array([[share]]), True))
-                value = (self.problem.weights @ scores)[-1]
-                slope = jacobian[-1, -1] + jacobian[-1, :-1] @ root.inverse @ jacobian[:-1, -1]
+                coef, value = root.coef, self._share_equation(root.coef, share)
                 if last is not None and (value - last[1]) * (share - last[0]) < 0:
                     slope = (value - last[1]) / (share - last[0])
+                else:
+                    jacobian = self.linearize(Iterate(coef, np.array([[share]]), True)).jacobian
+                    slope = jacobian[-1, -1] + jacobian[-1, :-1] @ root.inverse @ jacobian[:-1, -1]
                 step, last = value / max(abs(slope), 1e-300), (share, value)
             low, high = (share, high) if step > 0 else (low, share)
             moved = min(max(share + step, _LEAST), _MOST)
@@ -222,8 +225,8 @@ class _Joint(Method):
         at, v, k = self._moments(coef, share), problem.residuals[:, 0], len(coef)
         errors = np.sqrt(share) * _NODES[:, None]
         moved = self.curve.columns(errors[:, 0] + STEP / 10) - self.curve.at_centre
-        steepness = (moved - self.moves(share)) @ (self.to_curve @ coef) / (STEP / 10)
-        slopes, residual = _MASSES[:, None] * at.slope, problem.y - at.mean
+        steepness = np.tensordot(self.to_curve @ coef, moved - self.moves(share), 1) / (STEP / 10)
+        slopes, residual = at.slope, problem.y - at.mean
         first = self._gradient(slopes / at.variance, share)
         second = at.cross / share / at.variance
 

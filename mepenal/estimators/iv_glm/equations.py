@@ -53,7 +53,7 @@ class Stacked:
         return np.c_[self.fold, np.eye(count)[:, kept:]]
 
     def _stacked(self, combinations: Floats) -> list[RowVectors]:
-        """Return parts that add up to combinations of each row's equations, with the stage's share."""
+        """Return what adds up to combinations of each row's equations and first-stage share."""
         stage, (scores, _, by_eta, slopes, direct, *_) = self.stage, self.linearized
         own, by_eta = (RowVectors.of(rows) @ combinations for rows in (scores, by_eta))
         if own.width < by_eta.exog.shape[1] / 4:

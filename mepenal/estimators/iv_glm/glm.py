@@ -25,6 +25,7 @@ from mepenal.fitting.fit import conclude
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Ints
+from mepenal.linalg.dense import invert
 from mepenal.outcomes.averaged import average
 from mepenal.outcomes.families import Family
 from mepenal.selection.glm import GLMLoss
@@ -156,7 +157,7 @@ class InstrumentedGLM(Estimator):
             solution = self.solution(columns, basis.params(found.coef[: basis.width]))
             solution.equations, solution.converged = lambda: stacked.equations, found.converged
             solution.details.extras["latent_variance"] = source.mean_s2(found)
-            solution.reviews.append(partial(omitted_causes, stacked, latent))
+            solution.reviews.append(partial(omitted_causes, stacked, latent, method.inverse))
             if self.problem.options.robust_sets and (method.flattening or type(source) is Iterated):
                 solution.reviews.append(partial(stacked.attenuation, method.flattening))
             return _Fit(solution, partial(_working, stacked, latent, method.flattening))
@@ -179,6 +180,8 @@ class InstrumentedGLM(Estimator):
             stopped = solved(method, plain, plain)
             stopped.solution.separating = loss.columns_along(minimum.runaway)
             return stopped
+        if minimum.hessian is not None and len(plain.coef) == basis.width:
+            method.inverse = invert(loss.nobs * minimum.hessian)
         if selection is None or not len(selection.separating):
             plain = method.solve(plain)
         # The covariance stays that of the plain solution. The prior narrows the estimate's spread

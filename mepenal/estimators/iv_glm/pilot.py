@@ -25,6 +25,7 @@ from mepenal.selection.glm import GLMLoss
 from mepenal.selection.loss import Minima
 from mepenal.selection.options import Options
 from mepenal.selection.select import has_many_columns, select
+from mepenal.selection.smooth import Minimum
 
 #: The s2 to start from. Zero would let a few large counts decide everything.
 FIRST_GUESS = 1.0
@@ -84,12 +85,12 @@ def fit_pilot(problem: Problem, stage: StageRows, choices: Choices) -> Pilot:
         slopes = np.zeros((1, len(stage.scale)))
         return StagedLoss(basis, matrix, stage, Held(family, latent.offset, slopes))
 
-    values: list[float] = []
+    minima: list[Minimum] = []
 
     def minimize(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
-        minimum = loss_of(family).minimize(everything, coef, tolerance**2)
-        values.append(minimum.value)
-        return minimum.coef, minimum.converged
+        hessian = minima[-1].hessian if minima else None
+        minima.append(loss_of(family).minimize(everything, coef, tolerance**2, hessian))
+        return minima[-1].coef, minima[-1].converged
 
     guess = loss_of(average(choices.family, FIRST_GUESS))
     method: Method = Iterated(latent)
@@ -117,7 +118,7 @@ def fit_pilot(problem: Problem, stage: StageRows, choices: Choices) -> Pilot:
         held, weight = objective.hold(), objective.weight
     loss = StagedLoss(basis, matrix, stage, held)
     if complete and type(method) is Iterated and type(held.family) is type(guess.family):
-        deviance = np.array([2 * loss.nobs * values[-1]])
+        deviance = np.array([2 * loss.nobs * minima[-1].value])
         loss.full_fit = Minima(solution.coef[None], deviance, np.array([True]))
     elif complete:
         loss.full_fit = loss.refit(np.ones((1, basis.width), dtype=bool), solution.coef[None])

@@ -1,6 +1,6 @@
 """Checks of a described error against the data."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import compress
 
@@ -23,6 +23,8 @@ from mepenal.selection.select import MANY_COLUMNS
 
 # Among this many mismeasured variables, chance alone can use up the variance in some direction.
 _MANY_VARIABLES = 10
+# Fewer rounded readings could be equal by chance.
+_TOO_MANY_EQUAL = 10
 _MOST_LISTED = 5
 _FIRST_ROWS = 20
 _LAWS = {"normal": "normal", "laplace": "Laplace", "multivariate_laplace": "multivariate Laplace"}
@@ -45,6 +47,32 @@ def refuse_binary(errors: ErrorModel, design: Design, size: ErrorSize) -> None:
                 f"{name} is always 0 or 1, so its error depends on its true value and cannot be "
                 f"additive. {FOR_CATEGORIES}"
             )
+
+
+def refuse_constant(errors: ErrorModel, design: Design) -> None:
+    """Refuse a further reading with one value, such as a code that stands for a missing one."""
+
+    def extremes(named: Collection[str], table: Mapping[str, Floats]) -> list[Floats]:
+        present = (table[column][~np.isnan(table[column])] for column in named)
+        ends = [(v.min(initial=np.inf), v.max(initial=-np.inf), len(v)) for v in present]
+        return [np.transpose(ends)]  # Lists add up by joining.
+
+    def check(part: ErrorModel) -> None:
+        named = {column: name for name, own in part.readings.items() for column in own}
+        if part.outside:
+            found = extremes(named, part.outside)
+        else:
+            found = design.reduce(lambda rows: extremes(named, rows.extra))
+        for column, (low, high, count) in zip(named, np.transpose(found), strict=True):
+            if low.min() == high.max() and count.sum() >= _TOO_MANY_EQUAL:
+                raise DataError(
+                    f"{column} is {low.min():g} in every row that has it, so it says nothing of "
+                    f"{named[column]}. If that stands for a missing value, make it NaN."
+                )
+
+    for part in errors.parts:
+        if part.readings:
+            check(part)
 
 
 def check_spread(

@@ -35,6 +35,8 @@ class ErrorModel:
     required: tuple[str, ...] = ()
     #: Further columns, which say how a substudy's rows were drawn.
     sampled_by: tuple[str, ...] = ()
+    #: The further measurements of each variable, in the data or in another study.
+    readings: Mapping[str, Sequence[str]] = {}
     #: The readings of each variable that is defined as their mean.
     means: Mapping[str, Sequence[str]] = {}
     #: A column that measures each variable again, and takes its transform.

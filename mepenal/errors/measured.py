@@ -65,7 +65,7 @@ class Resurvey(ErrorModel):
 
     def __init__(self, later: Mapping[str, str], dist: str = "normal") -> None:
         self.truth = _one_each(later, "later reading", '{"sbp": "sbp_later"}')
-        self.columns = distinct(list(self.truth.values()))
+        self.readings, self.columns = _readings(self.truth, 1)
         super().__init__(list(self.truth), dist)
 
 
@@ -143,7 +143,7 @@ class Validation(ErrorModel):
         representative: bool = False,
     ) -> None:
         self.truth = _one_each(truth, "true value", '{"sbp": "sbp_true"}')
-        self.columns = distinct(list(self.truth.values()))
+        self.readings, self.columns = _readings(self.truth, 1)
         listed = [] if strata is None else strata if isinstance(strata, list | tuple) else [strata]
         self.strata: tuple[Any, ...] = tuple(listed)
         if not all(isinstance(name, str) for name in self.strata):

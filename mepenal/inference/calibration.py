@@ -33,6 +33,7 @@ class CalibrationResults(Printable):
     """
 
     def __init__(self, results: Coefficients) -> None:
+        self.results = results
         model: Any = results.model
         names = list(model.errors.variables)
         if len(names) > _MOST_VARIABLES:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mepenal.design import build
 from mepenal.design.design import Design
-from mepenal.error_size.checks import check_spread, refuse_binary
+from mepenal.error_size.checks import check_spread, refuse_binary, refuse_constant
 from mepenal.error_size.equation import CalibrationEquation
 from mepenal.error_size.estimation import error_size, no_error
 from mepenal.error_size.occasions import drifts_in
@@ -209,6 +209,8 @@ class KnownErrorModel(Model):
         if self.label_method is not None:
             return self.label_method.estimator(problem, type(self).settings)
         # A resample needs no covariance, and is not refused for what chance adds to it.
+        if options.covariance:
+            refuse_constant(self.errors, design)
         size = self.measure(design)
         drifts = drifts_in(self.errors, design) if options.covariance else []
         estimator = self._estimator(problem, size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ from mepenal.estimators.simex.simulation import Simulation
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Details, SimexCurve
 from mepenal.linalg.arrays import Floats
+from mepenal.models.calibration import Calibration
+from mepenal.models.corrected import CorrectedGLM
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
@@ -30,7 +33,8 @@ class SIMEX(KnownErrorModel):
     """Correction by simulation and extrapolation (Cook and Stefanski 1994).
 
     The model is refitted with more and more error added, and the trend is followed back to no
-    error. It serves every family and any terms, and is exact for a linear model.
+    error. It serves every family and any terms, and is exact for a linear model. In other
+    families, the default standard errors include the distance to a consistent estimate.
 
     Parameters
     ----------
@@ -106,7 +110,28 @@ class SIMEX(KnownErrorModel):
             simex=SimexCurve(levels, problem.params(coefs), grid, problem.params(fit.at(grid))),
             risk=Inflation.of_error(problem, fit.coef) if problem.family.survival else None,
         )
-        return Correction(fit.coef, partial(simulation.equations, fit), problem.dispersion, details)
+        found = Correction(
+            fit.coef, partial(simulation.equations, fit), problem.dispersion, details
+        )
+        if name == "rational" and problem.whole.sampling.adjusts and not problem.family.linear:
+            return found.allowing(partial(self._shortfall, problem, fit.coef))
+        return found
+
+    def _shortfall(self, problem: ErrorProblem, coef: Floats) -> Floats:
+        """Return the distance to a consistent estimate, which stands for the extrapolant's bias.
+
+        Added in quadrature, it keeps the coverage however large that bias is. Calibration serves
+        where no score applies or has a root.
+        """
+        for kind in CorrectedGLM, Calibration:
+            peer = kind.__new__(kind)
+            peer.errors, peer.family = self.errors, self.family
+            options = replace(problem.options, settings=kind.settings, covariance=False)
+            same = replace(problem, whole=replace(problem.whole, options=options), start=coef)
+            with suppress(ValueError):
+                peer.check(same.design, same.size, options)
+                return (peer.solve(same).coef - coef)[:, None]
+        return np.empty((len(coef), 0))
 
 
 def _extrapolate(problem: ErrorProblem, curve: Refitted, name: str) -> Polynomial | Rational:

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import mepenal
 from mepenal import Calibration, CorrectedGLM
-from mepenal.errors import Known, Reference, Replicates, Validation
+from mepenal.errors import Known, Reference, Replicates, Resurvey, Validation
 from mepenal.exceptions import DataError, IdentificationError
 
 TWO = {"q": ["r1", "r2"]}
@@ -194,3 +194,19 @@ def test_what_references_cannot_do_is_refused():
             fit("y ~ q + z", diet(500, share=share), Reference(TWO))
     with pytest.raises(IdentificationError, match="standard errors from zero"):
         fit("y ~ q + z", data.assign(q=np.cos(data.index)), Reference(TWO))
+
+
+def test_a_placeholder_in_place_of_a_reading_is_refused():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=300)
+    data = pd.DataFrame({name: rng.normal(x) for name in ("y", "x", "good")})
+    data["code"] = np.where(data.index < 100, 99, np.nan)
+    for known in (
+        Reference({"x": ["good", "code"]}),
+        Reference({"x": ["good", "code"]}, data=data),
+        Resurvey({"x": "code"}),
+        Replicates({"x": ["x", "code"]}),
+        Validation({"x": "code"}, representative=True),
+    ):
+        with pytest.raises(DataError, match="code is 99 in every row that has it"):
+            Calibration.from_formula("y ~ x", data, known).fit()

@@ -1,6 +1,5 @@
 """The quasi-likelihood fit of a calibrated mean, and its equations stacked with the first stage."""
 
-from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -9,9 +8,8 @@ import numpy as np
 from mepenal.error_size.occasions import TOLERABLE_BIAS
 from mepenal.estimators.calibration.mean import CalibratedMean, Fitted
 from mepenal.estimators.calibration.stage import Part, TrueValues
-from mepenal.estimators.known.inputs import with_outside
 from mepenal.estimators.known.problem import Correction
-from mepenal.exceptions import EstimationError, IdentificationError, Note, UnstableEstimateWarning
+from mepenal.exceptions import EstimationError, IdentificationError, Note
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import cholesky, cholesky_solve
@@ -65,8 +63,10 @@ class QuasiLikelihood:
         """Find the coefficients by Fisher scoring."""
         self.point = point = self._maximise()
         dispersion = self.dispersion(point) if self.family.linear else 1.0
-        details = Details(notes=self._doubts(point))
+        details = Details()
         equations, options = cache(partial(self._equations, point)), self.problem.options
+        if options.covariance:  # A resample is not refused for what chance adds to it.
+            self._require_rows(point)
         shaped = self.integrate or self.problem.curved
         if shaped and options.covariance and (widest := self.stage.widest()) is not None:
             if options.settings["integrate"]:
@@ -90,17 +90,16 @@ class QuasiLikelihood:
             measured.products(weights), measured.products(weights, point.gradient)
         )
 
-    def _doubts(self, point: ScoringState) -> list[Note]:
+    def _require_rows(self, point: ScoringState) -> None:
         # The average of a lognormal is near normal only among more than exp(2 variance) rows.
         eta_variance = point.fitted.eta_variance.mean()
-        if self.family.link != "log" or 2 * eta_variance < np.log(len(self.y)):
-            return []
-        text = (
-            f"Given the readings, the log of the mean still has a variance of {eta_variance:.3g}. "
-            f"Its average then rests on values too rare for {len(self.y):,} rows, so the slopes "
-            "may be too small and the intervals too narrow."
-        )
-        return [Note(text, UnstableEstimateWarning)]
+        if self.family.link == "log" and 2 * eta_variance >= np.log(len(self.y)):
+            raise EstimationError(
+                f"Given the readings, the log of the mean still has a variance of "
+                f"{eta_variance:.3g}. Its average then rests on values too rare for "
+                f"{len(self.y):,} rows, so intervals would be too narrow. Check the error's size; "
+                "integrate=False gives the approximate fit."
+            )
 
     def _mean_under(self, law: list[Part]) -> CalibratedMean:
         return CalibratedMean(self.stage.readings, law, self.integrate, self.stage.tilt)
@@ -233,6 +232,4 @@ def best_fit(stages: list[TrueValues], integrate: bool) -> tuple[TrueValues, Cor
     (fit, solution), (other, _) = sorted(fits, key=lambda each: each[0].misfit())
     odds = np.exp((fit.misfit() - other.misfit()) / fit.dispersion(fit.point))
     change = np.sqrt(odds / (1 + odds)) * (other.point.coef - solution.coef)
-    return fit.stage, replace(
-        solution, equations=lambda: with_outside(solution.equations(), change[:, None])
-    )
+    return fit.stage, solution.allowing(lambda: change[:, None])

@@ -6,8 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from mepenal.estimators.known.problem import with_outside
 from mepenal.fitting.estimator import Estimator, Solution
-from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.arrays import Ints
 from mepenal.selection.select import Selection
 from mepenal.variance.equations import Equations
 
@@ -53,9 +54,3 @@ class UncertainInputs(Estimator):
             return with_outside(found, changes)
 
         return solution if solution.equations is None else replace(solution, equations=equations)
-
-
-def with_outside(equations: Equations, changes: Floats) -> Equations:
-    """Add independent sources of error, each a column of changes in the parameters."""
-    own = [] if equations.outside is None else [equations.outside]
-    return replace(equations, outside=np.concatenate([*own, (equations.jacobian @ changes).T]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,10 @@ class Correction:
     def from_fitted(self) -> Floats:
         """The map to `coef` from the working coefficients that give the same fitted values."""
         return np.eye(len(self.coef)) if self.fitted is None else np.linalg.inv(self.fitted())
+
+    def allowing(self, changes: Callable[[], Floats]) -> Correction:
+        """Return the correction with further doubts, each a column of changes in `coef`."""
+        return replace(self, equations=cache(lambda: with_outside(self.equations(), changes())))
 
     def scaled(self, unit: float) -> Correction:
         """Return the correction for coefficients that were found in units of this size."""
@@ -321,3 +325,9 @@ class ErrorProblem:
     def sandwich(self, equations: Equations) -> Floats:
         """Return the robust covariance of the solution of some equations, fit to be inverted."""
         return covariance(equations, self.whole.sampling.robust(), definite=True).matrix
+
+
+def with_outside(equations: Equations, changes: Floats) -> Equations:
+    """Add independent sources of error, each a column of changes in the parameters."""
+    own = [] if equations.outside is None else [equations.outside]
+    return replace(equations, outside=np.concatenate([*own, (equations.jacobian @ changes).T]))

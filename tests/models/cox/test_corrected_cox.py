@@ -158,3 +158,11 @@ def test_what_a_method_cannot_correct_is_refused(cohort):
         build(ModifiedMoments, cohort, known=errors.Known(var={"x1": 0.3}, dist="laplace")).fit()
     with pytest.raises(ValueError, match="only its sandwich"):
         build(SIMEX, cohort).fit(cov_method="jackknife")
+
+
+def test_simex_intervals_allow_for_the_extrapolant(large):
+    model = build(SIMEX, large)
+    fit, plain = (model.fit(None, cov_type=kind, draws=4) for kind in (None, "HC0"))
+    gap = fit.params - build(CorrectedGLM, large).fit(None).params
+    assert_allclose(fit.bse, np.hypot(plain.bse, gap), rtol=0.01)
+    assert fit.bse["x1"] > 1.02 * plain.bse["x1"]

@@ -15,7 +15,6 @@ from mepenal.exceptions import (
     EstimationError,
     IdentificationError,
     SeparationWarning,
-    UnstableEstimateWarning,
 )
 from mepenal.simulate import song
 
@@ -185,9 +184,9 @@ def test_no_solution_is_never_a_number(noisy):
         ).converged
 
 
-def test_a_mean_too_steep_for_the_sample_is_flagged():
+def test_a_mean_too_steep_for_the_sample_is_refused():
     draw = simulate.design("P1", n=1000)(2)
-    with pytest.warns(UnstableEstimateWarning, match="too rare"):
+    with pytest.raises(EstimationError, match="too rare"):
         Calibration(draw.endog, draw.observed, Known({"x1": 5}), family="poisson").fit()
 
 

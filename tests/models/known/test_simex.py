@@ -105,15 +105,16 @@ def test_the_sandwich_matches_each_clusters_effect(family, extrapolant, noisy):
         {"family": family, "extrapolant": extrapolant, "draws": 20},
     )
 
-    def run(**more):
-        return SIMEX.from_formula("y ~ x + z", data, errors, **keywords, **more).fit(None)
+    def run(cov_type=None, **more):
+        model = SIMEX.from_formula("y ~ x + z", data, errors, **keywords, **more)
+        return model.fit(None, cov_type=cov_type)
 
     moves = [
         run(weights=1 + 0.1 * (groups == g)).params - run(weights=1 - 0.1 * (groups == g)).params
         for g in range(12)
     ]
     expected = np.sqrt((np.array(moves) ** 2).sum(axis=0) * 12 / 11) / 0.2
-    assert_allclose(run(groups=groups).bse, expected, rtol=0.1)
+    assert_allclose(run("cluster", groups=groups).bse, expected, rtol=0.1)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson"])

@@ -14,6 +14,7 @@ from mepenal.criteria import CV
 from mepenal.design.design import Design
 from mepenal.display.axes import GREY, MOST_ROWS, axes, name_rows
 from mepenal.display.tables import Printable, Report, TextTable, limits, number
+from mepenal.estimators.weak.sets import SlopeSet
 from mepenal.exceptions import FAILURES, EstimationError, SeparationWarning
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inputs.messages import listing
@@ -93,10 +94,18 @@ class Bootstrap(Printable):
         return self._by_column(pd.DataFrame(self._values).std().to_numpy(), self._never)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return ``1 - alpha`` percentile intervals, in which a dropped coefficient counts as 0."""
+        """Return ``1 - alpha`` percentile intervals, in which a dropped coefficient counts as 0.
+
+        Percentiles cover too seldom if the instruments are weak, so they are then widened to hold
+        the fit's own intervals.
+        """
         check_alpha(alpha)
         ends = pd.DataFrame(self._values).quantile([alpha / 2, 1 - alpha / 2]).to_numpy()
-        return pd.concat([self._by_column(end, self._never) for end in ends], axis=1)
+        lower, upper = (self._by_column(end, self._never) for end in ends)
+        if self._weak:
+            own = self.results.conf_int(alpha).to_numpy()
+            lower, upper = np.fmin(lower, own[:, 0]), np.fmax(upper, own[:, 1])
+        return pd.concat([lower, upper], axis=1)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the columns ``coef``, ``std_err``, ``lower``, ``upper`` and ``selected``."""
@@ -131,6 +140,8 @@ class Bootstrap(Printable):
         notes.append("Each replicate repeats the whole analysis. Intervals are percentiles.")
         if results.options.penalty is not None:
             notes[-1] += " A dropped coefficient counts as 0."
+        if self._weak:
+            notes.append("As the instruments are weak, intervals are widened to hold the fit's.")
         if not shown.all():
             rare = listing(list(frame.index[~shown]))
             notes.append(f"Selected in under {_NOTABLE:.0%} of the replicates: {rare}.")
@@ -150,6 +161,11 @@ class Bootstrap(Printable):
         name_rows(ax, list(shares.index))
         ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
         return ax
+
+    @property
+    def _weak(self) -> bool:
+        sets = self.results.estimate.reported.details.sets
+        return any(isinstance(each, SlopeSet) for each in sets)
 
     def _by_column(self, values: np.ndarray, elsewhere: float) -> pd.Series:
         figures = np.full(len(self._names), elsewhere)

@@ -94,3 +94,16 @@ def test_refusals():
         PenalizedGLM(x > 9, x, "binomial").fit(penalty=None).bootstrap(10)
     with pytest.raises(ValueError, match="positive integer"):
         model().fit().bootstrap(0)
+
+
+def test_weak_instruments_widen_the_percentiles():
+    rng = np.random.default_rng(0)
+    w, z, true, error, noise = rng.normal(size=(5, 200))
+    true += 0.25 * w
+    results = RIV(true + z + noise, z, true + error, w).fit(penalty=None)
+    found, own = results.bootstrap(60), results.conf_int().to_numpy()
+    plain = found.params.quantile([0.025, 0.975]).to_numpy().T
+    assert (own[:, 1] > plain[:, 1]).any() or (own[:, 0] < plain[:, 0]).any()
+    assert_allclose(found.conf_int()[0], np.minimum(plain[:, 0], own[:, 0]))
+    assert_allclose(found.conf_int()[1], np.maximum(plain[:, 1], own[:, 1]))
+    assert "widened" in str(found.summary())

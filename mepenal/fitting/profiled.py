@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from mepenal.design.design import Design
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.least_squares.sweeping import Sweep
 from mepenal.linalg.arrays import Floats
+from mepenal.linalg.codes import add_effects, sums_by
+from mepenal.linalg.elementary import LARGEST_EXPONENT, capped_exp
 from mepenal.linalg.matrix import Matrix, laid_out
 from mepenal.outcomes.families import Family, RowLoss
 from mepenal.outcomes.outcome import Outcome
@@ -42,6 +45,8 @@ class ProfiledCounts(Outcome):
 
     absorbed: Absorbed = field(kw_only=True)
     weights: Floats | None = field(kw_only=True)
+    # The last arguments and result of `swept`, which the Hessian and the scores both need.
+    _swept: list[Any] = field(default_factory=list, init=False)
 
     @classmethod
     def of(cls, design: Design, family: Family) -> ProfiledCounts:
@@ -59,14 +64,14 @@ class ProfiledCounts(Outcome):
             return self._levelled(given)[0]
         start, total = self._start, self._counts.sum()
         effects, last = start.effects, np.inf
-        eta, means = self._levelled(given + start.sweep.spread(effects))
+        eta, means = self._levelled(start.sweep.spread(effects, given))
         for _ in range(MOST_STEPS):
             scores = start.sweep.sums(self._counts - means)
             step = start.sweep.solve(scores, 1e-3 * np.sqrt(_SETTLED * total), 1e-3)
             if not (gain := float(step @ scores)) > _SETTLED * total:
                 # Slopes that run off have so faint a score that this last step matters to it.
                 start.effects = effects + step
-                return self._levelled(eta + start.sweep.spread(step))[0]
+                return self._levelled(start.sweep.spread(step, eta))[0]
             if gain > _GOOD_PROGRESS * last:
                 start.sweep, last = self.absorbed.sweep(means + _TINY), np.inf
                 continue
@@ -101,19 +106,21 @@ class ProfiledCounts(Outcome):
 
     def swept(self, rows: RowLoss, exog: Matrix) -> Floats:
         """Return what the effects leave of some columns, with the fitted means as weights."""
-        sweep, columns = self.absorbed.sweep(self._weighted(rows.curvature) + _TINY), laid_out(exog)
-        swept = np.empty(columns.shape, order="F")
-        for out, column in zip(swept.T, columns.T, strict=True):
-            out[:] = sweep.fit(column)[1]
-        return swept
+        if not (self._swept and self._swept[0] is rows and self._swept[1] is exog):
+            sweep = self.absorbed.sweep(self._weighted(rows.curvature) + _TINY)
+            self._swept[:] = rows, exog, np.array(laid_out(exog), order="F")
+            for column in self._swept[2].T:
+                sweep.fit(column, column)
+        return self._swept[2]
 
     def _levelled(self, eta: Floats) -> tuple[Floats, Floats]:
-        """Fit the first factor's totals. Return the predictor, and the weighted means."""
+        """Fit the first factor's totals, in place. Return the predictor, and the weighted means."""
         codes = self.absorbed.codes[self.absorbed.order[0]]
-        means = self._weighted(np.exp(eta.clip(-300, 300)))
-        ratios = self._totals / np.maximum(np.bincount(codes, means), 1e-200)
-        means *= ratios[codes]
-        return eta + np.log(ratios)[codes], means
+        means = self._weighted(capped_exp(np.maximum(eta, -LARGEST_EXPONENT)))
+        ratios = self._totals / np.maximum(sums_by(codes, means, len(self._totals)), 1e-200)
+        means *= ratios.take(codes)
+        add_effects(eta, np.log(ratios), codes)
+        return eta, means
 
     def _weighted(self, values: Floats) -> Floats:
         return values if self.weights is None else self.weights * values

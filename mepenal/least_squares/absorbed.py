@@ -9,6 +9,7 @@ import numpy as np
 
 from mepenal.least_squares.sweeping import Sweep
 from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.codes import renumbered
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Absorbed:
     @property
     def units(self) -> Ints:
         """The rows' levels of the largest factor, numbered with no gaps."""
-        return np.unique(self.codes[self.order[0]], return_inverse=True)[1]
+        return renumbered(self.codes[self.order[0]])[1]
 
     def sweep(self, weights: Floats | None) -> Sweep:
         """Return the projection on the effects, with the factors in their `order`."""
@@ -65,7 +66,7 @@ class Absorbed:
             copy -= (times.cumsum() - times)[rows]
             for j, whole in enumerate(self.codes):
                 if _within(whole, times):
-                    codes[j] = np.unique(codes[j] * times.max() + copy, return_inverse=True)[1]
+                    codes[j] = renumbered(codes[j] * times.max() + copy)[1]
         return replace(self, codes=codes)
 
     def lost_freedom(self, clusterings: Sequence[Ints]) -> tuple[int, int]:
@@ -92,8 +93,9 @@ class Absorbed:
         from scipy.sparse.csgraph import connected_components
 
         first, second = self.codes[j], self.codes[k]
-        size, links = second.max() + 1, (_some(first, second), second)
-        graph = coo_array((np.ones(len(first), dtype=bool), links), shape=(size, size))
+        size = int(second.max()) + 1
+        links = np.divmod(renumbered(size * _some(first, second).astype(int) + second)[0], size)
+        graph = coo_array((np.ones(len(links[0]), dtype=bool), links), shape=(size, size))
         return int(connected_components(graph, directed=False)[0] - size + self._counts[k])
 
 
@@ -101,7 +103,7 @@ def _some(codes: Ints, values: Ints) -> Ints:
     """Give each row the value of one row of its level."""
     chosen = np.empty(codes.max() + 1, dtype=values.dtype)
     chosen[codes] = values
-    return chosen[codes]
+    return chosen.take(codes)
 
 
 def _within(codes: Ints, clusters: Ints) -> bool:

@@ -23,7 +23,6 @@ _ROUNDING_SHARE = 1e-14
 # Products are taken among the columns, and only then combined, if no combination's terms exceed
 # it by more than this factor. Their rounding error grows with its square.
 _MOST_CANCELLATION = 1e4
-_TILE_ROWS = 1024
 # So small a table is kept shifted, as cutting it into tiles would cost more than the sums.
 _FEW_CELLS = 2**14
 
@@ -149,11 +148,9 @@ class SampleMoments:
 
     def converted(self, convert: Callable[[Floats], Floats], columns: Ints, width: int) -> Floats:
         """Turn some shifted columns into `width` others, a tile of rows at a time."""
-        table, shift = self.rows.table, self.shift[columns]
-        values = np.empty((width, table.nobs)).T
-        for start in range(0, table.nobs, _TILE_ROWS):
-            rows = slice(start, start + _TILE_ROWS)
-            values[rows] = convert(table.take(columns, shift, rows))
+        values = np.empty((width, self.rows.nobs)).T
+        for rows, tile in self.rows.table.tiles(columns, self.shift[columns]):
+            values[rows] = convert(tile)
         return values
 
     def row_matrix(self, combinations: Floats) -> Matrix:

@@ -85,6 +85,8 @@ class Rows:
         With `whole`, a table with sparse columns is one tile.
         """
         height = max(_TILE_SIZE // max(len(shift), 1), _FEWEST_ROWS, len(shift))
+        # Sums by cluster are merged after each tile, which its rows must repay.
+        height = max(height, min(2 * (self.sampling.n_clusters or 0), _SPARSE_SIZE // self.width))
         if self.is_sparse:
             height = self.nobs if whole else min(_SPARSE_ROWS, _SPARSE_SIZE // self.width + 1)
         total, clusters = None, self.sampling.clusters

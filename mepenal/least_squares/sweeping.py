@@ -10,6 +10,7 @@ import numpy as np
 
 from mepenal.exceptions import EstimationError
 from mepenal.linalg.arrays import Floats, Ints, Sparse
+from mepenal.linalg.codes import add_effects, sums_by
 from mepenal.linalg.table import Table, require_room
 
 # The normal equations are solved to this share of a column's length.
@@ -46,41 +47,40 @@ class Sweep:
         self._starts = np.cumsum([0, *map(len, self._totals[1:])])
         self._inverse = 1 / np.where(self._totals[0] > 0, self._totals[0], np.inf)
 
-    def fit(self, values: Floats) -> tuple[list[Floats], Floats]:
-        """Return each factor's effects on a column, and the residuals."""
-        means, left = self.centred(values)
+    def fit(self, values: Floats, out: Floats | None = None) -> tuple[list[Floats], Floats]:
+        """Return each factor's effects on a column, and the residuals, which may go in `out`."""
+        means, left = self.centred(values, out)
         if len(self.codes) == 1:
             return [means], left
         weighted = self._weighted(left)
         others = self.solve(self.sums(weighted), _PRECISION * float(weighted @ left) ** 0.5)
         moved = self._cells @ others * self._inverse
-        left += moved[self.codes[0]]
-        left -= self.spread(others)
-        return [means - moved, *np.split(others, self._starts[1:-1])], left
+        add_effects(left, moved, self.codes[0])
+        return [means - moved, *np.split(others, self._starts[1:-1])], self.spread(-others, left)
 
     def table(self, table: Table) -> Table:
         """Return the residuals of some columns; those that the effects explain are exactly zero."""
         if table.sparse is not None:
             require_room(table.nobs, table.width)
-        swept = np.empty((table.width, table.nobs))
-        for column, out in enumerate(swept):
-            values = table.take(np.array([column]))[:, 0]
-            values -= (mean := values.mean())
-            out[:] = self.fit(values)[1]
-            floor = _EXPLAINED * np.linalg.norm(values) + _ROUNDING * abs(mean) * len(out) ** 0.5
+        swept = table.take()
+        for out in swept.T:
+            out -= (mean := out.mean())
+            floor = _EXPLAINED * np.linalg.norm(out) + _ROUNDING * abs(mean) * len(out) ** 0.5
+            self.fit(out, out)
             if np.linalg.norm(out) <= floor < np.inf:
                 out[:] = 0.0
-        return Table(table.nobs, [swept.T])
+        return Table(table.nobs, [swept])
 
     def sums(self, values: Floats) -> Floats:
         """Add up values in each level of the factors after the first."""
-        return np.concatenate([np.bincount(each, values) for each in self.codes[1:]])
+        factors = zip(self.codes[1:], self._totals[1:], strict=True)
+        return np.concatenate([sums_by(each, values, len(totals)) for each, totals in factors])
 
-    def spread(self, effects: Floats) -> Floats:
-        """Return each row's total of the effects of those levels."""
-        total = effects[self.codes[1]]
-        for start, each in zip(self._starts[1:], self.codes[2:], strict=False):
-            total += effects[start:][each]
+    def spread(self, effects: Floats, onto: Floats | None = None) -> Floats:
+        """Return each row's total of the effects of those levels, added in place to any `onto`."""
+        total = np.zeros(len(self.codes[0])) if onto is None else onto
+        for start, each in zip(self._starts, self.codes[1:], strict=False):
+            add_effects(total, effects[start:], each)
         return total
 
     def solve(self, sums: Floats, tolerance: float, share: float = 0.0) -> Floats:
@@ -126,10 +126,12 @@ class Sweep:
     def _weighted(self, values: Floats) -> Floats:
         return values if self.weights is None else self.weights * values
 
-    def centred(self, values: Floats) -> tuple[Floats, Floats]:
+    def centred(self, values: Floats, out: Floats | None = None) -> tuple[Floats, Floats]:
         """Return a column's means in the levels of the first factor, and what they leave."""
-        means = np.bincount(self.codes[0], self._weighted(values)) * self._inverse
-        return means, values - means[self.codes[0]]
+        left = np.positive(values, out, dtype=float)
+        means = sums_by(self.codes[0], self._weighted(left), len(self._inverse)) * self._inverse
+        add_effects(left, -means, self.codes[0])
+        return means, left
 
     def _crossed(self, first: int, second: int, start: int = 0) -> Any:
         """Return the weight that each level of one factor shares with each of a later one."""

@@ -1,12 +1,14 @@
 """Dense linear algebra through LAPACK itself, whose wrappers cost more than a small fit."""
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from mepenal.exceptions import EstimationError
 from mepenal.linalg.arrays import Flags, Floats, Ints
 
 _SMALL = 100
+# Columns whose variance inflation is under this lose no digits that matter when they are squared.
+_MILD_INFLATION = 1e3
 
 
 def cholesky(matrix: Floats) -> Floats | None:
@@ -58,6 +60,10 @@ def orthonormalize(matrix: Floats) -> tuple[Floats, Floats]:
         return matrix, np.empty((0, 0))
     if width > len(matrix):
         raise EstimationError(f"{width} columns cannot be fitted with no penalty to so few rows.")
+    if width > _SMALL / 2 and (factor := cholesky(gram := matrix.T @ matrix)) is not None:
+        upper = invert_upper(factor)
+        if (gram.diagonal() * squared_norms(upper.T)).max() < _MILD_INFLATION:
+            return blas.dtrmm(1.0, upper, matrix, side=1), upper
     packed, reflectors, _, _ = lapack.dgeqrf(matrix, lwork=32 * width)
     order = np.arange(width)
     upper = invert_upper(packed[:width] * (order[:, None] <= order))

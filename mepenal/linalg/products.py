@@ -112,10 +112,8 @@ def _aligned(count: int, height: int, dtype: Any) -> Floats:
 def _by_blas(
     table: Table, shift: Floats, factors: Floats | None, parts: Sequence[Scaled], dtype: Any
 ) -> Floats:
-    total, height = 0.0, max(table.width, 2048)
-    for start in range(0, table.nobs, height):
-        rows = slice(start, start + height)
-        tile = table.take(None, shift, rows)
+    total = 0.0
+    for rows, tile in table.tiles(None, shift):
         if parts:
             scaled = [tile[:, c] * scales * (tile @ by)[:, None] for c, scales, by in parts]
             tile = np.concatenate(scaled, axis=1, dtype=dtype)

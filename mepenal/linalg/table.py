@@ -1,6 +1,6 @@
 """Several arrays read as one matrix, without copying them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import compress, groupby
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from mepenal.linalg.strided import by_column, gather, pick
 
 #: The most memory that columns which the user did not supply may take.
 MOST_BYTES = 4 * 2**30
+# So many numbers stay in the second-level cache, and so many rows repay a matrix product.
+_TILE_CELLS, _FEWEST_ROWS = 2**16, 1024
 _ZERO = np.zeros(1)
 
 
@@ -86,6 +88,12 @@ class Table:
             out[held[entries.col], entries.row] += entries.data
         return out.T
 
+    def tiles(self, columns: Ints | None, shift: Floats) -> Iterator[tuple[slice, Floats]]:
+        """Yield runs of rows, each with what `take` gives for it."""
+        height = max(_TILE_CELLS // max(len(shift), 1), _FEWEST_ROWS, len(shift))
+        for start in range(0, self.nobs, height):
+            yield (rows := slice(start, start + height)), self.take(columns, shift, rows)
+
     def columns(self, columns: Ints) -> Table:
         """Copy some columns; sparse ones stay so."""
         if self.sparse is None:
@@ -113,8 +121,10 @@ class Table:
         start = 0
         for block in self.blocks:
             part = coef[start : start + block.shape[1]]
-            if part.any():
+            if 4 * len(used := part.nonzero()[0]) >= len(part):
                 total += block @ part
+            elif len(used):
+                total += block[:, used] @ part[used]
             start += block.shape[1]
         return total
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.elementary import capped_exp, positive_log
 from mepenal.linalg.matrix import Matrix, cross_products, laid_out
 from mepenal.outcomes.families import Cox, RowLoss
 from mepenal.outcomes.outcome import Outcome
@@ -37,13 +38,13 @@ class _AtRisk(Cox):
 
     def loss(self, y: Floats, eta: Floats) -> PartialLoss:
         sets, eta = self.sets, eta - eta.max()
-        relative = np.exp(eta)
+        relative = capped_exp(eta)
         # With late entries the sum is a difference, which rounding can take below its own event.
         total = np.maximum(sets.risk(relative, sets.weights), 1e-200)
         hazard = sets.mass / total
         expected = relative * sets.cum(hazard)
         rows = PartialLoss(
-            sets.own(np.log(total)) - sets.events * eta, sets.events - expected, expected
+            sets.own(positive_log(total)) - sets.events * eta, sets.events - expected, expected
         )
         rows.relative, rows.hazard = relative, hazard
         return rows

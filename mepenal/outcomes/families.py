@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.elementary import LARGEST_EXPONENT, capped_exp, positive_log
 
-# exp() of anything larger, times a count and summed, could overflow.
-_LARGEST_EXPONENT = 300.0
 _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
 
 
@@ -134,12 +133,14 @@ class Logit(Binomial):
         return np.log(mean / (1 - mean))
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
-        odds = capped_exp(eta)
-        total = 1 + odds
-        mean = odds / total
-        return RowLoss(
-            np.log(total) - y * np.minimum(eta, _LARGEST_EXPONENT), y - mean, mean / total
-        )
+        # In place, as fresh memory costs more than the arithmetic.
+        mean = capped_exp(eta)
+        total = 1 + mean
+        mean /= total
+        value = y * np.minimum(eta, LARGEST_EXPONENT)
+        value *= -1
+        value += positive_log(total)
+        return RowLoss(value, y - mean, mean / total)
 
 
 class Probit(Binomial):
@@ -246,11 +247,6 @@ def get_family(family: Any, link: str | None = None) -> Family:
         f"The family {asked} is not supported. Use 'gaussian', 'binomial', 'probit', 'poisson', "
         "'gamma' (log link) or 'cox'."
     )
-
-
-def capped_exp(eta: Floats) -> Floats:
-    """Return the exponential, stopping well short of overflow."""
-    return np.exp(np.minimum(eta, _LARGEST_EXPONENT))
 
 
 def _normal_tail(margin: Floats) -> tuple[Floats, Floats]:

@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.codes import renumbered
 from mepenal.sampling.meat import cluster_sums
 
 Square = Callable[[Floats], Floats]
@@ -108,7 +109,7 @@ class TwoWay:
 
     def take(self, cells: Ints) -> TwoWay:
         """Keep some cells."""
-        return TwoWay([np.unique(codes[cells], return_inverse=True)[1] for codes in self.margins])
+        return TwoWay([renumbered(codes[cells])[1] for codes in self.margins])
 
 
 def at_least(variance: Floats, floor: Floats) -> Floats:

@@ -189,6 +189,12 @@ class Basis:
         sample, rows = self.sample, self.sample.rows
         if 2 * self.width < sample.width or (rows.is_sparse and self.width < rows.nobs):
             return sample.row_matrix(self.combinations(np.eye(self.width)))
+        if self.stage is None and not self.patches:
+            values = rows.table.take(self.blocks.columns, sample.shift[self.blocks.columns])
+            values *= self.scale
+            return values
+        if self.stage is None and not self.scale.any():  # One product then does it all.
+            return sample.row_values(self.combinations(np.eye(self.width)))
         return sample.converted(self.standardize, np.arange(sample.width), self.width)
 
     def _patches_in(self, coefs: Floats) -> list[_Patch]:

@@ -17,6 +17,7 @@ from mepenal.linalg.matrix import (
     FEW_COLUMNS,
     Matrix,
     RowVectors,
+    combined,
     concatenated,
     cross_products,
     laid_out,
@@ -42,6 +43,8 @@ _BATCH_CELLS = 2**18
 _TILE_CELLS = 2**16
 # A Cholesky factor whose pivots differ by more than this has lost digits that 1 - h needs.
 _ILL_CONDITIONED = 100.0
+# Few rows have a squared length of so many times the mean.
+_LONG_ROW = 4
 
 
 class Units(NamedTuple):
@@ -141,27 +144,42 @@ class Leverage:
 
     def _any_row_exceeds(self, most: float) -> bool:
         """Bound each leverage by the row's length, and take a matrix product only if that fails."""
-        sample, used, rows = self.sample, occupied(self._combinations.T), self.rows
-        if self._information is None:
-            products = sample.nobs * sample.root[:, used].T @ sample.root[:, used]
-        else:
-            rows = rows.under(replace(self.sampling, weights=self._information * weights_of(rows)))
-            products = rows.products(sample.shift)[np.ix_(used, used)]
-        scales = 1 / sample.spread[used]
-        limit = most * np.linalg.eigvalsh(products * scales * scales[:, None])[0]
-        combinations = self._combinations[used]
-        if (factor := cholesky(combinations.T @ products @ combinations)) is None:
-            return True
-        combinations = combinations @ invert_upper(factor)
+        if (whitener := self._rough_whitener) is None:
+            return self._largest > most
+        sample, used = self.sample, occupied(self._combinations.T)
+        combinations, scales = self._combinations[used] @ whitener, 1 / sample.spread[used]
+        # Directions of so little spread that they would spoil the bound are read exactly.
+        unitless = combinations / scales[:, None]
+        squares, vectors = np.linalg.eigh(unitless @ unitless.T)
+        thin = squares > most / (_LONG_ROW * len(used))
+        directions = vectors[:, thin] * np.sqrt(squares[thin]) * scales[:, None]
+        rest = squares[~thin].max(initial=0.0) * scales**2
 
         def exceeding(tile: Tile) -> int:
             values = tile.values
             if tile.weights is not None:
                 values *= np.sqrt(tile.weights)[:, None]
-            doubtful = values[(values * values) @ scales**2 > limit]
-            return int((row_squares(doubtful @ combinations) > most).sum())
+            bounds = (values * values) @ rest + row_squares(combined(values, directions))
+            return int((row_squares(values[bounds > most] @ combinations) > most).sum())
 
-        return rows.reduce(exceeding, used, sample.shift[used]) > 0
+        return self._informed.reduce(exceeding, used, sample.shift[used]) > 0
+
+    @cached_property
+    def _informed(self) -> Rows:
+        """The rows, with their information among their weights."""
+        if self._information is None:
+            return self.rows
+        weights = self._information * weights_of(self.rows)
+        return self.rows.under(replace(self.sampling, weights=weights))
+
+    @cached_property
+    def _rough_whitener(self) -> Floats | None:
+        """`whitener` by a well conditioned sample's cross-products, unless weights spoil them."""
+        if self._information is None:
+            return self.whitener
+        products = self._informed.products(self.sample.shift)
+        factor = cholesky(self._combinations.T @ products @ self._combinations)
+        return invert_upper(factor) if factor is not None and _keeps_digits(factor) else None
 
     def reweighted(self, power: float) -> Sampling:
         """Return the design whose rows' weights are divided by a power of 1 - leverage."""
@@ -216,20 +234,28 @@ class Leverage:
             return lambda rows: self._in_memory
         sample = self.sample
         combinations = self._combinations @ self.whitener
-        return partial(_orthonormal, sample.shift, combinations, sample.stays_sparse(combinations))
+        return partial(
+            _with_leverages, sample.shift, combinations, sample.stays_sparse(combinations)
+        )
 
     @cached_property
     def _in_memory(self) -> tuple[Matrix, Floats]:
-        if self._information is not None:
-            return (values := self._weighted[1]), row_squares(values)
-        combinations = self._combinations / np.sqrt(self.sample.nobs)
-        sparse = self.sample.stays_sparse(combinations)
-        return _orthonormal(self.sample.shift, combinations, sparse, self.rows)
+        if self._information is None:
+            combinations = self._combinations / np.sqrt(self.sample.nobs)
+            sparse = self.sample.stays_sparse(combinations)
+            return _with_leverages(self.sample.shift, combinations, sparse, self.rows)
+        return (values := self._weighted[1]), row_squares(values)
 
     @cached_property
     def _weighted(self) -> tuple[Floats, Matrix]:
-        roots = np.sqrt(self._information * weights_of(self.sampling))
-        values, whitener = self.sample.row_matrix(self._combinations) * roots[:, None], None
+        sample = self.sample
+        plain = sample.well_conditioned and not self.rows.is_sparse
+        most = 2 * self._combinations.shape[1] > sample.width
+        if plain and most and (whitener := self._rough_whitener) is not None:
+            combinations = self._combinations @ whitener
+            return whitener, _orthonormal(sample.shift, combinations, False, self._informed)
+        roots = np.sqrt(weights_of(self._informed))
+        values, whitener = sample.row_matrix(self._combinations) * roots[:, None], None
         for _ in range(2):  # The second pass restores the digits that the first lost.
             products = cross_products(values, np.ones(len(roots)))
             factor = cholesky(products + np.diag(1e-15 * products.diagonal()))
@@ -237,22 +263,32 @@ class Leverage:
                 raise NoCovariance("the fit is singular")
             inverse = invert_upper(factor)
             values, whitener = values @ inverse, inverse if whitener is None else whitener @ inverse
-            if factor.diagonal().max() < _ILL_CONDITIONED * factor.diagonal().min():
+            if _keeps_digits(factor):
                 break
         assert whitener is not None
         return whitener, values
 
 
-def _orthonormal(
-    shift: Floats, combinations: Floats, sparse: bool, rows: Rows
-) -> tuple[Matrix, Floats]:
+def _keeps_digits(factor: Floats) -> bool:
+    return factor.diagonal().max() < _ILL_CONDITIONED * factor.diagonal().min()
+
+
+def _with_leverages(*arguments: Any) -> tuple[Matrix, Floats]:
+    return (values := _orthonormal(*arguments)), row_squares(values)
+
+
+def _orthonormal(shift: Floats, combinations: Floats, sparse: bool, rows: Rows) -> Matrix:
     used = occupied(combinations.T)
-    values = read(rows.table, used, shift[used])
-    values = values @ combinations[used]
-    values = values if sparse else laid_out(values)
+    if rows.is_sparse:
+        values = read(rows.table, used, shift[used]) @ combinations[used]
+        values = values if sparse else laid_out(values)
+    else:
+        values, combinations = np.empty((rows.nobs, combinations.shape[1])), combinations[used]
+        for run, tile in rows.table.tiles(used, shift[used]):
+            np.matmul(tile, combinations, out=values[run])
     if rows.weights is not None:
-        values = values * np.sqrt(rows.weights)[:, None]
-    return values, row_squares(values)
+        values *= np.sqrt(rows.weights)[:, None]
+    return values
 
 
 class _Clusters:

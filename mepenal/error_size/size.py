@@ -112,6 +112,11 @@ class ErrorSize:
             product[:, other] += entry * slopes[:, j]
         return product
 
+    def along(self, slopes: Floats) -> tuple[Floats, Floats]:
+        """Return each row's ``D b``, and the variance ``b'Db`` that it adds to the predictor."""
+        shift = self.times(slopes)
+        return shift, (shift * slopes).sum(axis=1)
+
     def stack(
         self, scores: RowVectors, total: Callable[[ErrorSize], Floats], step: float = 1e-4
     ) -> RowVectors:

@@ -112,8 +112,8 @@ class Validation(ErrorModel):
     """Error in covariates, categories or the outcome, whose true values some rows hold.
 
     `~mepenal.CorrectedGLM` and `~mepenal.Calibration` rake: they fit the validated rows, weighted
-    to stand for all. That allows any form of error. The other models, Dask and a list of
-    descriptions need classical error in a random sample, and refuse data that show otherwise.
+    to stand for all. That allows any form of error. The other models, and a list of descriptions,
+    need classical error in a random sample, and refuse data that show otherwise.
 
     Parameters
     ----------

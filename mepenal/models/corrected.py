@@ -142,9 +142,7 @@ class CorrectedGLM(KnownErrorModel):
         if method == "semiparametric":
             return solve_semiparametric(problem)
         score = scores.corrected_score if method == "corrected_score" else scores.conditional_score
-        start = problem.calibrated if problem.start is None else problem.start
-        path = problem.naive, problem.attenuation, start
-        return solve_score(partial(score, problem), _METHODS[method][0], problem, *path)
+        return solve_score(partial(score, problem), _METHODS[method][0], problem)
 
     @property
     def _kind(self) -> str:

@@ -124,6 +124,11 @@ class KnownErrorModel(Model):
                 + " There is no MC-SIMEX, which only approximates them."
                 * (not (errors.sampled_by or self.takes_labels))
             )
+        elif self.takes_labels and isinstance(errors, Validation) and not errors.representative:
+            raise ValueError(
+                "Raking needs the rows in memory. If the validated rows are a random sample with "
+                "classical error, give Validation representative=True."
+            )
         else:
             self.errors, self.design = read_studies(errors, reader())
 

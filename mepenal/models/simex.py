@@ -113,8 +113,9 @@ class SIMEX(KnownErrorModel):
         found = Correction(
             fit.coef, partial(simulation.equations, fit), problem.dispersion, details
         )
-        if name == "rational" and problem.whole.sampling.adjusts and not problem.family.linear:
-            return found.allowing(partial(self._shortfall, problem, fit.coef))
+        default = name == "rational" and problem.whole.sampling.adjusts and not jackknife
+        if default and not problem.family.linear:
+            found.bias = partial(self._shortfall, problem, fit.coef)
         return found
 
     def _shortfall(self, problem: ErrorProblem, coef: Floats) -> Floats:

@@ -39,9 +39,9 @@ class MixtureFit:
 class MixtureLikelihood:
     """The likelihood of binned readings, which have been centred and scaled.
 
-    The weights are left unnormalised and their sum is expected_countsd for, which brings it to 1. A
-    penalty worth about one observation keeps each weight and variance away from 0. Residuals vary
-    less than the errors behind them, by the factor `inflation`.
+    The weights are left unnormalised, and a charge on their sum brings it to 1. A penalty worth
+    about one observation keeps each weight and variance away from 0. Residuals vary less than the
+    errors behind them, by the factor `inflation`.
     """
 
     def __init__(self, bins: Bins, noise: Noise, inflation: float = 1.0) -> None:

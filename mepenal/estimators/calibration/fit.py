@@ -1,6 +1,6 @@
 """The quasi-likelihood fit of a calibrated mean, and its equations stacked with the first stage."""
 
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ from mepenal.estimators.calibration.mean import CalibratedMean, Fitted
 from mepenal.estimators.calibration.stage import Part, TrueValues
 from mepenal.estimators.known.problem import Correction
 from mepenal.exceptions import EstimationError, IdentificationError, Note
-from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import cholesky, cholesky_solve
 from mepenal.linalg.matrix import RowVectors
@@ -63,19 +62,17 @@ class QuasiLikelihood:
         """Find the coefficients by Fisher scoring."""
         self.point = point = self._maximise()
         dispersion = self.dispersion(point) if self.family.linear else 1.0
-        details = Details()
-        equations, options = cache(partial(self._equations, point)), self.problem.options
+        equations, options = partial(self._equations, point), self.problem.options
+        found = Correction(point.coef, equations, dispersion, fitted=partial(self._fitted, point))
         if options.covariance:  # A resample is not refused for what chance adds to it.
             self._require_rows(point)
         shaped = self.integrate or self.problem.curved
         if shaped and options.covariance and (widest := self.stage.widest()) is not None:
             if options.settings["integrate"]:
-                self._require_settled(point, equations(), widest)
+                self._require_settled(point, found.solved, widest)
             text = "With one reference reading, the intercept takes the predictions as exact."
-            details.notes.append(Note(text))
-        return Correction(
-            point.coef, equations, dispersion, details, fitted=partial(self._fitted, point)
-        )
+            found.details.notes.append(Note(text))
+        return found
 
     def misfit(self) -> float:
         """Return half the deviance of the solution's mean given the readings, plus a constant."""

@@ -15,7 +15,7 @@ from mepenal.linalg.matrix import RowVectors
 def corrected_score(problem: ErrorProblem, size: ErrorSize, coef: Floats) -> Scores:
     """Divide exp(eta), or exp(-eta) for gamma, by the error's factor (Nakamura 1990)."""
     y, exog, loadings = problem.endog, problem.exog, problem.loadings
-    eta, slopes = exog @ coef + problem.offset, loadings.slopes(coef)
+    eta, slopes = problem.predictor(coef), loadings.slopes(coef)
     cumulant, gradient = size.cumulant(slopes)
     if problem.family.counts:
         sign, term = 1, np.exp(eta - cumulant)
@@ -38,11 +38,8 @@ def corrected_score(problem: ErrorProblem, size: ErrorSize, coef: Floats) -> Sco
 def conditional_score(problem: ErrorProblem, size: ErrorSize, coef: Floats) -> Scores:
     """Condition a logistic outcome on ``x* + y D b`` (Stefanski and Carroll 1987)."""
     y, exog, loadings = problem.endog, problem.exog, problem.loadings
-    slopes = loadings.slopes(coef)
-    shift = size.times(slopes)
-    mean = problem.family.mean(
-        exog @ coef + problem.offset + (y - 0.5) * (shift * slopes).sum(axis=1)
-    )
+    shift, variance = size.along(loadings.slopes(coef))
+    mean = problem.family.mean(problem.predictor(coef) + (y - 0.5) * variance)
     given, weights = loadings.back(exog, 1.0, (y * shift.T).T), problem.weights * mean * (1 - mean)
 
     def jacobian() -> Floats:
@@ -68,9 +65,8 @@ def solve_gaussian_conditional(problem: ErrorProblem) -> Correction:
 
     def rows(size: ErrorSize, eta: Floats, params: Floats) -> RowVectors:
         coef, dispersion = params[:-1], np.exp(params[-1])
-        slopes = loadings.slopes(coef)
-        shift = size.times(slopes) / dispersion
-        inflation = 1 + (shift * slopes).sum(axis=1)
+        shift, variance = size.along(loadings.slopes(coef))
+        shift, inflation = shift / dispersion, 1 + variance / dispersion
         residual = (problem.endog / unit - eta) / inflation
         # T = x* + y shift, less a multiple of shift that is a function of T: the best predictor
         # of x, which leaves the equations free of the origin of y.
@@ -81,7 +77,7 @@ def solve_gaussian_conditional(problem: ErrorProblem) -> Correction:
         return with_differences(problem, partial(rows, size), params)
 
     naive, start = np.append(naive / unit, np.log(scatter / dispersion)), np.append(start / unit, 0)
-    attenuation = np.pad(problem.attenuation, (0, 1))
-    found = solve_score(score, "conditional score", problem, naive, attenuation, start)
+    path = naive, np.pad(problem.attenuation, (0, 1)), start
+    found = solve_score(score, "conditional score", problem, path)
     variance = np.exp(found.coef[-1]) * dispersion
     return Correction(found.coef[:-1], found.equations, variance).scaled(unit)

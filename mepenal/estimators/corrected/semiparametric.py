@@ -88,9 +88,8 @@ def solve_semiparametric(problem: ErrorProblem) -> Correction:
     tilt = (grid.change[middle] - grid.change[middle - 1]) / np.diff(grid.points)[0]
     attenuation = problem.vectors(0.0, tilt).products(weights * size.variances[:, 0]) / len(weights)
     attenuation *= min(1, 0.9 / np.linalg.eigvalsh(attenuation)[-1])
-    return solve_score(
-        score, "semiparametric score", problem, problem.naive, attenuation, problem.start
-    )
+    path = problem.naive, attenuation, problem.start
+    return solve_score(score, "semiparametric score", problem, path)
 
 
 def _alike_rows(size: ErrorSize, nobs: int) -> list[tuple[float, int, Ints]]:

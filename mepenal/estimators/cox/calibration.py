@@ -1,7 +1,7 @@
 """Calibration of a Cox model: its first stage's nodes, and the equations stacked with it."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from mepenal.estimators.calibration.mean import CalibratedMean
 from mepenal.estimators.calibration.normal import NormalStage
 from mepenal.estimators.calibration.stage import Part, TrueValues
 from mepenal.estimators.cox.baseline import Inflation, outcome_of
-from mepenal.estimators.cox.likelihood import Likelihood, Nodes, maximise
+from mepenal.estimators.cox.likelihood import maximise
+from mepenal.estimators.known.nodes import Nodes
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.readings import Readings, centred_basis, exact_basis
 from mepenal.exceptions import DataError, IdentificationError
@@ -29,7 +30,6 @@ def calibrate_cox(
     problem: ErrorProblem, first_stage: Callable[[Readings, bool], TrueValues]
 ) -> Correction:
     """Maximise the likelihood, or with ``integrate=False`` fit the conditional means."""
-    refuse_late_entry(problem)
     integrate = problem.options.settings["integrate"]
     if not len(problem.variables):
         return problem.uncorrected()
@@ -46,40 +46,18 @@ def calibrate_cox(
 
     point = maximise(problem, nodes_under(stage.law()))
 
-    @cache
+    def change(law: list[Part]) -> RowVectors:
+        return point.change(nodes_under(law)(point.coef))
+
     def equations() -> Equations:
-        scores = point.scores(point)
+        return stage.equations(RowVectors.of(point.scores), point.jacobian, change)
 
-        def change(law: list[Part]) -> RowVectors:
-            moved = Likelihood(problem, nodes_under(law)(point.coef), point.coef, point.hazard)
-            return RowVectors.of(moved.scores(point) - scores)
-
-        return stage.equations(RowVectors.of(scores), point.jacobian, change)
-
-    # A classical error's factor gives a baseline with a standard error. Failing that, each row's
-    # mean hazard gives the likelihood's own.
-    inflation = Inflation.of_error(problem, point.coef) if _is_classical(stage) else None
-    if inflation is None:
-        level = problem.exog @ point.coef + problem.offset - np.log(point.risk)
-        inflation = Inflation(problem.params(point.coef), level)
     how = ", integrated" if integrate else ", plugged in"
-    details = Details({"Calibration": stage.label + how}, stage.review(point.coef), risk=inflation)
-    return Correction(point.coef, equations, details=details)
-
-
-def refuse_late_entry(problem: ErrorProblem) -> None:
-    """Refuse rows that are not all at risk from the start."""
-    entry = outcome_of(problem).sets.follow_up.entry
-    # Rows that start later are those that have survived, so their true values have another law.
-    if entry is not None and entry.max() > entry.min():
-        raise ValueError(
-            "Calibration needs every row to be at risk from the start: delayed entry, or rows "
-            "split in time, change the law of the true values. Use CorrectedGLM."
-        )
-
-
-def _is_classical(stage: TrueValues) -> bool:
-    return isinstance(stage, NormalStage | DensityStage)
+    details = Details({"Calibration": stage.label + how}, stage.review(point.coef))
+    if isinstance(stage, NormalStage | DensityStage):
+        # A classical error's factor gives a baseline with a standard error.
+        details.risk = Inflation.of_error(problem, point.coef)
+    return Correction(point.coef, equations, details=point.details() | details)
 
 
 def _nodes(mean: CalibratedMean, coef: Floats) -> Nodes:
@@ -95,15 +73,21 @@ def _nodes(mean: CalibratedMean, coef: Floats) -> Nodes:
         unit = problem.change_by(spread / np.sqrt(np.maximum(variance, 1e-300)))
         shares.append(np.outer(_SHARES / _SHARES.sum(), share * ones))
         changes.append(move + _POINTS[:, None, None] * unit)
-    return Nodes(np.concatenate(shares), np.concatenate(changes))
+    return Nodes(problem, np.concatenate(changes), np.concatenate(shares))
 
 
 def with_strata(problem: ErrorProblem) -> RowVectors:
     """Return the exact columns' basis with the strata, on which the true values may depend too."""
     from scipy.sparse import csr_array
 
-    basis, strata = exact_basis(problem), outcome_of(problem).sets.follow_up.strata
-    if strata is None:
+    basis, follow_up = exact_basis(problem), outcome_of(problem).sets.follow_up
+    # Rows that start later are those that have survived, so their true values have another law.
+    if follow_up.entry is not None and np.ptp(follow_up.entry):
+        raise ValueError(
+            "Calibration needs every row to be at risk from the start: delayed entry, or rows "
+            "split in time, change the law of the true values. Use CorrectedGLM."
+        )
+    if (strata := follow_up.strata) is None:
         return basis
     nobs, count = len(strata), int(strata.max()) + 1
     if count > _MOST_STRATA:

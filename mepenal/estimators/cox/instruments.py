@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.cox.baseline import Inflation, outcome_of
 from mepenal.estimators.known.estimator import CorrectedEstimator, Corrector
 from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.known.roots import FEW_HALVINGS, follow_root, stable_root
 from mepenal.estimators.weak.review import Working, review
 from mepenal.estimators.weak.strength import Strength
 from mepenal.exceptions import EstimationError, IdentificationError
@@ -22,12 +22,8 @@ from mepenal.linalg.matrix import combined, laid_out
 from mepenal.linalg.table import Table
 from mepenal.sampling.design import weights_of
 from mepenal.selection.select import Selection
-from mepenal.solvers.roots import Evaluation, find_root
+from mepenal.solvers.roots import Evaluation
 from mepenal.variance.equations import Equations
-
-_TOLERANCE, _HALVINGS, _QUICK_PROGRESS, _SHORTEST_STRIDE = 1e-8, 5, 0.1, 1 / 16
-_NONE = np.empty(0, dtype=int)
-_UNKNOWN = ErrorSize((), _NONE, _NONE, np.empty(0))
 
 
 def instrumented_cox(problem: Problem) -> Estimator:
@@ -40,8 +36,8 @@ def instrumented_cox(problem: Problem) -> Estimator:
             "all the rows, which rules out its interactions, its powers and categories. Fit "
             "subgroups one by one, or use Calibration or SIMEX."
         )
-    method = Corrector(solve_instrument_score, lambda _: _UNKNOWN, lambda _: True)
-    estimator = method.estimator(problem, _UNKNOWN)
+    method = Corrector(solve_instrument_score)
+    estimator = method.estimator(problem)
     if isinstance(estimator, CorrectedEstimator):  # Else not even the naive fit is finite.
         estimator = _Reviewed(method, estimator.full)
     estimator.details.facts["Method"] = "instrument score"
@@ -73,7 +69,7 @@ def solve_instrument_score(problem: ErrorProblem) -> Correction:
     its own noise does not matter.
     """
     if not len(problem.mixing):
-        return Correction(problem.naive, problem.naive_equations)
+        return problem.uncorrected()
     outcome, exog, weights = outcome_of(problem), laid_out(problem.exog), problem.weights
     stage = _first_stage(problem.whole, problem.columns)
     residuals = stage.sample.row_values(stage.residuals)
@@ -84,24 +80,19 @@ def solve_instrument_score(problem: ErrorProblem) -> Correction:
         loss = outcome.loss(columns @ coef + problem.offset)
         return weights * loss.score @ fitted, partial(outcome.hessian, loss, fitted, None, columns)
 
+    def root_at(share: float, coef: Floats, _: float) -> Floats | None:
+        return stable_root(partial(evaluate, share), coef, halvings=FEW_HALVINGS)
+
     # The root is followed from two stages, as the readings replace the fits in the hazards.
     two_stages = problem.glm(fitted, problem.start)
-    coef, reached, stride = two_stages.coef, 0.0, float(two_stages.converged)
-    while reached < 1:
-        if stride < _SHORTEST_STRIDE:
-            raise EstimationError(
-                "The instrument score has no solution on these data. That is common when the "
-                "instruments are weak, or the error is large for the number of events. If a "
-                "second reading gives the error's size, use Calibration."
-            )
-        share = min(reached + stride, 1.0)
-        with np.errstate(all="ignore"):
-            root = find_root(partial(evaluate, share), coef, _TOLERANCE, _HALVINGS, _QUICK_PROGRESS)
-        if root.inverse is not None and (np.linalg.eigvals(root.inverse).real > 0).all():
-            coef, reached = root.coef, share
-        else:
-            stride /= 2
-    loss = outcome.loss(exog @ coef + problem.offset)
+    coef, reached = follow_root(root_at, two_stages.coef)
+    if reached < 1 or not two_stages.converged:
+        raise EstimationError(
+            "The instrument score has no solution on these data. That is common when the "
+            "instruments are weak, or the error is large for the number of events. If a "
+            "second reading gives the error's size, use Calibration."
+        )
+    loss = outcome.loss(problem.predictor(coef))
 
     def equations() -> Equations:
         jacobian = outcome.hessian(loss, fitted, None, exog)

@@ -12,7 +12,6 @@ from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors, cross_products, laid_out
-from mepenal.variance.equations import Equations
 
 _USE_RIV = " With an instrument or a second reading, RIV needs no law for the error."
 
@@ -32,9 +31,8 @@ class ConditionalScore:
     def __init__(self, problem: ErrorProblem, size: ErrorSize, coef: Floats) -> None:
         self.problem, self.size = problem, size
         self.sets = sets = outcome_of(problem).sets
-        slopes, weights = problem.loadings.slopes(coef), sets.weights
-        self.shift = size.times(slopes)
-        half, eta = (self.shift * slopes).sum(axis=1) / 2, problem.exog @ coef + problem.offset
+        self.shift, variance = size.along(problem.loadings.slopes(coef))
+        half, eta, weights = variance / 2, problem.predictor(coef), sets.weights
         eta -= eta.max()
         # A row's hazard in the risk sets of others, and at its own event.
         self.other, self.own = np.exp(eta - half), np.exp(eta + half)
@@ -89,7 +87,7 @@ class CorrectedScore:
         self.problem, self.size, self.outcome = problem, size, outcome_of(problem)
         self.slopes, loadings = problem.loadings.slopes(coef), problem.loadings
         level, self.gradient = size.cumulant(self.slopes)
-        self.loss = self.outcome.loss(problem.exog @ coef + problem.offset - level)
+        self.loss = self.outcome.loss(problem.predictor(coef) - level)
         self.columns = loadings.back(problem.exog, 1.0, -self.gradient)
         tilt = (self.loss.curvature * self.gradient.T).T
         self.rows = loadings.back(problem.exog, self.loss.score, tilt)
@@ -120,31 +118,18 @@ def solve_cox_score(problem: ErrorProblem, conditional: bool) -> Correction:
 
     def score(size: ErrorSize, coef: Floats) -> Scores:
         found = kind(problem, size, coef)
-        return Scores(found.rows, found.jacobian)
+        return Scores(found.rows, found.jacobian, influence=found.whole)
 
-    start = problem.calibrated if problem.start is None else problem.start
     try:
-        coef = solve_score(
-            score, kind.name, problem, problem.naive, problem.attenuation, start
-        ).coef
+        found = solve_score(score, kind.name, problem)
     except EstimationError as error:
         raise EstimationError(f"{error}{_USE_RIV}") from None
-    if laplace and np.isnan(size.cumulant(2 * problem.loadings.slopes(coef))[0]).any():
+    if laplace and np.isnan(size.cumulant(2 * problem.loadings.slopes(found.coef))[0]).any():
         raise EstimationError(
             "Twice the slope times the scale of the Laplace error exceeds 1, so the corrected "
             f"hazards have no variance and their root is biased. Use Calibration.{_USE_RIV}"
         )
-
-    def total(other: ErrorSize) -> Floats:
-        return score(other, coef).rows.total(problem.weights)
-
-    def equations() -> Equations:
-        found = kind(problem, size, coef)
-        return Equations.of_rows(
-            [size.stack(RowVectors.of(found.whole()), total)], found.jacobian()
-        )
-
-    inflation = Inflation.of_error(problem, coef)
+    inflation = Inflation.of_error(problem, found.coef)
     assert inflation is not None
-    details = Details(notes=inflation.doubts("Compare it with Calibration."), risk=inflation)
-    return Correction(coef, equations, details=details)
+    found.details = Details(notes=inflation.doubts("Compare it with Calibration."), risk=inflation)
+    return found

@@ -7,7 +7,7 @@ import numpy as np
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.cox.baseline import outcome_of
 from mepenal.estimators.known.problem import ErrorProblem
-from mepenal.estimators.simex.draws import remeasure
+from mepenal.estimators.simex.draws import EFFECT_STEP, pairs_for_effect, remeasure
 from mepenal.estimators.simex.extrapolation import Polynomial, Rational, Refitted
 from mepenal.exceptions import EstimationError
 from mepenal.linalg.arrays import Floats
@@ -17,8 +17,6 @@ from mepenal.variance.equations import Equations
 
 # A refit's last step is at most a tenth of a standard error, and leaves a small share of that.
 _TOLERANCE = 1e-2
-# The effect of D is found from about this many remeasured rows, and a change of this share.
-_ROWS_FOR_EFFECT, _EFFECT_STEP = 20_000, 0.02
 
 
 class _Level:
@@ -106,7 +104,7 @@ class CoxSimulation:
             scores, by_scores = level.influence(np.add(*fit.derivatives(position)))
             influence += scores @ by_scores
             maps.append(by_scores)
-        pairs = min(max(_ROWS_FOR_EFFECT // problem.design.nobs, 1), self.pairs)
+        pairs = pairs_for_effect(problem, self.pairs)
 
         def linearised(size: ErrorSize) -> Floats:
             total = np.zeros(len(fit.coef))
@@ -116,7 +114,7 @@ class CoxSimulation:
                 total += columns.total(problem.weights * rows.score) @ maps[position]
             return total / (2 * pairs)
 
-        whole = problem.error.stack(RowVectors.of(influence), linearised, _EFFECT_STEP)
+        whole = problem.error.stack(RowVectors.of(influence), linearised, EFFECT_STEP)
         return Equations.of_rows([whole], np.eye(len(fit.coef)))
 
     def _changes(self, size: ErrorSize, pairs: int) -> Iterator[tuple[int, Floats]]:

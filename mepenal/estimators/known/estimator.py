@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,9 @@ from mepenal.selection.select import MANY_COLUMNS, Selection
 from mepenal.selection.validation import Fold
 from mepenal.variance.equations import Equations
 
+# For a method that needs no size of error.
+_NO_SIZE = ErrorSize((), np.empty(0, int), np.empty(0, int), np.empty(0))
+
 
 class Corrector(NamedTuple):
     """A method for an error of known size.
@@ -40,10 +43,10 @@ class Corrector(NamedTuple):
     """
 
     solve: Callable[[ErrorProblem], Correction]
-    measure: Callable[[Design], ErrorSize]
-    allows_for_columns: Callable[[ErrorProblem], bool]
+    measure: Callable[[Design], ErrorSize] = lambda _: _NO_SIZE
+    allows_for_columns: Callable[[ErrorProblem], bool] = lambda _: True
 
-    def estimator(self, problem: Problem, size: ErrorSize) -> Estimator:
+    def estimator(self, problem: Problem, size: ErrorSize = _NO_SIZE) -> Estimator:
         """Return the estimator for a problem, whose error has this size."""
         whole = ErrorProblem(problem, size, problem.regressors)
         self.require_rows(whole)
@@ -105,11 +108,9 @@ class CorrectedEstimator(Estimator):
             part = ErrorProblem(self.problem, part.size, columns)
             part.start = None if selection is None else part.coordinates(selection.params)
         found = self.correction if part is self.full else self.method.solve(part)
-
-        def equations() -> Equations:
-            return part.in_basis(found)
-
-        params = part.basis.params(found.coef)
+        if found.bias is not None:
+            found = found.allowing(found.bias)
+        params, equations = part.basis.params(found.coef), partial(part.in_basis, found)
         return self.solution(columns, params, equations=equations, details=found.details)
 
     def penalised(self, selection: Selection) -> Solution:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,8 @@ class Correction:
         it where the two differ, as for a reading in other units than the true value.
     differential : bool
         Whether the error may depend on the outcome, which voids the naive fit's tests.
+    bias : callable or None
+        Returns changes in `coef`, as columns, that the errors allow for and selection does not.
     """
 
     coef: Floats
@@ -64,6 +66,12 @@ class Correction:
     information: Floats | None = None
     fitted: Callable[[], Floats] | None = None
     differential: bool = False
+    bias: Callable[[], Floats] | None = None
+
+    @cached_property
+    def solved(self) -> Equations:
+        """The equations."""
+        return self.equations()
 
     @cached_property
     def from_fitted(self) -> Floats:
@@ -72,14 +80,13 @@ class Correction:
 
     def allowing(self, changes: Callable[[], Floats]) -> Correction:
         """Return the correction with further doubts, each a column of changes in `coef`."""
-        return replace(self, equations=cache(lambda: with_outside(self.equations(), changes())))
+        return replace(self, equations=lambda: with_outside(self.solved, changes()))
 
     def scaled(self, unit: float) -> Correction:
         """Return the correction for coefficients that were found in units of this size."""
 
         def equations() -> Equations:
-            found = self.equations()
-            return replace(found, jacobian=found.jacobian / unit)
+            return replace(self.solved, jacobian=self.solved.jacobian / unit)
 
         return replace(self, coef=unit * self.coef, equations=equations)
 
@@ -139,6 +146,10 @@ class ErrorProblem:
     def endog(self) -> Floats:
         """The outcome, less the offset if it is Gaussian."""
         return self.design.endog - self.offset if self.family.linear else self.design.endog
+
+    def predictor(self, coef: Floats) -> Floats:
+        """Return the linear predictor at the readings."""
+        return self.exog @ coef + self.offset
 
     @cached_property
     def involved(self) -> tuple[Ints, Ints]:
@@ -223,7 +234,7 @@ class ErrorProblem:
     def naive_equations(self) -> Equations:
         """Return the equations that the naive coefficients solve."""
         outcome = self.whole.outcome
-        rows = outcome.loss(self.exog @ self.naive + self.offset)
+        rows = outcome.loss(self.predictor(self.naive))
         hessian = outcome.hessian(rows, self.exog, self.weights)
         return Equations.of_rows([outcome.scores(rows, self.exog)], hessian)
 
@@ -314,10 +325,10 @@ class ErrorProblem:
         def information() -> Floats:
             if correction.information is not None:
                 return correction.information
-            return self.family.information(self.exog @ self.naive + self.offset)
+            return self.family.information(self.predictor(self.naive))
 
         by_row = None if self.family.linear and correction.information is None else information
-        equations = self.whole.in_basis(correction.equations(), self.basis, by_row)
+        equations = self.whole.in_basis(correction.solved, self.basis, by_row)
         back = correction.from_fitted
         assert equations.axes is not None
         return replace(equations, jacobian=equations.jacobian @ back, axes=equations.axes @ back)

@@ -14,18 +14,24 @@ from mepenal.linalg.matrix import RowVectors
 from mepenal.solvers.roots import Evaluation, find_root
 from mepenal.variance.equations import Equations
 
-_TOLERANCE, _HALVINGS, _QUICK_PROGRESS = 1e-8, 5, 0.1
+#: The lengths of a step to try, where a shorter stride is the better remedy.
+FEW_HALVINGS = 5
+_TOLERANCE, _QUICK_PROGRESS = 1e-8, 0.1
 _STEP = 1e-6
 _SHORTEST_STRIDE = 1 / 64
 _REACH, _LEAST_REACH = 0.5, 0.25
 
 
 class Scores(NamedTuple):
-    """Each row's equations, minus their summed derivative, and their variance under the model."""
+    """Each row's equations, minus their summed derivative, and their variance under the model.
+
+    `influence` gives each row's effect on their sum, if the rows depend on each other.
+    """
 
     rows: RowVectors
     jacobian: Callable[[], Floats]
     variance: Callable[[], Floats] | None = None
+    influence: Callable[[], Floats] | None = None
 
 
 def with_differences(
@@ -56,9 +62,7 @@ def solve_score(
     score: Callable[[ErrorSize, Floats], Scores],
     name: str,
     problem: ErrorProblem,
-    naive: Floats,
-    attenuation: Floats,
-    start: Floats | None = None,
+    path: tuple[Floats, Floats, Floats | None] | None = None,
     size: ErrorSize | None = None,
 ) -> Correction:
     """Find the root of a score, and its covariance.
@@ -71,12 +75,9 @@ def solve_score(
         What to call them if they have no root.
     problem : ErrorProblem
         The data.
-    naive : ndarray
-        The root when there is no error.
-    attenuation : ndarray
-        The error's part of the working columns' mean products.
-    start : ndarray or None
-        A guess at the root.
+    path : tuple, optional
+        The root when there is no error, the error's part of the working columns' mean products,
+        and a guess at the root or None. The default is the problem's own.
     size : ErrorSize, optional
         The error to correct, if not the whole.
     """
@@ -87,11 +88,31 @@ def solve_score(
         latest[:] = [score(size.at(share * size.params), coef)]
         return latest[0].rows.total(weights), latest[0].jacobian
 
-    coef = _follow(evaluate, naive, attenuation, start, name)
-    rows, jacobian, variance = latest[0]  # It lies within the tolerance of the root.
+    if path is None:
+        start = problem.calibrated if problem.start is None else problem.start
+        path = problem.naive, problem.attenuation, start
+    naive, attenuation, start = path
+
+    def root_at(share: float, coef: Floats, reached: float) -> Floats | None:
+        left = np.eye(len(naive)) - share * attenuation
+        guess = np.linalg.solve(left, coef - reached * attenuation @ coef)
+        return _root_near(partial(evaluate, share), guess)
+
+    coef = None if start is None else _root_near(partial(evaluate, 1.0), start)
+    if coef is None:
+        coef, reached = follow_root(root_at, naive)
+        if reached < 1:
+            raise EstimationError(
+                f"The {name} has no solution on these data: the one that starts at the naive fit "
+                f"vanishes at about {reached:.0%} of the error's variance. These equations assume "
+                "nothing of the true values, so that is common when the error is large for the "
+                "number of rows. Check its size, fit fewer terms, or use Calibration or SIMEX."
+            )
+    rows, jacobian, variance, influence = latest[0]  # It lies within the tolerance of the root.
 
     def equations() -> Equations:
-        scores = size.stack(rows, lambda other: score(other, coef).rows.total(weights))
+        own = rows if influence is None else RowVectors.of(influence())
+        scores = size.stack(own, lambda other: score(other, coef).rows.total(weights))
 
         def expected() -> Floats:
             assert variance is not None
@@ -103,37 +124,23 @@ def solve_score(
     return Correction(coef, equations)
 
 
-def _follow(
-    evaluate: Callable[[float, Floats], Evaluation],
-    naive: Floats,
-    attenuation: Floats,
-    start: Floats | None,
-    name: str,
-) -> Floats:
-    """Follow a root from the naive fit, as the error grows from nothing to its full size.
+def follow_root(
+    root_at: Callable[[float, Floats, float], Floats | None], coef: Floats
+) -> tuple[Floats, float]:
+    """Follow a root as a share grows from 0 to 1, and return it with the share that it reached.
 
     Corrected equations can have several roots, and vanish at infinity. The first stride is the
-    whole way, from `start` or from the calibration estimate; it is halved whenever it fails.
-    `evaluate` takes a share of the error's variance, and coefficients.
+    whole way, and it is halved whenever it fails. `root_at` takes the share to solve at, and the
+    last root with its share.
     """
-    if start is not None and (root := _root_near(partial(evaluate, 1.0), start)) is not None:
-        return root
-    identity = np.eye(len(naive))
-    coef, reached, stride = naive, 0.0, 1.0
-    while reached < 1:
+    reached, stride = 0.0, 1.0
+    while reached < 1 and stride >= _SHORTEST_STRIDE:
         share = min(reached + stride, 1.0)
-        guess = np.linalg.solve(identity - share * attenuation, coef - reached * attenuation @ coef)
-        root = _root_near(partial(evaluate, share), guess)
-        if root is not None:
+        if (root := root_at(share, coef, reached)) is None:
+            stride = (share - reached) / 2
+        else:
             coef, reached = root, share
-        elif (stride := (share - reached) / 2) < _SHORTEST_STRIDE:
-            raise EstimationError(
-                f"The {name} has no solution on these data: the one that starts at the naive fit "
-                f"vanishes at about {reached:.0%} of the error's variance. These equations assume "
-                "nothing of the true values, so that is common when the error is large for the "
-                "number of rows. Check its size, fit fewer terms, or use Calibration or SIMEX."
-            )
-    return coef
+    return coef, reached
 
 
 def stable_root(
@@ -159,4 +166,4 @@ def _root_near(evaluate: Callable[[Floats], Evaluation], guess: Floats) -> Float
             return evaluate(coef)
         return coef * np.nan, lambda: np.diag(coef * np.nan)
 
-    return stable_root(within_reach, guess, halvings=_HALVINGS)
+    return stable_root(within_reach, guess, halvings=FEW_HALVINGS)

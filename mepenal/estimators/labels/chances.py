@@ -1,22 +1,20 @@
 """Calibration for categories: average the outcome's mean over each row's true level."""
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
-from mepenal.estimators.cox.baseline import Inflation
-from mepenal.estimators.cox.calibration import refuse_late_entry, with_strata
-from mepenal.estimators.cox.likelihood import Likelihood, Nodes, maximise
+from mepenal.estimators.cox.calibration import with_strata
+from mepenal.estimators.cox.likelihood import maximise
+from mepenal.estimators.known.nodes import Nodes
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.readings import exact_basis
 from mepenal.estimators.known.roots import Scores, stable_root
 from mepenal.estimators.labels.phases import TRUE
-from mepenal.estimators.labels.scores import LABEL, Levels, solved
+from mepenal.estimators.labels.scores import BY_LEVEL, LABEL, at_levels, labels_of, solved
 from mepenal.exceptions import EstimationError
-from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
-from mepenal.linalg.matrix import RowVectors, cross_products, laid_out
+from mepenal.linalg.matrix import RowVectors
 from mepenal.solvers.roots import Evaluation
 from mepenal.variance.equations import Equations, Nuisance, stacked
 
@@ -37,20 +35,19 @@ class Chances:
         The chances by level and row.
     """
 
-    def __init__(self, levels: Levels, matrix: Floats | None) -> None:
-        problem, count = levels.problem, len(levels.changes)
+    def __init__(self, problem: ErrorProblem, matrix: Floats | None) -> None:
+        labels, count = labels_of(problem), problem.design.extra[BY_LEVEL].shape[1]
         exact = with_strata(problem) if problem.family.survival else exact_basis(problem)
         if matrix is None:
             truth = problem.design.extra[TRUE + LABEL]
             evidence = (truth == np.arange(count)[:, None]) | np.isnan(truth)
-            first = np.eye(count)[levels.labels][:, np.unique(levels.labels)]
+            features = exact.beside(1.0 * (labels == np.unique(labels)[:, None]))
+            rows = np.flatnonzero(~np.isnan(truth))
+            self._read(RowVectors.of(features[rows]), problem.weights[rows], evidence[:, rows])
         else:
-            evidence, first = matrix[levels.labels].T, np.ones((problem.design.nobs, 1))
-        features = np.vstack([first.T, laid_out(exact).T]).T
-        rows = np.flatnonzero(~np.isnan(truth)) if matrix is None else slice(None)
-        self.features, self.weights = features[rows], problem.weights[rows]
-        self._evidence = evidence[:, rows]
-        params = stable_root(self._evaluate, np.zeros((count - 1) * features.shape[1]))
+            evidence, features = matrix.T[:, labels], exact.beside(np.ones((1, 1)))
+            self._read(features, problem.weights, evidence)
+        params = stable_root(self._evaluate, np.zeros((count - 1) * features.width))
         if params is None:
             raise EstimationError(
                 "The true levels' chances have no estimate: the rates imply more mistakes than "
@@ -58,35 +55,33 @@ class Chances:
                 "or fit fewer terms."
             )
         self._hessian = self._information()
-        self.features, self.weights, self._evidence = features, problem.weights, evidence
+        self._read(features, problem.weights, evidence)
         self._evaluate(params)
 
+    def _read(self, features: RowVectors, weights: Floats, evidence: Floats) -> None:
+        self.features, self.weights, self._evidence = features, weights, evidence
+
     def _evaluate(self, params: Floats) -> Evaluation:
-        odds = params.reshape(-1, self.features.shape[1]) @ self.features.T
-        odds = np.vstack([np.zeros(odds.shape[1]), odds])
+        by_level = params.reshape(-1, self.features.width)
+        odds = np.array([np.zeros(len(self.weights)), *(self.features @ own for own in by_level)])
         odds -= odds.max(axis=0)
         self._prior = prior = np.exp(odds, out=odds)
         prior /= prior.sum(axis=0)
         self.posterior = prior * self._evidence
         self.posterior /= self.posterior.sum(axis=0)
-        score = ((self.posterior[1:] - prior[1:]) * self.weights) @ self.features
+        score = self.features.total((self.posterior[1:] - prior[1:]) * self.weights)
         return score.ravel() - _PRIOR * params, self._information
 
     def _information(self) -> Floats:
         """Return the observed information or, away from a maximum, that of known levels."""
+        prior, posterior, places = self._prior, self.posterior, range(1, len(self._prior))
+
+        def block(j: int, k: int, evidence: float) -> Floats:
+            lost = evidence * posterior[j] * ((j == k) - posterior[k])
+            return self.features.products(self.weights * (prior[j] * ((j == k) - prior[k]) - lost))
+
         for evidence in 1.0, 0.0:
-            prior, posterior, places = self._prior, self.posterior, range(1, len(self._prior))
-            blocks = [
-                [
-                    prior[j] * ((j == k) - prior[k])
-                    - evidence * posterior[j] * ((j == k) - posterior[k])
-                    for k in places
-                ]
-                for j in places
-            ]
-            total = np.block(
-                [[cross_products(self.features, self.weights * v) for v in row] for row in blocks]
-            )
+            total = np.block([[block(j, k, evidence) for k in places] for j in places])
             total += _PRIOR * np.eye(len(total))
             if np.linalg.eigvalsh(total)[0] > 0:
                 break
@@ -94,17 +89,16 @@ class Chances:
 
     def nuisances(self, slopes: list[RowVectors]) -> list[Nuisance]:
         """Return the logit's effect on some equations, from their rows' slopes in each log odds."""
-        features = RowVectors.of(self.features)
-        moves = np.vstack([features.products(self.weights, each) for each in slopes])
+        moves = np.vstack([self.features.products(self.weights, each) for each in slopes])
         effects = np.split(np.linalg.solve(self._hessian, moves), len(slopes))
         residuals = self.posterior[1:] - self._prior[1:]
-        return list(map(Nuisance, map(features.times, residuals), effects, strict=True))
+        return list(map(Nuisance, map(self.features.times, residuals), effects, strict=True))
 
 
 def calibrate_levels(problem: ErrorProblem, matrix: Floats | None) -> Correction:
     """Fit the mean given the label by quasi-likelihood, or a Cox model by its likelihood."""
-    levels = Levels(problem)
-    chances = Chances(levels, matrix)
+    chances = Chances(problem, matrix)
+    levels = at_levels(problem, chances.posterior)
     if problem.family.survival:
         return _cox(levels, chances)
     family, shares, weights = problem.family, chances.posterior, problem.weights
@@ -130,7 +124,6 @@ def calibrate_levels(problem: ErrorProblem, matrix: Floats | None) -> Correction
 
     found = solved(problem, score)
 
-    @cache
     def equations() -> Equations:
         slopes, residual, gaps, variance = moments(found.coef)
         moves = [slopes.times(-each / variance) for each in (shares * gaps)[1:]]
@@ -140,20 +133,14 @@ def calibrate_levels(problem: ErrorProblem, matrix: Floats | None) -> Correction
     return replace(found, equations=equations)
 
 
-def _cox(levels: Levels, chances: Chances) -> Correction:
-    problem, shares = levels.problem, chances.posterior
-    refuse_late_entry(problem)
-    point = maximise(problem, lambda _: Nodes(shares, levels.changes))
+def _cox(levels: Nodes, chances: Chances) -> Correction:
+    point = maximise(levels.problem, lambda _: levels)
 
-    @cache
     def equations() -> Equations:
-        scores, slopes = point.scores(point), []
-        for step in _STEP * np.eye(len(shares))[1:, :, None]:
-            nodes = Nodes(shares * np.exp(step), levels.changes)  # Their scale does not matter.
-            moved = Likelihood(problem, nodes, point.coef, point.hazard).scores(point)
-            slopes.append(RowVectors.of((moved - scores) / _STEP))
-        return Equations.of_rows(stacked(scores, chances.nuisances(slopes)), point.jacobian)
+        steps = _STEP * np.eye(len(levels.shares))[1:, :, None]
+        # The shares' scale does not matter.
+        moved = (levels._replace(shares=levels.shares * np.exp(step)) for step in steps)
+        slopes = [point.change(nodes).times(1 / _STEP) for nodes in moved]
+        return Equations.of_rows(stacked(point.scores, chances.nuisances(slopes)), point.jacobian)
 
-    level = problem.exog @ point.coef + problem.offset - np.log(point.risk)
-    details = Details(risk=Inflation(problem.params(point.coef), level))
-    return Correction(point.coef, equations, details=details)
+    return Correction(point.coef, equations, details=point.details())

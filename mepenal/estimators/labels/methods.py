@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from mepenal.error_size.size import ErrorSize
 from mepenal.error_size.validation import calibration_doubts, describe_validation
 from mepenal.estimators.known.estimator import Corrector
 from mepenal.estimators.known.problem import Correction, ErrorProblem
@@ -19,9 +18,6 @@ from mepenal.fitting.estimate import Details
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats
-
-_NONE = np.empty(0, dtype=int)
-_NO_SIZE = ErrorSize((), _NONE, _NONE, np.empty(0))
 
 
 @dataclass(frozen=True)
@@ -61,8 +57,7 @@ class LabelMethod:
             raise ValueError(f"This method ({self.name}) takes no absorb=. Write C(name) instead.")
         details = Details({"Method": self.name}) | self.describe(problem)
         details.risk = False if self.outcome and problem.outcome.family.survival else None
-        method = Corrector(self._solve, lambda _: _NO_SIZE, lambda _: True)
-        estimator = method.estimator(problem, _NO_SIZE)
+        estimator = Corrector(self._solve).estimator(problem)
         estimator.details |= details
         return estimator
 

@@ -5,7 +5,6 @@ The weights make the validated rows' totals of the naive scores equal those of a
 """
 
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ def solve_raking(problem: ErrorProblem) -> Correction:
     design, linear = problem.design, problem.family.linear
     phases, whole = Phases(design, problem.family), problem.whole.outcome
     rows, exog = phases.validated.nonzero()[0], laid_out(problem.exog)
-    naive = laid_out(whole.scores(whole.loss(exog @ problem.naive + problem.offset), exog))
+    naive = laid_out(whole.scores(whole.loss(problem.predictor(problem.naive)), exog))
     raked = _Weights(phases, naive, problem.weights)
     weights = problem.weights[rows] * raked.factors[rows]
 
@@ -70,7 +69,6 @@ def solve_raking(problem: ErrorProblem) -> Correction:
         )
     loss = outcome.loss(basis @ coef + offset)
 
-    @cache
     def equations() -> Equations:
         scores = raked.influence(laid_out(outcome.scores(loss, basis)))
         return Equations.of_rows([scores], outcome.hessian(loss, basis, weights) @ upper)

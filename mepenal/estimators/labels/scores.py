@@ -10,10 +10,11 @@ from functools import partial
 import numpy as np
 
 from mepenal.estimators.cox.baseline import outcome_of
+from mepenal.estimators.known.nodes import Nodes
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.roots import Scores, stable_root
 from mepenal.exceptions import EstimationError
-from mepenal.linalg.arrays import Floats
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import RowVectors, laid_out
 from mepenal.solvers.roots import Evaluation
 from mepenal.variance.equations import Equations
@@ -22,44 +23,22 @@ from mepenal.variance.equations import Equations
 LABEL, BY_LEVEL = "label code", "regressors by level"
 
 
-class Levels:
-    """Each row's working columns at each true level.
+def labels_of(problem: ErrorProblem) -> Ints:
+    """Return the level that each row was given."""
+    return problem.design.extra[LABEL].astype(int)
 
-    Attributes
-    ----------
-    labels : ndarray
-        The level that each row was given.
-    changes : ndarray
-        The true columns less those as labelled, by level, mismeasured column and row.
-    """
 
-    def __init__(self, problem: ErrorProblem) -> None:
-        design, listed = problem.design, problem.involved[1]
-        self.problem, self.labels = problem, design.extra[LABEL].astype(int)
-        values = design.extra[BY_LEVEL].transpose(1, 2, 0)[:, listed]
-        self.changes = np.ascontiguousarray(values - design.measured.take(listed).T)
-
-    def predictors(self, coef: Floats) -> Floats:
-        """Return the linear predictor by level and row."""
-        problem = self.problem
-        return (problem.mixing @ coef) @ self.changes + (problem.exog @ coef + problem.offset)
-
-    def vectors(self, values: Floats) -> RowVectors:
-        """Sum each row's columns over the levels, times values by level and row."""
-        tilt = np.einsum("ki,kci->ci", values, self.changes)
-        return self.problem.vectors(values.sum(axis=0), tilt)
-
-    def products(self, values: Floats) -> Floats:
-        """Sum the columns' products over the levels and the rows, times such values."""
-        tilts = values[:, None] * self.changes
-        own = (tilts @ self.changes.swapaxes(1, 2)).sum(axis=0)
-        return self.problem.moved_products(values.sum(axis=0), tilts.sum(axis=0), own)
+def at_levels(problem: ErrorProblem, shares: Floats) -> Nodes:
+    """Return each row's working columns at each true level."""
+    design, listed = problem.design, problem.involved[1]
+    values = design.extra[BY_LEVEL].transpose(1, 2, 0)[:, listed]
+    return Nodes(problem, np.ascontiguousarray(values - design.measured.take(listed).T), shares)
 
 
 def solve_corrected(problem: ErrorProblem, matrix: Floats) -> Correction:
     """Solve the corrected score of a misclassified covariate."""
-    levels, weights = Levels(problem), problem.weights
-    shares = np.linalg.inv(matrix)[:, levels.labels]
+    shares = np.linalg.inv(matrix)[:, labels_of(problem)]
+    levels, weights = at_levels(problem, shares), problem.weights
 
     def score(coef: Floats) -> Scores:
         loss = problem.family.loss(problem.design.endog, levels.predictors(coef))
@@ -68,19 +47,17 @@ def solve_corrected(problem: ErrorProblem, matrix: Floats) -> Correction:
             lambda: levels.products(shares * weights * loss.curvature),
         )
 
-    return solved(
-        problem, partial(_cox_score, levels, shares) if problem.family.survival else score
-    )
+    return solved(problem, partial(_cox_score, levels) if problem.family.survival else score)
 
 
-def _cox_score(levels: Levels, shares: Floats, coef: Floats) -> Scores:
+def _cox_score(levels: Nodes, coef: Floats) -> Scores:
     sets, eta = outcome_of(levels.problem).sets, levels.predictors(coef)
-    relative = shares * np.exp(eta - eta.max())
+    relative = levels.shares * np.exp(eta - eta.max())
     total = sets.risk(relative.sum(axis=0), sets.weights)
     hazard = sets.mass / np.where(total > 0, total, np.nan)
     means = sets.risk(laid_out(levels.vectors(relative)), sets.weights) / total[:, None]
     expected = relative * sets.cum(hazard)
-    rows = laid_out(levels.vectors(shares * sets.events - expected)) - sets.own(means)
+    rows = laid_out(levels.vectors(levels.shares * sets.events - expected)) - sets.own(means)
     rows += relative.sum(axis=0)[:, None] * sets.cum(hazard[:, None] * means)
     return Scores(
         RowVectors.of(rows),
@@ -94,7 +71,7 @@ def solve_outcome(problem: ErrorProblem, matrix: Floats) -> Correction:
     gain = matrix[1, 1] - false
 
     def score(coef: Floats) -> Scores:
-        eta = problem.exog @ coef + problem.offset
+        eta = problem.predictor(coef)
         mean, slope = false + gain * family.mean(eta), gain * family.slope(eta)
         ratio = slope / np.maximum(mean * (1 - mean), 1e-300)
         rows = exog.times(ratio * (problem.endog - mean))

@@ -118,8 +118,7 @@ def solve_modified_score(problem: ErrorProblem) -> Correction:
     start = None if problem.start is None else problem.start / unit
     size = None if problem.curved else problem.left.subset(problem.variables)
     path = problem.naive / unit, attenuation, start
-    found = solve_score(score, "modified score", problem, *path, size)
-    solution = found.scaled(unit)
+    solution = solve_score(score, "modified score", problem, path, size).scaled(unit)
     if gaussian:
         solution.dispersion = problem.mean_square(solution.coef)
     return solution

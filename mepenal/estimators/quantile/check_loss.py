@@ -115,9 +115,8 @@ class CheckLoss:
         return self._standardised(gap, params, self.loadings.size)
 
     def _standardised(self, gap: Floats, params: Floats, size: ErrorSize) -> _State:
-        slopes = self.loadings.slopes(params[:-1])
-        shift = size.times(slopes)
-        scale = np.sqrt(1 + (shift * slopes).sum(axis=1))
+        shift, variance = size.along(self.loadings.slopes(params[:-1]))
+        scale = np.sqrt(1 + variance)
         return _State(gap / scale - params[-1], scale, gap, shift)
 
     def _gradient(self, state: _State) -> RowVectors:

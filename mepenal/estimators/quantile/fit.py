@@ -62,7 +62,7 @@ def _estimated_ratio(problem: ErrorProblem, fit: Trimmed) -> ErrorSize:
     freedom = weights @ fit.freedom
 
     def excess(size: ErrorSize) -> Floats:
-        return fit.residual**2 - fit.freedom * (size.times(slopes) * slopes).sum(axis=1)
+        return fit.residual**2 - fit.freedom * size.along(slopes)[1]
 
     rows = excess(size)
     variance = weights @ rows / freedom

@@ -74,8 +74,7 @@ def trimmed_fit(problem: ErrorProblem, normal: bool) -> Trimmed:
 
 def _standardised(problem: ErrorProblem, residual: Floats, freedom: Floats) -> Floats:
     """Centre residuals at their median, and even out the spread due to leverage and error."""
-    slopes = problem.loadings.slopes(problem.calibrated)
-    noise = (problem.error.times(slopes) * slopes).sum(axis=1)
+    noise = problem.error.along(problem.loadings.slopes(problem.calibrated))[1]
     residual = residual - np.median(residual)
     typical = (np.median(np.abs(residual)) / NormalDist().inv_cdf(0.75)) ** 2
     variance = (typical + np.maximum(noise - np.median(noise), 0)) * freedom

@@ -18,6 +18,8 @@ _TILE_SIZE = 2**15
 _SPARSE_ROWS = 4096
 # A batch of large draws takes about the memory of this many columns.
 _BATCH_COLUMNS = 40
+# The effect of D is found from about this many remeasured rows, and a change of this share.
+_ROWS_FOR_EFFECT, EFFECT_STEP = 20_000, 0.02
 
 #: From some rows and their linear predictors in each copy, to a value for each.
 RowFunction = Callable[[slice, Floats], Floats]
@@ -181,6 +183,11 @@ def remeasure(
             # A spline takes much memory to evaluate, so large draws go one at a time.
             moves = np.array_split(np.vstack([move, -move]), 2 * min(len(move), nobs // 2**12) or 1)
             yield position, Draws.of(problem, np.vstack([problem.change_by(m) for m in moves]))
+
+
+def pairs_for_effect(problem: ErrorProblem, pairs: int) -> int:
+    """Return how many of the pairs of draws are enough to find the effect of D."""
+    return min(max(_ROWS_FOR_EFFECT // problem.design.nobs, 1), pairs)
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Floats:

@@ -9,16 +9,13 @@ import numpy as np
 from mepenal.error_size.freedom import share_left
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.known.problem import ErrorProblem
-from mepenal.estimators.simex.draws import Draws, remeasure
+from mepenal.estimators.simex.draws import EFFECT_STEP, Draws, pairs_for_effect, remeasure
 from mepenal.estimators.simex.extrapolation import Polynomial, Rational, Refitted, fit_weights
 from mepenal.estimators.simex.refits import Refits
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors, combined
 from mepenal.variance.covariance import NoCovariance
 from mepenal.variance.equations import Equations
-
-# The effect of D is found from about this many remeasured rows, and a change of this share.
-_ROWS_FOR_EFFECT, _EFFECT_STEP = 20_000, 0.02
 
 
 class Simulation:
@@ -66,7 +63,7 @@ class Simulation:
             maps = [self._maps(fit, position) for position in range(len(self.levels))]
             first, *rest = self._influence(fit, maps)
             linearised = partial(self._linearised, fit, maps)
-            whole = [problem.error.stack(first, linearised, _EFFECT_STEP), *rest]
+            whole = [problem.error.stack(first, linearised, EFFECT_STEP), *rest]
             if not self.jackknife:
                 return Equations.of_rows(whole, identity)
             # The jackknife takes D as given, so D's share of the sandwich is added to it.
@@ -138,7 +135,7 @@ class Simulation:
     def _linearised(self, fit: Polynomial | Rational, maps: list[Any], size: ErrorSize) -> Floats:
         """Return the estimate at another size of error, up to a constant, from a few draws."""
         problem, curve, total = self.problem, self.curve, np.zeros(len(fit.coef))
-        pairs = min(max(_ROWS_FOR_EFFECT // problem.design.nobs, 1), self.pairs)
+        pairs = pairs_for_effect(problem, self.pairs)
         for position, draws in remeasure(problem, size, curve.levels, pairs):
             (by_scores, by_products), coef = maps[position], curve.coefs[position]
             scores, gram = draws.sums(coef, self.levels[position].score)[0], draws.gram()

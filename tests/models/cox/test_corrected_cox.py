@@ -166,3 +166,25 @@ def test_simex_intervals_allow_for_the_extrapolant(large):
     gap = fit.params - build(CorrectedGLM, large).fit(None).params
     assert_allclose(fit.bse, np.hypot(plain.bse, gap), rtol=0.01)
     assert fit.bse["x1"] > 1.02 * plain.bse["x1"]
+
+
+def test_calibration_is_right_when_times_are_grouped():
+    rng = np.random.default_rng(0)
+    x, time = rng.normal(size=4000), rng.exponential(size=4000)
+    time = np.ceil(2 * time * np.exp(-x))
+    data = {"time": time.clip(0, 3), "event": time <= 3, "x1": rng.normal(x, np.sqrt(2 / 3))}
+    groups, formula = np.arange(4000) % 10, "Surv(time, event) ~ x1"
+
+    def fit(kind=None, **rows):
+        return build(Calibration, data, formula, method="linear", **rows).fit(None, cov_type=kind)
+
+    whole = fit("cluster", groups=groups)
+    assert abs(whole.params["x1"] - 1) < 3 * whole.bse["x1"] < 0.2
+    moves = [fit(weights=1 + 0.01 * (groups == g)).params - whole.params for g in range(10)]
+    assert_allclose(whole.bse, np.sqrt(np.sum(np.square(moves)) * 10 / 9) / 0.01, rtol=0.02)
+
+
+def test_calibration_warns_of_a_steep_slope_from_few_events():
+    design = simulate.design("cox", n=150, x_params=[2.5], n_exact=3)
+    with pytest.warns(UnstableEstimateWarning, match="can be far too large"):
+        build(Calibration, design(rng=0).frame()).fit(None)

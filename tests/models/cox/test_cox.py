@@ -118,13 +118,13 @@ def test_the_bootstrap_agrees_with_the_sandwich(cohort):
         ("time ~ x1", FormulaError, r"Surv\(time, event\)"),
         ("Surv(time, event) ~ x1 * strata(site)", FormulaError, "slope in each stratum"),
         ("Surv(time, event * (site > 0)) ~ x1 + C(site)", EstimationError, "monotone in C"),
-        ("Surv(time, event) ~ x1 + I(-time)", EstimationError, "monotone in"),
+        ("Surv(time, event) ~ x1 + rank", EstimationError, "monotone in"),
     ],
 )
 @pytest.mark.parametrize("penalty", [None, "scad"])
 def test_bad_input_is_named(cohort, formula, error, message, penalty):
     with pytest.raises(error, match=message):
-        cox(formula, cohort).fit(penalty)
+        cox(formula, cohort.assign(rank=-cohort.time)).fit(penalty)
 
 
 def test_keywords_that_do_not_apply_are_refused(cohort):

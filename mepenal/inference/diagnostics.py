@@ -1,5 +1,6 @@
 """The first stage, and tests of its instruments: strength, validity, and whether they matter."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 
 from mepenal.display.tables import Printable, Report, TextTable, degrees, number, pvalue, statistic
 from mepenal.estimators.weak.reduced import pooled_stage
+from mepenal.estimators.weak.review import Working
 from mepenal.estimators.weak.strength import (
     effective_f,
     f_tests,
@@ -16,20 +18,13 @@ from mepenal.estimators.weak.strength import (
 from mepenal.exceptions import EstimationError
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import last_columns, regress
-from mepenal.least_squares.first_stage import FirstStage, SharedRows
+from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import independent, orthonormalize, squared_norms
-from mepenal.linalg.matrix import combined
-from mepenal.linalg.table import Table
-from mepenal.outcomes.outcome import Outcome
-from mepenal.selection.basis import Basis
-from mepenal.selection.blocks import Blocks
-from mepenal.selection.glm import GLMLoss
+from mepenal.linalg.table import Table, ones
 from mepenal.variance.wald import Statistic, wald, wald_pvalue
 
 TEST_HEADER = ["Instruments", "statistic", "df", "p-value"]
-# A fall in the deviance that no longer moves a statistic.
-_TOLERANCE = 1e-8
 
 
 class FirstStageResults(Printable):
@@ -161,32 +156,24 @@ def overidentification(fit: Coefficients) -> Statistic:
     """Test that the instruments act on the outcome only through the fitted mismeasured terms.
 
     For the Gaussian family this is Sargan's statistic under classical errors, and otherwise
-    Hansen's two-step J. For other families it is the distance of the instruments' coefficients in
-    the reduced form from the span of those in the first stage (Lee 1992). It is chi-squared, with a
-    degree of freedom for each spare instrument, and NaN if there is none or for a Cox model.
+    Hansen's two-step J. For other families it is J for the working outcome, which makes it a score
+    test. It is chi-squared, with a degree of freedom for each spare instrument, and NaN if there is
+    none or for a Cox model.
     """
-    design, linear, support = (
-        fit.model.design,
-        fit.model.family.linear,
-        fit.estimate.reported.support,
-    )
-    if not linear and not design.mismeasured.modifiers.keys().isdisjoint(support.tolist()):
+    design, family, support = fit.model.design, fit.model.family, fit.estimate.reported.support
+    if not family.linear and not design.mismeasured.modifiers.keys().isdisjoint(support.tolist()):
         return Statistic()  # The reduced form is then no generalised linear model.
     if (stage := _equation(fit)) is None:
         return Statistic()
-    loadings = stage.projections[0].loadings
-    df = len(loadings) - len(stage.columns)
-    if df <= 0:
+    if (df := len(stage.instruments) - len(stage.columns)) <= 0:
         return Statistic(df=0)
-    if df >= (stage.sample.sampling.n_clusters or np.inf) or fit.model.family.survival:
+    if df >= (stage.sample.sampling.n_clusters or np.inf) or family.survival:
         return Statistic(df=df)
-    spare = np.linalg.qr(loadings, mode="complete")[0][:, len(stage.columns) :]
+    outcome = design.exog.width + design.instruments.width
     try:
-        if linear:
-            outcome = design.exog.width + design.instruments.width
-            value = _linear_distance(stage, outcome, spare)
-        else:
-            value = _generalised_distance(fit, stage, spare)
+        if not family.linear:
+            outcome, stage = stage.sample.width, _working_stage(fit, stage)
+        value = _distance(stage, outcome, family.linear and fit.sampling.model_based)
     except EstimationError:
         return Statistic(df=df)
     return Statistic(value, df, np.nan, float(wald_pvalue(value, df)))
@@ -264,12 +251,29 @@ def _equation(fit: Coefficients) -> FirstStage | None:
     return pooled_stage(stage, columns, exact, stage.instruments)
 
 
-def _linear_distance(stage: FirstStage, outcome: int, spare: Floats) -> float:
-    sample, (projection,) = stage.sample, stage.projections
+def _working_stage(fit: Coefficients, stage: FirstStage) -> FirstStage:
+    """Weight a stage by the reduced form's information, and append its working outcome."""
+    design, family, params = fit.model.design, fit.model.family, fit.estimate.reported.params
+    slopes = np.pad(np.nan_to_num(params), (0, stage.sample.width - len(params)))
+    # Under the null hypothesis, the reduced form's slopes are a multiple of the fit's.
+    blocks = [ones(design.nobs)] * design.intercept
+    blocks.append(stage.sample.row_values(stage.substitute(slopes[:, None])))
+    eta = Table(design.nobs, blocks).dot(regress(fit.model, blocks, fit.options).params)
+    eta += 0.0 if design.offset is None else design.offset
+    working = Working(eta, family.loss(design.endog, eta).score, family.information(eta))
+    stage = replace(stage, sample=working.sample(design, stage.sample))
+    return pooled_stage(stage, stage.columns, stage.exact, stage.instruments)
+
+
+def _distance(stage: FirstStage, outcome: int, classical: bool) -> float:
+    """Return how far the instruments' fit of the outcome is from any that the columns' give."""
+    sample, (projection,), count = stage.sample, stage.projections, len(stage.columns)
     coordinates = projection.basis.T @ sample.root[:, [outcome]]
-    reduced = coordinates[len(stage.exact) :]
-    slopes = _slopes(projection.loadings, reduced)
-    directions, gap = instrument_directions(stage) @ spare, spare.T @ reduced
+    # Unlike the normal equations, a QR factorisation is not disturbed by units.
+    turn, upper = np.linalg.qr(projection.loadings, mode="complete")
+    reduced = turn.T @ coordinates[len(stage.exact) :]
+    slopes, gap = np.linalg.solve(upper[:count], reduced[:count]), reduced[count:]
+    directions = instrument_directions(stage) @ turn[:, count:]
     residual = (
         sample.unit(np.array([outcome]))
         - projection.combinations(coordinates, sample.width)
@@ -279,45 +283,11 @@ def _linear_distance(stage: FirstStage, outcome: int, spare: Floats) -> float:
     variance = np.sum(sample.values(residual) ** 2)
     if variance <= (1e-12 * sample.spread[outcome]) ** 2:
         raise EstimationError("The fit is perfect.")
-    if sample.sampling.model_based:
+    if classical:
         return sample.room * np.sum(gap**2) / variance
     # Absorbed effects shrink each row's residual, but not a cluster's sum.
     kept = 1.0 if sample.sampling.n_clusters else sample.room / sample.nobs
     return kept * wald(sample.nobs * gap[:, 0], sample.meat([directions, residual]))
-
-
-def _generalised_distance(fit: Coefficients, stage: FirstStage, spare: Floats) -> float:
-    design, sample, (projection,) = fit.model.design, stage.sample, stage.projections
-    count, predictors = len(spare), projection.predictors
-    # These coordinates are orthonormal, and end with the instruments' own directions.
-    basis = Basis.dense(sample, Blocks.single(predictors), None, predictors, projection.upper)
-    columns = SharedRows(sample).combined(basis.combinations(np.eye(basis.width)))
-    loss = GLMLoss(basis, Outcome(fit.model.family, design.endog, design.offset), columns)
-    every, start = np.arange(basis.width), loss.origin()
-    # Under the null hypothesis, the fit's own slopes are near those of the reduced form.
-    slopes = np.nan_to_num(fit.estimate.reported.params)
-    first = int(design.intercept)
-    start[first:] = (projection.basis.T @ (sample.root[:, : len(slopes)] @ slopes))[first:]
-    minimum = loss.minimize(every, start, _TOLERANCE)
-    if not minimum.converged:
-        raise EstimationError("The reduced form has no solution.")
-    point, reduced = loss.at(every, minimum.coef), minimum.coef[-count:]
-    own = np.eye(basis.width)[:, -count:] @ spare
-    gap, sensitivity = reduced @ spare, np.linalg.solve(point.hessian() * sample.nobs, own)
-    # The scores are moved to the null hypothesis; at the free fit, few clusters reject too often.
-    moves, instruments = np.hsplit(combined(columns, np.c_[sensitivity, own]), 2)
-    restriction = moves @ np.linalg.solve(own.T @ sensitivity, gap)
-    score = point.rows.score + point.rows.curvature * restriction
-    # Each row's influence on the gap: through the reduced form, less through the first stage.
-    stage_error = stage.residuals @ _slopes(projection.loadings, reduced)[:, None]
-    influence = moves * score[:, None] - instruments * sample.row_values(stage_error) / sample.nobs
-    return wald(gap, sample.sampling.meat(influence))
-
-
-def _slopes(loadings: Floats, reduced: Floats) -> Floats:
-    """Return the two-stage estimates, by a QR factorisation, which units do not disturb."""
-    basis, upper = np.linalg.qr(loadings)
-    return np.linalg.solve(upper, basis.T @ reduced)
 
 
 def _row(name: str, test: Statistic) -> list[str]:

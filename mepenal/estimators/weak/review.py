@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mepenal.design.design import Design
 from mepenal.estimators.weak.reduced import Reduced, pooled_stage, with_products
 from mepenal.estimators.weak.scores import JackknifeScore, likelihood_ratio
 from mepenal.estimators.weak.selected import SelectedScore
@@ -48,14 +49,14 @@ class Working(NamedTuple):
     ratio: float = 1.0
     bend: float = 0.0
 
-    def sample(self, problem: Problem, sample: SampleMoments) -> SampleMoments:
+    def sample(self, design: Design, sample: SampleMoments) -> SampleMoments:
         """Append the working outcome to a sample, and weight the rows by their information."""
-        information, offset = np.maximum(self.information, 1e-12), problem.design.offset
+        information, offset = np.maximum(self.information, 1e-12), design.offset
         outcome = self.eta + self.score / information - (0.0 if offset is None else offset)
         weights = information * weights_of(sample.rows)
         rows = sample.rows.under(replace(sample.sampling, weights=weights / weights.mean()))
         table = Table(rows.nobs, [*rows.table.blocks, outcome])
-        if (follow_up := problem.design.follow_up) is not None:  # In place of an intercept.
+        if (follow_up := design.follow_up) is not None:  # In place of an intercept.
             table = Table(rows.nobs, [follow_up.centred(table.take(), weights)])
         return SampleMoments.of(replace(rows, table=table), sample.intercept, sample.nobs)
 
@@ -116,7 +117,7 @@ def _slope_set(
     outcome = problem.response
     if working is not None:
         outcome = stage.sample.width
-        stage = replace(stage, sample=working.sample(problem, stage.sample))
+        stage = replace(stage, sample=working.sample(problem.design, stage.sample))
     reduced = Reduced(pooled_stage(stage, np.append(outcome, columns), exact, instruments))
     if reduced.is_perfect:
         return None

@@ -110,9 +110,8 @@ def _reduced_form(fit: Coefficients) -> FirstStage:
     exact = np.setdiff1d(np.arange(design.exog.width), roles.columns)
     capacity = Outcome(model.family, design.endog).capacity(design.nobs)
     if options.penalty is not None and len(exact) > capacity:
-        controls = double_selection(model, Problem.of(design, options, model.family), estimate)[
-            1
-        ].common
+        problem = Problem.of(design, options, model.family)
+        controls = double_selection(model, problem, estimate)[1].common
         exact = exact[np.isin(design.terms.of_column[exact], list(controls))]
     elif fit.estimate.separate:
         exact = stage.exact
@@ -165,10 +164,8 @@ class LinearTest:
         others = np.delete(np.arange(width), [0, place])
 
         def excess(value: float) -> float:
-            pvalue = wald_pvalue(
-                self._profile(place, value, others), self.count - len(others), self.df
-            )
-            return pvalue - alpha
+            least = self._profile(place, value, others)
+            return wald_pvalue(least, self.count - len(others), self.df) - alpha
 
         grid = self._grid(index)
         inside = np.array([excess(value) >= 0 for value in grid])

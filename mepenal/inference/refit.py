@@ -64,11 +64,8 @@ def regress(model: Any, blocks: list[Floats], options: Options) -> Estimate:
     exog = Table(model.design.nobs, blocks)
     names = [f"column {j}" for j in range(exog.width)]
     design = replace(model.design.as_exact(), exog=exog, names=names, terms=Terms.single(names))
-    fit = estimate(
-        uncorrected_estimator(
-            Problem.of(design, options.given_selection(design).unpenalised(), model.family)
-        )
-    )
+    problem = Problem.of(design, options.given_selection(design).unpenalised(), model.family)
+    fit = estimate(uncorrected_estimator(problem))
     if not fit.converged or fit.cov is None:
         raise EstimationError(
             "The regression behind this statistic has no solution, perhaps because some columns "

@@ -125,11 +125,7 @@ def variables_of(problem: Problem, columns: Ints) -> Ints:
 
 
 def fit_stage(
-    problem: Problem,
-    variables: Ints,
-    exact: Ints,
-    instruments: Ints,
-    by_bracket: bool = False,
+    problem: Problem, variables: Ints, exact: Ints, instruments: Ints, by_bracket: bool = False
 ) -> FirstStage:
     """Regress some mismeasured variables on exact columns and instruments, and check the fit."""
     if not problem.sample.well_conditioned:

@@ -14,7 +14,7 @@ import numpy as np
 
 from mepenal.estimators.iv_glm.iterated import row_dots
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.variance.intervals import Claim, RobustSet
+from mepenal.variance.intervals import Claim, RobustSet, envelope
 
 # A search tries this many points, and then as many again round the best.
 _POINTS, _ROUNDS = 17, 4
@@ -156,10 +156,7 @@ class LevelSet(RobustSet):
             bend = (spread * s) ** 2 / np.maximum(1 + spread * s, 0)
         reach = (across * t - np.sign(load) * along * s + np.abs(load) * bend).max(axis=0)
         end = effect - np.sign(load) * reach
-        lower[places], upper[places] = (
-            np.minimum(lower[places], end),
-            np.maximum(upper[places], end),
-        )
+        lower[places], upper[places] = envelope([(lower[places], upper[places]), (end, end)])
         return lower, upper
 
     def pvalues(self, claim: Claim, null: Floats) -> Floats:

@@ -113,10 +113,10 @@ class Choices:
         if self.controls:
             return ControlFunction(problem)
         if self.name == "likelihood":
-            return Likelihood(problem.laid_out())
+            return Likelihood(problem)
         if self.shape is None:
             return Iterated(problem)
-        return NonNormal(problem.laid_out(), self.shape, np.random.default_rng(self.seed))
+        return NonNormal(problem, self.shape, np.random.default_rng(self.seed))
 
     def objective(
         self, method: Method, default: Iterate, stage: StageRows, weight: Floats | None = None

@@ -59,19 +59,13 @@ class ControlFunction(Method):
             rows = RowVectors.of(columns)
             if len(problem.modifiers) > 1:
                 products = (problem.modifiers - centre).T[:, None] * residuals.T
-                rows = rows.plus(
-                    products.reshape(-1, len(residuals)), problem.loadings.reshape(-1, width)
-                )
+                directions = problem.loadings.reshape(-1, width)
+                rows = rows.plus(products.reshape(-1, len(residuals)), directions)
             return rows.beside(residuals.T)
 
-        exog, loadings = (
-            widened(problem.exog),
-            np.pad(problem.loadings, [(0, 0), (0, 0), (0, count)]),
-        )
-        multipliers = exog if problem.multipliers is problem.exog else widened(problem.multipliers)
-        super().__init__(replace(problem, exog=exog, multipliers=multipliers, loadings=loadings))
+        super().__init__(problem.with_columns(widened))
         self.plain, self.width, self.flattening = problem, width, 0.0
-        self.slopes = np.tensordot(centre, loadings, 1)
+        self.slopes = np.tensordot(centre, self.problem.loadings, 1)
         self.controls = np.eye(count, width + count, width) - self.slopes
 
     def start(self, coef: Floats, s2: float) -> Iterate:
@@ -183,11 +177,11 @@ def omitted_causes(
 
     `inverse` is that fit's `Method.inverse`.
     """
-    coef, s2 = (
-        default.solution.coef[: default.basis.width],
-        default.method.mean_s2(default.solution),
-    )
     binary, method = plain.family.binary, ControlFunction(plain)
+    # Under the log link the default's slopes are consistent either way, so nothing is warned of.
+    if fit.cov is None and not binary:
+        return Details()
+    coef, s2 = default.solution.coef[: method.width], default.method.mean_s2(default.solution)
     if not binary:  # The default's weights keep a few large counts from deciding the test.
         method.problem, s2 = replace(method.problem, family=average(plain.family, s2)), 0.0
     start = method.start(coef, s2)
@@ -197,14 +191,15 @@ def omitted_causes(
         on_v = np.linalg.inv(plain.correlation) * inverse.diagonal().mean()
         method.inverse = ratio * block_diag(inverse, on_v)
     found = method.solve(start, tolerance=1e-4)
-    stacked = Stacked(default.stage, default.basis, method, found)
     if not found.converged:
         return Details(tests={_TEST: Statistic()})
     contrasts, sampling = method.excess(found.coef), default.stage.problem.sampling.robust()
+    if fit.cov is None and np.min(contrasts @ found.coef) <= 0:  # Only a warning is wanted.
+        return Details()
+    stacked = Stacked(default.stage, default.basis, method, found)
     influence = stacked.influence(np.linalg.solve(stacked.linearized.jacobian.T, contrasts.T))
     variances = sampling.meat(influence).diagonal() * sampling.factor(len(found.coef))
     least = float(np.min(contrasts @ found.coef / np.sqrt(variances + 1e-300)))
     tail = float(wald_pvalue(least**2, 1, sampling.df(len(found.coef)))) / 2
     test = Statistic(least, pvalue=tail if least > 0 else 1 - tail)
-    # Under the log link the default's slopes are consistent either way.
     return Details(notes=[_OMITTED] * (binary and test.pvalue < _CLEAR), tests={_TEST: test})

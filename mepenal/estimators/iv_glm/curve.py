@@ -62,8 +62,8 @@ class InstrumentedCurve(Estimator):
         terms = np.unique(design.terms.of_column[roles.columns]).tolist()
         super().__init__(replace(problem, options=replace(options, keep=(*options.keep, *terms))))
         ((self.name, measured),) = roles.stated.items()
-        exact, width = problem.exact(problem.regressors), problem.sample.width
-        exact = exact[: int(design.intercept)] if choices.mode == "instruments" else exact
+        every, width = problem.exact(problem.regressors), problem.sample.width
+        exact = every[: int(design.intercept)] if choices.mode == "instruments" else every
         sample, names = problem.sample.extended(measured), [*problem.names, self.name]
         fit = checked_stage(sample, names, np.array([width]), exact, problem.instruments, None)
         self.stage = StageRows(self.problem, fit, choices.mode)
@@ -76,9 +76,7 @@ class InstrumentedCurve(Estimator):
         fitted = sample.unit(added)
         fitted[0] += sample.shift[added] - sample.shift[roles.columns]
         self.fitted = replace(fit, sample=sample, columns=roles.columns, fitted=fitted)
-        own = np.append(
-            problem.exact(problem.regressors), added[np.isin(roles.columns, problem.regressors)]
-        )
+        own = np.append(every, added[np.isin(roles.columns, problem.regressors)])
         if not sample.independent(own, np.ones(len(own), dtype=bool)).all():
             raise IdentificationError(
                 f"The fitted values of {self.name} take too few values to identify this curve. "
@@ -112,7 +110,6 @@ class InstrumentedCurve(Estimator):
         stacked = Stacked(self.stage, basis, method, found)
         solution = self.solution(columns, basis.params(found.coef), converged=found.converged)
         solution.equations = lambda: _with_uncertain_level(stacked, method)
-        solution.details.extras["latent_share"] = found.state.item()
         if minimum.runaway is not None:
             solution.separating = loss.columns_along(minimum.runaway)
         elif not found.converged:
@@ -292,16 +289,12 @@ def _check_stage(stage: StageRows, centre: Floats, name: str) -> None:
     weights, v, span = weights_of(sampling), stage.residuals[:, 0], stage.spans[0][1]
     centre = centre - np.average(centre, weights=weights)
     bend = centre**2 - stage.projected(span, centre[:, None] ** 2)[:, 0]
-    checks = {"mean": bend * v, "variance": centre * (v**2 - 1)}
-    for what, products in checks.items():
-        variance = sampling.meat((products - weights @ products / len(v))[:, None]).item()
-        informative = variance > 1e-20 * len(v) * np.mean(
-            centre**4 if what == "mean" else centre**2
-        )
-        if (
-            informative
-            and wald_pvalue((weights @ products) ** 2 / variance, 1, sampling.df(1)) < _WRONG_FORM
-        ):
+    checks = {"mean": (bend * v, centre**4), "variance": (centre * (v**2 - 1), centre**2)}
+    for what, (products, scale) in checks.items():
+        total = weights @ products
+        variance = sampling.meat((products - total / len(v))[:, None]).item()
+        informative = variance > 1e-20 * scale.sum()
+        if informative and wald_pvalue(total**2 / variance, 1, sampling.df(1)) < _WRONG_FORM:
             raise EstimationError(
                 f"The {what} of the first stage's residuals changes with its fitted values, so a "
                 f"curve in {name} would be biased. Transform {name} and its instruments, as by "

@@ -121,7 +121,7 @@ class Stacked:
         assert equations.axes is not None
         problem = self.method.problem
         if not flattening:
-            constant = equations.axes @ (problem.weights @ problem.exog) / problem.weights.sum()
+            constant = equations.axes @ (problem.weights @ problem.exog)[:k] / problem.weights.sum()
             level = LevelSet(constant / (2 * rate), equations.axes, inner)
             return Details(sets=[level] if inner[-1, -1] > _SETTLED**2 else [])
         step = problem.weights @ scores @ self._turn @ errors

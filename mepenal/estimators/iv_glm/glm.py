@@ -15,6 +15,7 @@ from mepenal.estimators.iv_glm.control import controlled, omitted_causes
 from mepenal.estimators.iv_glm.curve import InstrumentedCurve
 from mepenal.estimators.iv_glm.equations import Stacked
 from mepenal.estimators.iv_glm.iterated import Iterated
+from mepenal.estimators.iv_glm.likelihood import Likelihood
 from mepenal.estimators.iv_glm.pilot import FIRST_GUESS, Pilot, fit_pilot
 from mepenal.estimators.iv_glm.problem import LatentProblem, StageRows
 from mepenal.estimators.iv_glm.weighted_moments import Objective
@@ -158,7 +159,8 @@ class InstrumentedGLM(Estimator):
             solution.equations, solution.converged = lambda: stacked.equations, found.converged
             solution.details.extras["latent_variance"] = source.mean_s2(found)
             solution.reviews.append(partial(omitted_causes, stacked, latent, method.inverse))
-            if self.problem.options.robust_sets and (method.flattening or type(source) is Iterated):
+            normal = type(source) in (Iterated, Likelihood)
+            if self.problem.options.robust_sets and (method.flattening or normal):
                 solution.reviews.append(partial(stacked.attenuation, method.flattening))
             return _Fit(solution, partial(_working, stacked, latent, method.flattening))
 
@@ -168,11 +170,7 @@ class InstrumentedGLM(Estimator):
         start = loss.origin()
         if selection is not None and selection.converged and iterated:
             start = basis.coordinates(selection.params)
-        elif (
-            pilot is not None
-            and pilot.params is not None
-            and len(columns) == pilot.loss.basis.width
-        ):
+        elif pilot and pilot.params is not None and len(columns) == pilot.loss.basis.width:
             start = basis.coordinates(pilot.params)
         minimum = loss.minimize(np.arange(len(start)), start, ENOUGH)
         plain = method.start(minimum.coef, s2)

@@ -43,21 +43,15 @@ class Iterated(Method):
         crosses, multipliers = self.directions(slopes, basis)
         matrix = np.einsum("ilp,imp->lm", multipliers, crosses * self.reach(state, eta, pooled))
         score = family.loss(problem.y, eta).score
-        target = np.einsum(
-            "ilp,ip->l", multipliers, problem.pool(score[:, None] * problem.residuals)
-        )
+        target = np.einsum("ilp,ip->l", multipliers, problem.pool(problem.residuals, score))
         latent = np.tensordot(np.linalg.lstsq(matrix, target, rcond=None)[0], basis, 1)
 
-        direction_of_change = self.direction_of_change()
-        s2, most = (
-            pooled @ quadratic(slopes, s) / pooled.sum() for s in (latent, direction_of_change)
-        )
+        along = self.direction_of_change()
+        s2, most = (pooled @ quadratic(slopes, s) / pooled.sum() for s in (latent, along))
         wanted = self.steadied(s2, state, information, row_dots(slopes, problem.residuals))
         # At zero the weights for counts would leap from the many rows to the few largest.
         least = 0.0 if self.flattening else most / len(eta)
-        return (
-            latent + (min(max(wanted, least), most) - s2) / max(most, 1e-300) * direction_of_change
-        )
+        return latent + (min(max(wanted, least), most) - s2) / max(most, 1e-300) * along
 
     def reach(self, state: Floats, eta: Floats, pooled_information: Floats) -> Floats:
         """Return the pooled ``a M1`` of each variable, of shape (1 or n, 1, 1 or p)."""
@@ -69,9 +63,8 @@ class Iterated(Method):
         return crosses, crosses @ np.linalg.inv(self.problem.correlation)
 
     def update(self, coef: Floats, state: Floats) -> Floats:
-        return bounded_s2(
-            self.problem, self.problem.slopes(coef), self.latent_covariance(coef, state)
-        )[:, None]
+        slopes, latent = self.problem.slopes(coef), self.latent_covariance(coef, state)
+        return bounded_s2(self.problem, slopes, latent)[:, None]
 
     def linearize(self, solution: Iterate) -> Linearized:
         """Differentiate as Theorem 4 of Xue (2020) does.
@@ -81,7 +74,7 @@ class Iterated(Method):
         problem, family = self.problem, self.family(solution.state)
         eta, slopes = problem.predictor(solution.coef), problem.slopes(solution.coef)
         latent = self.latent_covariance(solution.coef, solution.state)
-        crosses, multipliers = self.directions(slopes, self.basis(slopes))
+        crosses, multipliers = self.directions(slopes, basis := self.basis(slopes))
         _, score, curvature = family.loss(problem.y, eta)
         information, change = family.information(eta), family.sensitivity(problem.y, eta)
         k, cross = len(solution.coef), slopes @ latent
@@ -103,7 +96,8 @@ class Iterated(Method):
         by_nuisance[k:] -= np.einsum("ilp,imp->lm", pooled, crosses)
 
         def direct(j: int) -> tuple[Floats, Floats]:
-            return score * multipliers[:, :, j].T, -np.eye(len(observed), by_eta.width, k)
+            by_modifier = self.directions(problem.loadings @ solution.coef, basis)[1][:, :, j]
+            return score * problem.modifiers.T, np.pad(-by_modifier, [(0, 0), (k, 0)])
 
         jacobian, shares = np.hstack([by_coef, by_nuisance]), problem.shares
         s2_gradient = np.r_[

@@ -10,6 +10,7 @@ from mepenal.estimators.iv_glm.alternation import Held, Iterate
 from mepenal.estimators.iv_glm.iterated import Iterated, row_dots
 from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized, RowInputs
 from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import laid_out
 from mepenal.outcomes.averaged import LARGEST_S2, Averaged, average
 from mepenal.outcomes.families import Family, RowLoss
 
@@ -182,7 +183,7 @@ class NonNormal(Iterated):
     """The iterated estimator for another shape. The state is each variable's signed share of s2."""
 
     def __init__(self, problem: LatentProblem, shape: Shape, rng: np.random.Generator) -> None:
-        super().__init__(problem)
+        super().__init__(problem.with_columns(laid_out))
         self.integrator = Integrator(problem, shape, rng)
 
     def start(self, coef: Floats, s2: float) -> Iterate:

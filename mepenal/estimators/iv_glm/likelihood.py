@@ -4,7 +4,6 @@ Given the first stage's residuals ``v``, the linear predictor is normal with mea
 variance ``tau2 = k' Var(v) (bx - k)``. So ``v`` joins the columns, as a control.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from mepenal.estimators.iv_glm.iterated import quadratic, row_dots
 from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized, RowInputs
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import orthonormalize
+from mepenal.linalg.matrix import laid_out
 from mepenal.outcomes.averaged import LARGEST_S2, Averaged, average
 from mepenal.outcomes.families import Family, RowLoss
 from mepenal.outcomes.lognormal import SMALLEST_S2, GammaLognormal, PoissonLognormal
@@ -38,19 +38,10 @@ class Likelihood(Method):
     """
 
     def __init__(self, problem: LatentProblem) -> None:
-        self.plain = problem
+        self.plain = problem = problem.with_columns(laid_out)
         controls = self._controls(problem.residuals)
         self.scale = orthonormalize(controls * np.sqrt(problem.weights / len(controls))[:, None])[1]
-        controls = controls @ self.scale
-        super().__init__(
-            replace(
-                problem,
-                exog=np.hstack([problem.exog, controls]),
-                multipliers=np.hstack([problem.multipliers, controls]),
-                loadings=np.pad(problem.loadings, [(0, 0), (0, 0), (0, controls.shape[1])]),
-            )
-        )
-
+        super().__init__(problem.with_columns(lambda own: np.c_[own, controls @ self.scale]))
         self.width = problem.exog.shape[1]
 
     def _controls(self, residuals: Floats) -> Floats:

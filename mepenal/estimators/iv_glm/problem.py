@@ -11,7 +11,7 @@ from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage, SharedRows
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import squared_norms
-from mepenal.linalg.matrix import Matrix, RowVectors, combined, cross_products, laid_out
+from mepenal.linalg.matrix import Matrix, RowVectors, combined, cross_products
 from mepenal.outcomes.families import Family
 from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis
@@ -117,11 +117,12 @@ class LatentProblem:
         """The share of the sample in each row of `modifiers`."""
         return self.pool(np.ones(len(self.y))) / self.weights.sum()
 
-    def laid_out(self) -> LatentProblem:
-        """Return the problem with its columns as arrays, which numerical derivatives need."""
-        exog = laid_out(self.exog)
-        multipliers = exog if self.multipliers is self.exog else laid_out(self.multipliers)
-        return replace(self, exog=exog, multipliers=multipliers)
+    def with_columns(self, change: Callable[[Matrix], Matrix]) -> LatentProblem:
+        """Change the columns and the multipliers alike. Any added ones have no loadings."""
+        exog = change(self.exog)
+        multipliers = exog if self.multipliers is self.exog else change(self.multipliers)
+        loadings = np.pad(self.loadings, [(0, 0), (0, 0), (0, exog.shape[1] - self.exog.shape[1])])
+        return replace(self, exog=exog, multipliers=multipliers, loadings=loadings)
 
     def predictor(self, coef: Floats) -> Floats:
         """Return the linear predictor."""
@@ -140,11 +141,10 @@ class LatentProblem:
         """Return the rows' values at some parameters."""
         return RowInputs(self.predictor(coef), self.slopes(coef), self.residuals, nuisance)
 
-    def pool(self, values: Floats) -> Floats:
-        """Weight the rows, and add up those that share their slopes."""
-        if len(self.modifiers) == 1:
-            return (self.weights @ values)[None]
-        return (values.T * self.weights).T
+    def pool(self, values: Floats, factor: Any = 1.0) -> Floats:
+        """Weight the rows, each times a factor, and add up those that share their slopes."""
+        weights = self.weights * factor
+        return (weights @ values)[None] if len(self.modifiers) == 1 else (values.T * weights).T
 
     def in_coef(self, by_slope: Floats) -> Floats:
         """Turn pooled derivatives in the slopes, of shape (1 or n, m, p), into one (m, k)."""

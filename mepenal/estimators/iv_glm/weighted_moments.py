@@ -14,6 +14,7 @@ from mepenal.estimators.iv_glm.iterated import Iterated, bounded_s2, quadratic, 
 from mepenal.estimators.iv_glm.latent import Integrator, latent_moments
 from mepenal.estimators.iv_glm.problem import Linearized, RowInputs, difference, row_derivatives
 from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import laid_out
 from mepenal.outcomes.averaged import average
 from mepenal.outcomes.families import Family, RowLoss
 
@@ -49,13 +50,13 @@ class Objective:
         scale: Floats,
         integrators: Sequence[Integrator] = (),
     ) -> None:
-        self.problem, self.measured, self.scale = method.problem.laid_out(), measured, scale
+        self.problem = method.problem.with_columns(laid_out)
+        self.measured, self.scale = measured, scale
         self.sides: Sequence[Integrator | None] = integrators or [None]
         self.basis = method.basis(self.problem.slopes(default.coef))
         self.weight = np.eye(1 + len(scale))
-        variances = (
-            np.einsum("lpq,pq->l", self.basis, np.linalg.inv(method.direction_of_change())) > 0.5
-        )
+        inverse = np.linalg.inv(method.direction_of_change())
+        variances = np.einsum("lpq,pq->l", self.basis, inverse) > 0.5
         self.lower, self.upper = np.where(variances, _MARGIN, -1.0), 1 - _MARGIN
         latent = method.latent_covariance(default.coef, default.state).ravel()
         state = np.linalg.lstsq(self.basis.reshape(len(self.basis), -1).T, latent, rcond=None)[0]

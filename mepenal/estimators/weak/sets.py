@@ -86,10 +86,8 @@ class SlopeSet(RobustSet):
         moves = joint.whitener.T @ slopes * np.linalg.norm(self.axes, axis=1)
         basis, sizes, _ = np.linalg.svd(moves, full_matrices=False)
         turn = (joint.whitener @ basis[:, sizes > 1e-8 * sizes[0]]).T
-        part, gap = (
-            Claim(turn @ claim.effect, claim.cov.of(turn), turn @ claim.rows),
-            claim.effect - null,
-        )
+        part = Claim(turn @ claim.effect, claim.cov.of(turn), turn @ claim.rows)
+        gap = claim.effect - null
         wald = np.sum((turn @ gap) ** 2)
         rest = max(np.sum((gap @ joint.whitener) ** 2) - wald, 0.0)
         own = chdtri(len(turn), super().joint_pvalue(part, turn @ null))
@@ -298,11 +296,8 @@ class SeparateSets(RobustSet):
     def limits(self, claim: Claim, alpha: Any) -> tuple[Floats, Floats]:
         places, each = np.abs(claim.rows).argmax(axis=1), np.arange(len(claim.rows))
         position = np.interp(critical_value(alpha), _DEVIATES, np.arange(len(_DEVIATES)))
-        low, high, share = (
-            np.floor(position).astype(int),
-            np.ceil(position).astype(int),
-            position % 1,
-        )
+        low, high = np.floor(position).astype(int), np.ceil(position).astype(int)
+        share = position - low
         angles = self.stretches[places, :, low].T * (1 - share)
         angles += self.stretches[places, :, high].T * share
         ratios = np.where(angles < np.pi / 2 - 1e-12, np.tan(angles), np.inf)

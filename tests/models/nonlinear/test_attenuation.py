@@ -117,3 +117,11 @@ def test_the_intercept_of_counts_is_covered_where_the_latent_error_is_large():
 def test_counts_with_a_well_known_latent_error_have_walds_intervals():
     data = simulate.design("P2", n=20_000)(rng=0).frame()
     assert not RIV.from_formula(FORMULA, data, "poisson").fit(None).estimate.reported.details.sets
+
+
+def test_the_likelihood_stretches_the_intercept_towards_a_larger_latent_error():
+    data = simulate.design("P1")(rng=0).frame()
+    results = RIV.from_formula(FORMULA, data, "poisson").fit(None, method="likelihood")
+    assert LevelSet in map(type, results.estimate.reported.details.sets)
+    below, above = np.abs(results.conf_int().loc["Intercept"] - results.params["Intercept"])
+    assert below > 1.05 * above

@@ -15,7 +15,7 @@ def absorbing(design: Design, family: Family) -> Design:
     """Remove the intercept and the rows that absorbed effects fit exactly, if there are any."""
     if design.absorbed is None:
         return design
-    codes, design = design.absorbed.codes, design.without_intercept()
+    names, codes, design = design.absorbed.names, design.absorbed.codes, design.without_intercept()
     rows, notes = np.arange(design.nobs), []
     if family.counts:
         while (
@@ -39,6 +39,14 @@ def absorbing(design: Design, family: Family) -> Design:
             "The absorbed effects fit every row exactly, as each is alone in some level. "
             "Absorb factors whose levels have two rows or more."
         )
+    for name, each in zip(names, codes, strict=True):
+        by_level = np.zeros(each.max() + 1)
+        by_level[each] = design.endog
+        if np.array_equal(by_level[each], design.endog):
+            raise DataError(
+                f"The outcome {design.endog_name} is constant within each level of {name}, so "
+                "absorbing it leaves nothing to fit."
+            )
     if not notes:
         return design
     return replace(

@@ -85,6 +85,12 @@ class Builder:
             raise ValueError("ties= is for tied event times, and needs family='cox'.")
         if self.ties not in (None, *TIES):
             raise ValueError(f"ties must be 'efron' or 'breslow', not {self.ties!r}.")
+        sampled = self.per_row.keys() & {"strata", "groups", "weights"}
+        if self.family.survival and sampled == {"strata"}:
+            raise ValueError(
+                "strata= is a survey's design, which has weights= or groups= too. For baseline "
+                "hazards, write strata(site) among the terms, or Surv(time, event, strata=site)."
+            )
         if self.family.survival and "exposure" in self.per_row:
             raise ValueError("A Cox model has no exposure=, as Surv() holds the time at risk.")
 

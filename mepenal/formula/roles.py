@@ -1,5 +1,6 @@
 """Which terms of a formula are regressors, mismeasured or instruments: its bars and brackets."""
 
+import ast
 from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse
@@ -158,8 +159,24 @@ def _find_used(formula: Formula) -> None:
         raise FormulaError(
             f"The outcome {formula.outcome} is also used right of '~', in {term}. Remove it there."
         )
+    if formula.survival:
+        _check_known_at_entry(formula)
     others = formula.columns([formula.outcome, *formula.strata])
     formula.used = [*filterfalse(used.__contains__, others), *used]
+
+
+def _check_known_at_entry(formula: Formula) -> None:
+    """Refuse terms in the exit time or the event, which would predict the past from the future."""
+    call: Any = formula.expressions[formula.outcome].tree
+    terms = formula.regressors + formula.instruments + formula.strata
+    for argument in getattr(call, "args", [])[-2:]:
+        own = set(filter(None, map(column_of, ast.walk(argument))))
+        if own and own <= formula.columns(terms):
+            raise FormulaError(
+                f"{_first_user(formula, terms, min(own))} uses {min(own)}, which is not known "
+                "until follow-up ends. For an effect that changes with time, split each row, "
+                "write Surv(start, stop, event), and use start in the term."
+            )
 
 
 def _read_intercept(formula: Formula, regressor: bool | None, instrument: bool | None) -> None:

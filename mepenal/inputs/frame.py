@@ -62,7 +62,7 @@ class Frame:
 
     def __init__(self, data: Any, index: pd.Index | None = None) -> None:
         self._source = data
-        self._labels = _labels(data)
+        self._labels = labels_of(data)
         self._texts = texts = list(map(str, self._labels))
         self._position = dict(zip(texts, range(len(texts)), strict=True))
         self.names: Collection[str] = self._position
@@ -315,7 +315,8 @@ def _pandas_categoricals(data: Any) -> set[str]:
     return {each["field_name"] for each in columns if each["pandas_type"] == "categorical"}
 
 
-def _labels(data: Any) -> list[Any]:
+def labels_of(data: Any) -> list[Any]:
+    """Return the names of a table's columns."""
     if isinstance(data, Mapping):
         return list(data)
     if isinstance(data, pd.DataFrame):

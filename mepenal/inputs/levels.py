@@ -46,11 +46,13 @@ def find_labels(values: Any, name: str) -> tuple[Ints, list[Any]]:
     codes, levels = find_levels(values)
     seen = {""}
     for level in () if values.dtype.kind in "fiub" else levels:
-        bare = " ".join(unicodedata.normalize("NFKC", str(level)).split())
+        # Among many labels, such as random keys, two may differ in case alone.
+        bare = _bare(level) if len(levels) > _MANY_LEVELS else _folded(level)
         if bare in seen:
             raise DataError(
                 f"{name} has the label {level!r}, which is blank or looks the same as another. "
-                "Give each one spelling, as .str.strip() may, and label or remove blank rows."
+                "Give each one spelling, as .str.strip().str.lower() may, and label or remove "
+                "blank rows. If they really differ, number them with pandas.factorize."
             )
         seen.add(bare)
     return codes, levels
@@ -128,8 +130,7 @@ def check_categorical(levels: Sequence[Any], nobs: int, name: str) -> None:
 def _check_spellings(levels: Sequence[Any], name: str) -> None:
     spellings: dict[str, Any] = {}
     for level in levels:
-        key = unicodedata.normalize("NFKC", str(level)).strip().rstrip(".").casefold()
-        if not key:
+        if not (key := _folded(level)):
             raise DataError(
                 f"{name} holds the blank value {level!r}. If it means missing, use "
                 f".replace({level!r}, None); if it is a level, write C({name})."
@@ -139,6 +140,14 @@ def _check_spellings(levels: Sequence[Any], name: str) -> None:
                 f"{name} has both {other!r} and {level!r}. Give them one spelling, for instance "
                 f"with .str.strip().str.lower(). If they really differ, write C({name})."
             )
+
+
+def _bare(level: Any) -> str:
+    return " ".join(unicodedata.normalize("NFKC", str(level)).split())
+
+
+def _folded(level: Any) -> str:
+    return _bare(level).rstrip(".").casefold()
 
 
 def is_float(level: Any) -> bool:

@@ -10,7 +10,7 @@ import pandas as pd
 from mepenal.exceptions import DataError
 from mepenal.inputs.clusters import code_clusters
 from mepenal.inputs.columns import Column, align, as_floats, check_finite, is_numeric, read_column
-from mepenal.inputs.frame import Frame, name_of
+from mepenal.inputs.frame import Frame, labels_of, name_of
 from mepenal.inputs.levels import check_categorical, check_exact_labels, find_labels, find_levels
 from mepenal.inputs.messages import listing, row_label
 from mepenal.least_squares.absorbed import Absorbed
@@ -75,13 +75,7 @@ def one_column_each(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Give each column of an argument a role: ``groups 2``, or ``absorb`` and a name."""
     roles: dict[str, Any] = {}
     for role, value in arguments.items():
-        columns = [value]
-        if role in _MOST_FACTORS and getattr(value, "ndim", 1) == 2:
-            columns = (
-                [column for _, column in value.items()] if hasattr(value, "items") else [*value.T]
-            )
-        elif isinstance(value, list | tuple) and len(value) <= _MOST_FACTORS.get(role, -1):
-            columns = list(value) if all(map(np.iterable, value)) else columns
+        columns = _columns_of(value, role) if role in _MOST_FACTORS else [value]
         if role == "absorb":
             names = [c if isinstance(c, str) else name_of(c) for c in columns]
             names = [name if names.count(name) == 1 else "" for name in names]
@@ -90,6 +84,17 @@ def one_column_each(arguments: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"groups takes one or two ways of clustering, not {len(columns)}.")
         roles.update(zip(keys, columns, strict=False))
     return roles
+
+
+def _columns_of(value: Any, role: str) -> list[Any]:
+    if isinstance(value, pd.MultiIndex):
+        raise TypeError(f"For a factor from each level of an index, give {role}=index.to_frame().")
+    if isinstance(value, pd.DataFrame):
+        return [column for _, column in value.items()]
+    if len(getattr(value, "shape", ())) == 2:
+        return [*value.T] if isinstance(value, np.ndarray) else [value[c] for c in labels_of(value)]
+    listed = isinstance(value, list | tuple) and len(value) <= _MOST_FACTORS[role]
+    return list(value) if listed and all(map(np.iterable, value)) else [value]
 
 
 def read_per_row(arguments: Mapping[str, Any], frame: Frame) -> dict[str, Column]:

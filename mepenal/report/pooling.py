@@ -20,6 +20,8 @@ from mepenal.report.summary import Description
 from mepenal.selection.options import Options
 from mepenal.variance.pooled import PooledCovariance, PooledSets
 
+# The lines of the summary on which all the fits must agree.
+_SHARED = ("Outcome", "Family", "Instruments", "Weights", "Offset")
 # What a result keeps that differs between imputations, and that Rubin's rules do not combine.
 _OF_ONE_FIT = ("statistics", "first_stage_f", "baseline")
 
@@ -78,7 +80,7 @@ def _checked(fits: list[Results]) -> list[Results]:
         need_one_fit(fit, "pool()")
         if fit.estimate.cov is None or fit.estimate.reported.cov is None:
             raise EstimationError(f"Fit {number} has no standard errors; its summary says why.")
-        if not fit.options.refit:
+        if ["Estimates", "penalised"] in fit.description.facts:
             raise ValueError("Rubin's rules do not hold for penalised estimates. Use refit=True.")
         for what, own in _model_of(fit).items():
             if own != _model_of(fits[0])[what]:
@@ -90,18 +92,15 @@ def _checked(fits: list[Results]) -> list[Results]:
 
 def _model_of(fit: Results) -> dict[str, Any]:
     model, design, knots = fit.model, fit.model.design, fit.estimate.details.knots
+    facts = dict(fit.description.facts)
     return {
-        "model": (type(model), model.family.name, model.family.link),
-        "outcome": (model.endog_names, design.event),
-        "correction": (
-            repr(getattr(model, "errors", None)),
-            list(design.instrument_names),
-            fit.options.settings.get("method"),
-        ),
-        "weights": design.weights is None,
+        "model": fit.description.model,
+        **{label.lower(): facts.get(label) for label in _SHARED},
+        "correction": repr(getattr(model, "errors", None)),
+        "settings": {k: v for k, v in fit.options.settings.items() if np.isscalar(v)},
         "absorbed effects": design.absorbed and list(design.absorbed.names),
         "columns": model.exog_names,
-        "kind of standard errors": fit.cov_type,
+        "kind of standard errors": (fit.cov_type, fit.n_groups is None),
         # Columns of the same name would mean different things.
         "knots, levels or centres (give them in the formula)": design.encoder.to_json(),
         "points of the curve": knots and knots.values.tolist(),

@@ -112,8 +112,8 @@ class FitStatistics(Coefficients):
         if family.linear and squares > 0:
             found["rsquared"] = float(1 - pearson / squares)
         found["rsquared_within"] = "it is for the Gaussian family, with absorb="
-        if family.linear and design.absorbed:
-            found["rsquared_within"] = float(1 - pearson / within_squares(design, family))
+        if family.linear and design.absorbed and (within := within_squares(design, family)) > 0:
+            found["rsquared_within"] = float(1 - pearson / within)
         found["llf"] = "the fit is exact, so its likelihood has no bound"
         if design.weights is not None:
             found["llf"] = "sampling weights give no likelihood"

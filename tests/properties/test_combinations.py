@@ -23,7 +23,7 @@ def test_absorbed_factors_of_one_name_both_count(data):
     assert_allclose(found, expected)
 
 
-@pytest.mark.parametrize("label", ["", " ", "north\xa0"])
+@pytest.mark.parametrize("label", ["", ".", "north\xa0", "North"])
 @pytest.mark.parametrize("role", ["groups", "strata", "absorb", "baseline"])
 def test_blank_or_padded_labels_are_refused(data, role, label):
     data.loc[:30, "site"] = label
@@ -37,6 +37,11 @@ def test_blank_or_padded_labels_are_refused(data, role, label):
 def test_an_infinite_label_is_named(data, role):
     with pytest.raises(DataError, match="infinite label"):
         PenalizedGLM.from_formula("gaussian ~ x", data, **{role: data.firm.replace(3, np.inf)})
+
+
+def test_many_keys_may_differ_in_case_alone(data):
+    keys = [f"{'kK'[row % 2]}{row // 4}" for row in data.index]
+    assert PenalizedGLM.from_formula("gaussian ~ x", data, groups=keys).fit().n_groups == 240
 
 
 def test_within_rsquared_is_that_of_the_demeaned_data(data):
@@ -90,6 +95,8 @@ def test_pooled_effects_are_the_mean_of_the_imputations(data):
     [
         ({"weights": "weight"}, "weights"),
         ({"absorb": "year"}, "absorbed effects"),
+        ({"groups": "firm"}, "kind of standard errors"),
+        ({"offset": "idle"}, "offset"),
         ({"errors": errors.Known({"z": 0.1})}, "correction"),
     ],
 )
@@ -98,6 +105,56 @@ def test_unlike_fits_are_not_pooled(data, other, message):
     models = (CorrectedGLM.from_formula("gaussian ~ x + z", data, **first | c) for c in ({}, other))
     with pytest.raises(ValueError, match=f"differ in their {message}"):
         mepenal.pool(model.fit() for model in models)
+
+
+def test_fits_of_other_quantiles_or_saved_ones_of_other_models_are_not_pooled(data):
+    known = errors.Known({"x": 0.1})
+    model = mepenal.OrthogonalQuantile.from_formula("gaussian ~ x", data, known)
+    with pytest.raises(ValueError, match="differ in their settings"):
+        mepenal.pool(model.fit(penalty=None, tau=tau) for tau in (0.3, 0.5))
+    corrected = CorrectedGLM.from_formula("gaussian ~ x", data, known).fit()
+    files = io.BytesIO(), io.BytesIO()
+    corrected.save(files[0])
+    corrected.naive().save(files[1])
+    with pytest.raises(ValueError, match="differ in their model"):
+        mepenal.pool(mepenal.load(io.BytesIO(file.getvalue())) for file in files)
+
+
+@pytest.mark.parametrize("term", ["x:np.log(time)", "strata(time > 1)", "event"])
+def test_cox_terms_cannot_see_the_end_of_follow_up(data, term):
+    with pytest.raises(FormulaError, match="not known until follow-up ends"):
+        PenalizedGLM.from_formula(f"{COX} + {term}", data, family="cox")
+
+
+def test_cox_terms_can_see_its_start(data):
+    data["end"] = data.time + data.year
+    found, expected = (
+        PenalizedGLM.from_formula(f"Surv({time}, event) ~ x + year", data, "cox").fit(None).params
+        for time in ("end - year", "time")
+    )
+    assert_allclose(found, expected)
+
+
+def test_strata_that_were_meant_for_baseline_hazards_are_refused(data):
+    with pytest.raises(ValueError, match=r"write strata\(site\) among the terms"):
+        PenalizedGLM.from_formula(COX, data, family="cox", strata="site")
+
+
+def test_an_outcome_that_the_effects_absorb_is_refused(data):
+    with pytest.raises(DataError, match="region is constant within each level of firm"):
+        PenalizedGLM.from_formula("region ~ x", data, absorb=["year", "firm"])
+
+
+@pytest.mark.parametrize("library", ["polars", "pyarrow"])
+def test_two_way_groups_come_from_any_table(data, library):
+    module, ways = pytest.importorskip(library), data[["firm", "year"]]
+    table = module.from_pandas(ways) if library == "polars" else module.table(ways)
+    found, expected = (
+        PenalizedGLM.from_formula("gaussian ~ x", data, groups=g).fit().bse for g in (table, ways)
+    )
+    assert_allclose(found, expected)
+    with pytest.raises(TypeError, match="to_frame"):
+        PenalizedGLM.from_formula("gaussian ~ x", data, groups=pd.MultiIndex.from_frame(ways))
 
 
 def test_a_cox_fit_explains_what_it_cannot_do(data):

@@ -197,6 +197,19 @@ def limits(alpha: float) -> list[str]:
     return [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
 
 
+def estimate_table(
+    names: Iterable[str], figures: Any, alpha: float, title: str, letter: str, origin: float = 0.0
+) -> TextTable:
+    """Print rows of an estimate, its error, statistic, p-value and limits, and any other error."""
+    rows = []
+    for name, (coef, se, t, p, *rest) in zip(names, figures.tolist(), strict=True):
+        cells = number(coef, origin), number(se), statistic(t), pvalue(p)
+        ends = (number(end, origin) for end in rest[:2])
+        rows.append([name, *cells, *ends, *map(number, rest[2:])])
+    header = ["", title, "std err", letter, f"P>|{letter}|", *limits(alpha), "given sel."]
+    return TextTable(rows, header[: figures.shape[1] + 1])
+
+
 def degrees(count: float, df: float) -> str:
     """Print the degrees of freedom of a chi-squared statistic or, with a finite `df`, of an F."""
     return "" if not count > 0 else f"{count:g}" + (f", {df:.0f}" if math.isfinite(df) else "")

@@ -191,20 +191,15 @@ class Encoder:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Encoder:
         """Rebuild an encoder. Its code is compiled and run only by `encode`."""
-        return cls(
-            stored["intercept"],
-            [
-                piece if isinstance(piece, str) else tuple((f["factor"], f["full"]) for f in piece)
-                for piece in stored["pieces"]
-            ],
-            {factor["name"]: Factor(**factor) for factor in stored["factors"]},
-            stored["means"],
-            stored["per_row"],
-            stored["positional"],
-            stored["constant"],
-            stored.get("transforms", {}),
-            Factor(**stored["strata"]) if stored.get("strata") else None,
-        )
+        pieces = [
+            piece if isinstance(piece, str) else tuple((f["factor"], f["full"]) for f in piece)
+            for piece in stored["pieces"]
+        ]
+        factors = {factor["name"]: Factor(**factor) for factor in stored["factors"]}
+        strata = Factor(**stored["strata"]) if stored.get("strata") else None
+        fields: dict[str, Any] = {**stored, "pieces": pieces, "factors": factors, "strata": strata}
+        fields.pop("version", None)  # Files of version 1 have one.
+        return cls(**fields)
 
     def _blocks(self, frame: Frame, values: Mapping[str, Floats]) -> Iterator[Floats | Sparse]:
         sparse = sparse_products(self._products, self.factors, len(frame.index))

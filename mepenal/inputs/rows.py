@@ -112,6 +112,8 @@ def read_per_row(arguments: Mapping[str, Any], frame: Frame) -> dict[str, Column
                 raise DataError(
                     f"{role} has {count:,} rows, but the data have {nobs:,}. Give the name of one "
                     "column, or a value for each row."
+                    + f" At most {_MOST_FACTORS['absorb']} can be absorbed."
+                    * ("absorb" in role)
                 )
     return columns
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from mepenal.design.design import find_terms
 from mepenal.display.tables import Report, TextTable, number
+from mepenal.inference.calibration import CalibrationResults
 from mepenal.inference.diagnostics import FirstStageResults
 from mepenal.report.adapters import STATISTICS
 from mepenal.report.results import Results
@@ -15,7 +16,7 @@ from mepenal.variance.wald import critical_value, wald_pvalue
 
 
 def compare(
-    fits: Mapping[Any, Results | FirstStageResults],
+    fits: Mapping[Any, Results | FirstStageResults | CalibrationResults],
     intervals: bool | None = None,
     alpha: float = 0.05,
     exponentiate: bool = False,
@@ -29,7 +30,7 @@ def compare(
     Parameters
     ----------
     fits : mapping
-        From column headings to results, or to the ``first_stage`` of a fit with instruments.
+        From column headings to results, or to the ``first_stage`` of a fit.
     intervals : bool, optional
         Whether to print intervals below the coefficients, in place of standard errors. By default
         they are printed if, for some fit, they are not the estimate plus or minus its margin.
@@ -56,15 +57,14 @@ def compare(
     for label, fit in fits.items():
         if isinstance(fit, Results):
             columns[label] = _of_results(fit, alpha, exponentiate)
-        elif isinstance(fit, FirstStageResults):
+        elif isinstance(fit, FirstStageResults | CalibrationResults):
             for name in (targets := fit.params.columns):
-                columns[f"{label} ({name})" if len(targets) > 1 else label] = _of_stage(
-                    fit, name, alpha
-                )
+                heading = f"{label} ({name})" if len(targets) > 1 else label
+                columns[heading] = _of_stage(fit, name, alpha)
         else:
             raise TypeError(
-                f"{label!r} is a {type(fit).__name__}; pass what a model's fit() returns, or the "
-                "first_stage of a fit with instruments."
+                f"{label!r} is a {type(fit).__name__}; pass what a model's fit() returns, or its "
+                "first_stage."
             )
     if intervals is None:
         estimates = [fit.estimate for fit in fits.values() if isinstance(fit, Results)]
@@ -131,9 +131,8 @@ class _Column(NamedTuple):
     def cells(self, name: str, intervals: bool, levels: Any) -> tuple[str, str]:
         """Return a coefficient, and what stands below it."""
         if name not in self.fitted:
-            return "dropped" * (
-                name in self.frame.index and pd.notna(self.frame.at[name, "coef"])
-            ), ""
+            dropped = name in self.frame.index and pd.notna(self.frame.at[name, "coef"])
+            return "dropped" * dropped, ""
         row: Any = self.frame.loc[name]
         if pd.isna(row["std_err"]):
             below = ""
@@ -173,24 +172,25 @@ def _of_results(fit: Results, alpha: float, exponentiate: bool) -> _Column:
     )
 
 
-def _of_stage(stage: FirstStageResults, name: str, alpha: float) -> _Column:
+def _of_stage(stage: FirstStageResults | CalibrationResults, name: str, alpha: float) -> _Column:
     fit: Any = stage.results
-    known = stage.bse[name].notna()
-    coef, se, sampling = stage.params[name][known], stage.bse[name][known], fit.sampling.textbook()
+    known, sampling = stage.bse[name].notna(), fit.sampling.textbook()
+    coef, se = stage.params[name][known], stage.bse[name][known]
     df = sampling.df(len(coef))
-    margin, pvalues = (
-        critical_value(alpha, df) * se,
-        wald_pvalue((coef / se).to_numpy() ** 2, 1, df),
-    )
+    margin, pvalues = critical_value(alpha, df) * se, wald_pvalue((coef / se).values ** 2, 1, df)
     figures = {"coef": coef, "std_err": se, "statistic": coef / se, "pvalue": pvalues}
     frame = pd.DataFrame(figures | {"lower": coef - margin, "upper": coef + margin})
-    strength = f"{stage.strength.at[name, 'partial_f']:.1f}".replace("nan", "")
-    statistics = fit.table_statistics() | {"rsquared": "", "first_stage_f": strength}
+    # A calibration equation rests on a substudy, and not on the fit's rows and clusters.
+    statistics, outcome, errors = dict.fromkeys(STATISTICS, ""), f"true {name}", ""
+    if isinstance(stage, FirstStageResults):
+        strength = f"{stage.strength.at[name, 'partial_f']:.1f}".replace("nan", "")
+        statistics = fit.table_statistics() | {"rsquared": "", "first_stage_f": strength}
+        outcome, errors = name, sampling.cov_type
     facts = {
         "Model": "First stage",
-        "Outcome": name,
+        "Outcome": outcome,
         "Penalty": "none",
-        "Standard errors": sampling.name,
+        "Standard errors": errors,
     }
     return _Column(frame, set(frame.index), fit, statistics, facts)
 

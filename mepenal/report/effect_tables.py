@@ -58,19 +58,9 @@ class MarginalEffects(Printable):
 
     def summary(self, alpha: float = 0.05) -> Report:
         """Print that table."""
-        rows = [
-            [
-                name,
-                number(value),
-                number(se),
-                tables.statistic(z),
-                tables.pvalue(p),
-                *map(number, ends),
-            ]
-            for name, value, se, z, p, *ends in self.summary_frame(alpha).itertuples()
-        ]
-        header = ["", "dy/dx", "std err", "z", "P>|z|", *tables.limits(alpha)]
-        return Report(self._title, [TextTable(rows, header)], self._notes)
+        figures = self.summary_frame(alpha).to_numpy()
+        table = tables.estimate_table(self._names, figures, alpha, "dy/dx", "z")
+        return Report(self._title, [table], self._notes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,26 +101,16 @@ class Curve(Printable):
         for at, value, se, p, *ends in self.summary_frame(alpha).itertuples():
             limits = [number(end, origin) for end in ends[:2]] if se else ["reference", ""]
             label, share = f"{at:g}" if isinstance(at, float) else str(at), ends[2:]
-            rows.append(
-                [
-                    label,
-                    *(f"{s:.0%}" for s in share),
-                    number(value, origin),
-                    *limits,
-                    tables.pvalue(p),
-                ]
-            )
+            figures = number(value, origin), *limits, tables.pvalue(p)
+            rows.append([label, *(f"{s:.0%}" for s in share), *figures])
         header = [str(self._index.name), *["share"] * (self._shares is not None)]
         header += [self._ratio or "difference", *tables.limits(alpha), "p-value"]
         return Report(self._label, [TextTable(rows, header)], self._notes)
 
     def plot(self, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """Draw the effects with pointwise ``1 - alpha`` intervals, and return the axes."""
-        frame, name, level = (
-            self.summary_frame(alpha),
-            plain(self._index.name),
-            float(bool(self._ratio)),
-        )
+        frame = self.summary_frame(alpha)
+        name, level = plain(self._index.name), float(bool(self._ratio))
         if smooth := pd.api.types.is_float_dtype(frame.index):
             ax, frame = axes(ax), frame.sort_index()
             band(ax, frame.index, frame["effect"], frame["lower"], frame["upper"], alpha)

@@ -1,5 +1,6 @@
 """One result from fits to multiply imputed data."""
 
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -201,7 +202,10 @@ def _describe(each: Sequence[Description], names: Sequence[str], missing: pd.Ser
         facts = [fact for fact in facts if fact[0] != "Penalty"] + penalty
     facts.append(["Imputations", f"{len(each)}, pooled by Rubin's rules"])
     facts.append(["Missing information", f"at most {missing.max():.0%}, for {missing.idxmax()}"])
-    doubts = [f"Imputation {m}: {text}" for m, own in enumerate(each, 1) for text in own.doubts]
+    doubts: dict[str, str] = {}
+    for m, own in enumerate(each, 1):
+        for text in own.doubts:  # Of those that differ only in their figures, the first serves.
+            doubts.setdefault(re.sub(r"[-\d.]+", "", text), f"Imputation {m}: {text}")
     remarks = [text for text in first.remarks if all(text in other.remarks for other in each)]
     shown = [column for column in first.dropped if names[column] in missing]
-    return first._replace(facts=facts, tests=[], doubts=doubts[:3], remarks=remarks, dropped=shown)
+    return Description(first.model, first.penalty, facts, [], [*doubts.values()], remarks, shown)

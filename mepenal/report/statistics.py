@@ -101,7 +101,7 @@ class FitStatistics(Coefficients):
         design, family, nobs = self.model.design, self.model.family, self.nobs
         with design.threads():
             level = float(np.mean(design.head.endog))
-            pearson, deviance, total, squares, *logs = design.reduce(
+            pearson, deviance, total, squares, logs = design.reduce(
                 lambda part: self._sums(part, level)
             )
         centred = len(self.estimate.support) > self.df_model or design.absorbed is not None
@@ -118,13 +118,13 @@ class FitStatistics(Coefficients):
         if design.weights is not None:
             found["llf"] = "sampling weights give no likelihood"
         elif not family.has_dispersion:
-            found["llf"] = float(logs[0] - deviance / 2)
+            found["llf"] = float(logs - deviance / 2)
         elif family.linear and pearson > 0:
             found["llf"] = -nobs / 2 * (1 + math.log(2 * math.pi * pearson / nobs))
         elif pearson > 0:
             shape = 1 / scale
             constant = shape * (math.log(shape) - 1) - math.lgamma(shape)
-            found["llf"] = float(nobs * constant - logs[1] - shape * deviance / 2)
+            found["llf"] = float(nobs * constant + logs - shape * deviance / 2)
         if design.mismeasured.names:
             found |= dict.fromkeys(["deviance", "llf"], "instruments maximise no likelihood")
         return found
@@ -151,13 +151,17 @@ class FitStatistics(Coefficients):
         family, y = self.model.family, part.endog
         offset = 0.0 if part.offset is None else part.offset
         eta = part.exog.dot(self.estimate.params) + offset + absorbed_part(self)
-        mean, gap = family.mean(eta), y - level
-        rows = [
-            (y - mean) ** 2 / family.variance(mean) if family.has_dispersion else 0 * y,
-            2 * (family.loss(y, eta).value - family.least_loss(y)),
-            gap,
-            gap**2,
-            xlogy(y, y) - y - gammaln(y + 1) if family.counts else 0 * y,
-            np.log(y) if family.has_dispersion and not family.linear else 0 * y,
-        ]
-        return np.array([row @ weights_of(part) for row in rows])
+        weights, gap = weights_of(part), y - level
+        moments = weights @ gap, weights @ gap**2
+        if family.linear:
+            return np.array([squares := weights @ (y - eta) ** 2, squares, *moments, 0.0])
+        pearson: Any = 0.0
+        constant: Any = 0.0
+        if family.has_dispersion:
+            mean = family.mean(eta)
+            pearson = weights @ ((y - mean) ** 2 / family.variance(mean))
+            constant = -weights @ np.log(y)
+        elif family.counts:
+            constant = weights @ (xlogy(y, y) - y - gammaln(y + 1))
+        deviance = 2 * weights @ (family.loss(y, eta).value - family.least_loss(y))
+        return np.array([pearson, deviance, *moments, constant])

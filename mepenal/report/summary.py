@@ -5,15 +5,20 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from mepenal.display.tables import Report, TextTable, limits, number, pvalue, statistic
+from mepenal.display.tables import (
+    Report,
+    TextTable,
+    estimate_table,
+    limits,
+    number,
+)
 from mepenal.fitting.estimate import Estimate
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.contrasts import Contrasts
 from mepenal.inference.diagnostics import TEST_HEADER, FirstStageResults
 from mepenal.inputs import messages
-from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.arrays import Ints
 from mepenal.report.adapters import TableAdapters
 
 # A longer formula is cut short, so that the head of a summary stays readable.
@@ -93,11 +98,12 @@ def summarise(
     estimate, frame = results.estimate, results.summary_frame(alpha, exponentiate)
     ratio = (results.model.family.ratio or "exp(coef)") if exponentiate else None
     if len(estimate.support):
-        figures, given = frame.to_numpy()[estimate.support], None
+        names, figures = frame.index[estimate.support], frame.to_numpy()[estimate.support]
         if len(estimate.fits) > 1 and estimate.cov is not None:
             given = estimate.cov.bse * (figures[:, 0] if exponentiate else 1.0)
-        names = frame.index[estimate.support]
-        tables.append(_coefficient_table(names, figures, given, alpha, results.use_t, ratio))
+            figures = np.column_stack([figures, given])
+        heads = ratio or "coef", "t" if results.use_t else "z"
+        tables.append(estimate_table(names, figures, alpha, *heads, origin=float(exponentiate)))
     if description.dropped:
         tables.append(_dropped_table(results, np.array(description.dropped), alpha, ratio))
     if description.tests:
@@ -110,26 +116,6 @@ def summarise(
         )
     state = "" if results.converged else " (NOT CONVERGED)"
     return Report(f"{description.model} results{state}", tables, notes)
-
-
-def _coefficient_table(
-    names: pd.Index,
-    figures: Floats,
-    given: Floats | None,
-    alpha: float,
-    use_t: bool,
-    ratio: str | None,
-) -> TextTable:
-    """Print the figures of a `summary_frame`; `ratio` names exponentiated coefficients."""
-    origin, letter = float(ratio is not None), "t" if use_t else "z"
-    header, rows = ["", ratio or "coef", "std err", letter, f"P>|{letter}|", *limits(alpha)], []
-    for name, (coef, se, t, p, *ends) in zip(names, figures.tolist(), strict=True):
-        cells = [number(coef, origin), number(se), statistic(t), pvalue(p)]
-        rows.append([name, *cells, *(number(end, origin) for end in ends)])
-    if given is not None:
-        header.append("given sel.")
-        rows = [[*row, number(se)] for row, se in zip(rows, given.tolist(), strict=True)]
-    return TextTable(rows, header)
 
 
 def _dropped_table(

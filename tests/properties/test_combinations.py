@@ -44,6 +44,14 @@ def test_many_keys_may_differ_in_case_alone(data):
     assert PenalizedGLM.from_formula("gaussian ~ x", data, groups=keys).fit().n_groups == 240
 
 
+def test_a_calibration_equation_is_a_column_of_a_table(data):
+    described = errors.Validation({"x": "true"}, representative=True)
+    fit = Calibration.from_formula("gaussian ~ x + z", data, described).fit()
+    table = mepenal.compare({"fit": fit, "stage": fit.first_stage})
+    assert_allclose(table.summary_frame()["stage", "std_err"]["x"], fit.first_stage.bse["x"]["x"])
+    assert "true x" in str(table)
+
+
 def test_within_rsquared_is_that_of_the_demeaned_data(data):
     fit = PenalizedGLM.from_formula("gaussian ~ x", data, absorb="firm").fit()
     columns = data[["gaussian", "x"]]

@@ -34,7 +34,7 @@ class SIMEX(KnownErrorModel):
 
     The model is refitted with more and more error added, and the trend is followed back to no
     error. It serves every family and any terms, and is exact for a linear model. In other
-    families, the default standard errors include the distance to a consistent estimate.
+    models, the default standard errors include the distance to a consistent estimate.
 
     Parameters
     ----------
@@ -113,8 +113,7 @@ class SIMEX(KnownErrorModel):
         found = Correction(
             fit.coef, partial(simulation.equations, fit), problem.dispersion, details
         )
-        default = name == "rational" and problem.whole.sampling.adjusts and not jackknife
-        if default and not problem.family.linear:
+        if name == "rational" and not jackknife and (problem.curved or not problem.family.linear):
             found.bias = partial(self._shortfall, problem, fit.coef)
         return found
 

@@ -210,3 +210,12 @@ def test_a_placeholder_in_place_of_a_reading_is_refused():
     ):
         with pytest.raises(DataError, match="code is 99 in every row that has it"):
             Calibration.from_formula("y ~ x", data, known).fit()
+
+
+def test_with_one_reference_the_intercept_of_counts_is_covered():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=20_000)
+    data = {"y": rng.poisson(np.exp(0.5 * x)), "q": rng.normal(x), "r": rng.normal(x, 0.5)}
+    model = Calibration.from_formula("y ~ q", data, Reference({"q": "r"}), family="poisson")
+    fit, plain = (model.fit(None, cov_type=kind).conf_int().iloc[0] for kind in (None, "HC0"))
+    assert fit[0] < 0 < plain[0]

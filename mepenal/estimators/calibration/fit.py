@@ -68,9 +68,11 @@ class QuasiLikelihood:
             self._require_rows(point)
         shaped = self.integrate or self.problem.curved
         if shaped and options.covariance and (widest := self.stage.widest()) is not None:
-            if options.settings["integrate"]:
-                self._require_settled(point, found.solved, widest)
             text = "With one reference reading, the intercept takes the predictions as exact."
+            if options.settings["integrate"]:
+                move = self._require_settled(point, found.solved, widest)
+                found.bias = lambda: move[:, None]
+                text += " The default errors allow for any scatter about them."
             found.details.notes.append(Note(text))
         return found
 
@@ -81,11 +83,11 @@ class QuasiLikelihood:
 
     def _fitted(self, point: ScoringState) -> Floats:
         """Return the regression of the calibrated columns on the measured ones."""
-        measured = RowVectors.of(self.problem.exog).times(point.fitted.slope)
-        weights = self.weights * point.gain
-        return np.linalg.solve(
-            measured.products(weights), measured.products(weights, point.gradient)
-        )
+        problem, (_, slope, pull, _) = self.problem, point.fitted
+        measured, weights = RowVectors.of(problem.exog).times(slope), self.weights * point.gain
+        moved, identity = measured.total(weights * pull).T @ problem.mixing, np.eye(measured.width)
+        squares = len(self.y) * identity if self.family.linear else measured.products(weights)
+        return identity + np.linalg.solve(squares, moved)
 
     def _require_rows(self, point: ScoringState) -> None:
         # The average of a lognormal is near normal only among more than exp(2 variance) rows.
@@ -191,14 +193,12 @@ class QuasiLikelihood:
         moved = self._mean_under(law)(self.family, point.eta, point.coef, False)
         return point.gradient.times(point.gain * (point.fitted.mean - moved.mean))
 
-    def _require_settled(self, point: ScoringState, equations: Equations, widest: Floats) -> None:
-        """Refuse slopes that would move noticeably under another law that the data allow."""
-        problem, pull = (
-            self.problem,
-            self._change(point, self.stage.law(widest)).total(self.weights),
-        )
+    def _require_settled(self, point: ScoringState, equations: Equations, widest: Floats) -> Floats:
+        """Return the move under another law that the data allow, unless a slope's is noticeable."""
+        problem, change = self.problem, self._change(point, self.stage.law(widest))
+        move = np.linalg.solve(point.information, change.total(self.weights))
         slopes = problem.whiten[int(problem.design.intercept) :]
-        moves = np.abs(slopes @ np.linalg.solve(point.information, pull))
+        moves = np.abs(slopes @ move)
         moves /= np.sqrt((slopes @ problem.sandwich(equations) * slopes).sum(axis=1))
         if moves.max() > TOLERABLE_BIAS:
             raise IdentificationError(
@@ -207,6 +207,7 @@ class QuasiLikelihood:
                 "errors. Give a second reference for some people; or integrate=False for the "
                 "plug-in estimate, which shrinks a strong logistic slope."
             )
+        return move
 
 
 def best_fit(stages: list[TrueValues], integrate: bool) -> tuple[TrueValues, Correction]:

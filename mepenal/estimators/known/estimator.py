@@ -108,7 +108,7 @@ class CorrectedEstimator(Estimator):
             part = ErrorProblem(self.problem, part.size, columns)
             part.start = None if selection is None else part.coordinates(selection.params)
         found = self.correction if part is self.full else self.method.solve(part)
-        if found.bias is not None:
+        if found.bias is not None and self.problem.sampling.adjusts:
             found = found.allowing(found.bias)
         params, equations = part.basis.params(found.coef), partial(part.in_basis, found)
         return self.solution(columns, params, equations=equations, details=found.details)

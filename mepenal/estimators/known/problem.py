@@ -16,7 +16,8 @@ from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import cholesky, cholesky_solve
 from mepenal.linalg.matrix import Matrix, RowVectors
-from mepenal.sampling.design import weights_of
+from mepenal.sampling.design import Sampling, weights_of
+from mepenal.sampling.meat import Meat
 from mepenal.selection.basis import Basis
 from mepenal.selection.glm import GLMLoss
 from mepenal.selection.smooth import Minimum
@@ -56,7 +57,7 @@ class Correction:
     differential : bool
         Whether the error may depend on the outcome, which voids the naive fit's tests.
     bias : callable or None
-        Returns changes in `coef`, as columns, that the errors allow for and selection does not.
+        Returns changes in `coef`, as columns, for the default errors to allow for.
     """
 
     coef: Floats
@@ -70,8 +71,18 @@ class Correction:
 
     @cached_property
     def solved(self) -> Equations:
-        """The equations."""
-        return self.equations()
+        """The equations. Selection and the report both need their meat, so it is kept."""
+        found = self.equations()
+        kept: list[Any] = []
+
+        def meat(sampling: Sampling) -> Meat:
+            assert found.meat is not None
+            rows = sampling.weights, sampling.clusters
+            if not (kept and rows[0] is kept[0] and rows[1] is kept[1]):
+                kept[:] = *rows, found.meat(sampling)
+            return kept[-1]
+
+        return found if found.meat is None else replace(found, meat=meat)
 
     @cached_property
     def from_fitted(self) -> Floats:

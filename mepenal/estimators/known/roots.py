@@ -89,8 +89,8 @@ def solve_score(
         return latest[0].rows.total(weights), latest[0].jacobian
 
     if path is None:
-        start = problem.calibrated if problem.start is None else problem.start
-        path = problem.naive, problem.attenuation, start
+        guess = problem.calibrated if problem.start is None else problem.start
+        path = problem.naive, problem.attenuation, guess
     naive, attenuation, start = path
 
     def root_at(share: float, coef: Floats, reached: float) -> Floats | None:
@@ -98,8 +98,9 @@ def solve_score(
         guess = np.linalg.solve(left, coef - reached * attenuation @ coef)
         return _root_near(partial(evaluate, share), guess)
 
-    coef = None if start is None else _root_near(partial(evaluate, 1.0), start)
-    if coef is None:
+    if start is not None and (near := _root_near(partial(evaluate, 1.0), start)) is not None:
+        coef = near
+    else:
         coef, reached = follow_root(root_at, naive)
         if reached < 1:
             raise EstimationError(

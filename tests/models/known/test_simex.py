@@ -199,3 +199,12 @@ def test_a_transform_that_the_noise_breaks_is_an_error(noisy):
 def test_bad_settings_are_refused(keywords, noisy):
     with pytest.raises(ValueError, match=next(iter(keywords))):
         fit("y ~ x", noisy(n=50), **keywords)
+
+
+def test_intervals_allow_for_a_curve_that_the_extrapolant_misses():
+    rng = np.random.default_rng(0)
+    x = (rng.gamma(2, size=50_000) - 2) / np.sqrt(2)
+    data = {"y": rng.normal(np.sin(x)), "x": rng.normal(x, 0.7)}
+    model = SIMEX.from_formula("y ~ np.sin(x)", data, Known(sd={"x": 0.7}), draws=4)
+    fit, plain = (model.fit(None, cov_type=kind).conf_int().iloc[1] for kind in (None, "HC0"))
+    assert plain[1] < 1 < fit[1]

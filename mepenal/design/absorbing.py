@@ -18,10 +18,9 @@ def absorbing(design: Design, family: Family) -> Design:
     names, codes, design = design.absorbed.names, design.absorbed.codes, design.without_intercept()
     rows, notes = np.arange(design.nobs), []
     if family.counts:
-        while (
-            len(rows)
-            and (lost := _separated([c[rows] for c in codes], design.endog[rows] > 0)).any()
-        ):
+        while len(rows):
+            if not (lost := _separated([c[rows] for c in codes], design.endog[rows] > 0)).any():
+                break
             rows = rows[~lost]
             if len(codes) <= 2:  # One pass finds them all.
                 break

@@ -14,6 +14,7 @@ import numpy as np
 from mepenal.exceptions import DataError
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.linalg.arrays import Flags, Floats, Ints
+from mepenal.linalg.codes import renumbered
 from mepenal.linalg.runtime import blas_threads
 from mepenal.linalg.table import Table
 from mepenal.outcomes.risk_sets import FollowUp
@@ -349,7 +350,7 @@ class Design:
         """
         clustering = self.clustering
         if groups is None and self.groups is not None:
-            cells, groups = np.unique(self.groups[rows], return_inverse=True)
+            cells, groups = renumbered(self.groups[rows])
             clustering = clustering and clustering.take(cells)
         weights = factors
         if self.weights is not None:

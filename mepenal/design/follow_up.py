@@ -70,16 +70,13 @@ class Survival:
                 f"An exit must be later than its entry, but row {row_label(index, row)} enters at "
                 f"{times[1][row]:g} and leaves at {times[0][row]:g}. Correct or remove such rows."
             )
-        self.follow_up, self.strata = (
-            FollowUp(times[0], (*times, None)[1], None, ties or "efron"),
-            None,
-        )
+        self.follow_up = FollowUp(times[0], (*times, None)[1], None, ties or "efron")
+        self.strata = None
         if "strata" in columns:
             check_exact_labels(columns["strata"], "strata")
             codes, levels = find_labels(columns["strata"], "strata")
-            if idle := [
-                repr(levels[h]) for h in np.flatnonzero(np.bincount(codes, self.endog) == 0)
-            ]:
+            eventless = np.flatnonzero(np.bincount(codes, self.endog) == 0)
+            if idle := [repr(levels[h]) for h in eventless]:
                 raise DataError(
                     f"There are no events in the stratum {listing(idle, 5)}, so it says nothing of "
                     "the hazard ratios. Merge it with a like stratum, or leave it out with subset=."

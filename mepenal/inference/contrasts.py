@@ -99,9 +99,10 @@ class Contrasts:
         if not self.claims:
             return self._unknown
         null = np.broadcast_to(null, self.effect.shape)
-        pvalues = np.max([claim.pvalues(null) for claim in self.claims], axis=0)
-        opposed = (self.claims[0].effect - null) * (self.claims[-1].effect - null) < 0
-        return np.where(opposed & ~np.isnan(pvalues), 1.0, pvalues)
+        pvalues = [claim.pvalues(null) for claim in self.claims]
+        # The effect of a dropped term is zero with no variance, which has no p-value of its own.
+        opposed = (self.claims[0].effect - null) * (self.claims[-1].effect - null) <= 0
+        return np.where(opposed & ~np.isnan(pvalues[-1]), 1.0, np.max(pvalues, axis=0))
 
     def joint_test(self, null: Any = 0.0) -> Statistic:
         """Test all the contrasts at once, by the F test of the fit that rejects least."""

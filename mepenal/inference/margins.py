@@ -1,8 +1,8 @@
 """Changes in a fit's mean as one column of the data changes, averaged over true values."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,17 +19,25 @@ from mepenal.solvers.roots import STEP
 Effect = Callable[[Estimate, Setting, Any], Floats]
 
 
-def difference(scenarios: Scenarios, name: str, value: Any, reference: Any) -> Effect:
+class Change(NamedTuple):
+    """An effect, the scenarios that it compares, and the columns that it sets."""
+
+    effect: Effect
+    scenarios: Scenarios
+    sets: Sequence[str] = ()
+
+
+def difference(scenarios: Scenarios, name: str, value: Any, reference: Any) -> Change:
     """Return the effect of moving a column from a reference to a value."""
 
     def effect(fit: Estimate, setting: Setting, weights: Any) -> Floats:
         high, low = ({**setting, name: each} for each in (value, reference))
         return scenarios.mean(fit, high, weights) - scenarios.mean(fit, low, weights)
 
-    return effect
+    return Change(effect, scenarios, [name])
 
 
-def derivative(scenarios: Scenarios, name: str) -> Effect:
+def derivative(scenarios: Scenarios, name: str) -> Change:
     """Return the slope in a column, by central differences."""
     inputs = scenarios.inputs
     for factor in scenarios.encoder.factors.values():
@@ -46,9 +54,9 @@ def derivative(scenarios: Scenarios, name: str) -> Effect:
         # A logarithm may end at zero, and a spline where the data do.
         step = STEP * np.clip(np.abs(at), sd / 1000, sd)
         high, low = at + step * (at != most), at - step * (at != least)
-        return difference(scenarios, name, high, low)(fit, setting, weights / (high - low))
+        return difference(scenarios, name, high, low).effect(fit, setting, weights / (high - low))
 
-    return effect
+    return Change(effect, scenarios)
 
 
 class Averager:
@@ -66,8 +74,8 @@ class Averager:
         self.integrated: set[str] = set()
         self._laws: dict[Any, _Integral] = {}
 
-    def contrasts(self, effects: Sequence[tuple[Scenarios, Effect, Iterable[str]]]) -> Contrasts:
-        """Average some effects; each comes with the columns that it sets."""
+    def contrasts(self, effects: Sequence[Change]) -> Contrasts:
+        """Average some effects."""
         averages = [self._average(*each) for each in effects]
 
         def function(fit: Estimate) -> tuple[Floats, Floats]:
@@ -77,7 +85,7 @@ class Averager:
         return Contrasts.of(self.inputs.results.estimate, function)
 
     def _average(
-        self, scenarios: Scenarios, effect: Effect, own: Iterable[str]
+        self, effect: Effect, scenarios: Scenarios, own: Sequence[str]
     ) -> Callable[[Estimate], Floats]:
         inputs, settled = self.inputs, {*self.fixed, *own}
         noisy = tuple(c for c in inputs.noisy if c in scenarios.columns and c not in settled)

@@ -67,22 +67,15 @@ class Inputs:
 
     def levels(self, name: str) -> list[Any] | None:
         """Return the levels of a column that is coded as a factor, the reference level first."""
+        has_rows = self.results.model.can_fit
         for factor in self.encoder.factors.values():
-            if factor.levels is not None and factor.columns == [name]:
-                levels = factor.levels
-                if not self.results.model.can_fit:
-                    own = factor.code is None or factor.code.startswith(
-                        (f"C({name},", f"C({name})")
-                    )
-                else:
-                    own = set(self.values(name).tolist()) == set(levels)
-                if own:
-                    return [
-                        levels[factor.reference],
-                        *levels[: factor.reference],
-                        *levels[factor.reference + 1 :],
-                    ]
-        if self.results.model.can_fit:
+            if (levels := factor.levels) is None or factor.columns != [name]:
+                continue
+            plain = factor.code is None or factor.code.startswith((f"C({name},", f"C({name})"))
+            if set(self.values(name).tolist()) == set(levels) if has_rows else plain:
+                first = factor.reference
+                return [levels[first], *levels[:first], *levels[first + 1 :]]
+        if has_rows:
             values = self.values(name)
             if not is_numeric(values) or values.dtype == bool:
                 return sorted(set(values.tolist()), key=str)
@@ -120,14 +113,8 @@ class Inputs:
             return {name: [name] for name in candidates}
         columns = self.encoder.columns
         for variable in roles.stated:
-            reads = [
-                c
-                for f in self.encoder.factors.values()
-                if _within(f.name, variable)
-                for c in f.columns
-            ]
-            if variable in columns:
-                reads = [variable]
+            factors = (f for f in self.encoder.factors.values() if _within(f.name, variable))
+            reads = [variable] if variable in columns else [c for f in factors for c in f.columns]
             for name in dict.fromkeys(reads or Expression(variable, columns).columns):
                 if name in candidates:
                     found.setdefault(name, []).append(variable)

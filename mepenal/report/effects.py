@@ -75,12 +75,8 @@ class Effects(Coefficients):
         if family.survival or (design.absorbed and not family.linear):
             raise ValueError("This fit's baseline is swept out, so it has no mean. Use effect().")
         if columns is None:
-            shown = inputs.behind(np.union1d(self.estimate.support, design.mismeasured.columns))
-            columns = [name for name in shown if len(inputs.levels(name) or ()) <= _MOST_LEVELS]
-        columns, fixed = (
-            [columns] if isinstance(columns, str) else list(columns),
-            dict(atexog or {}),
-        )
+            columns = [c for c in _shown(inputs) if len(inputs.levels(c) or ()) <= _MOST_LEVELS]
+        columns, fixed = [columns] if isinstance(columns, str) else [*columns], dict(atexog or {})
         inputs.check([*columns, *fixed])
         if not columns:
             raise ValueError("The fit holds no column to take an effect of. Use penalty=None.")
@@ -91,16 +87,13 @@ class Effects(Coefficients):
             scenarios = Scenarios(inputs, name) if family.linear else whole
             if (levels := inputs.levels(name)) is not None:
                 names += [f"{name}[T.{level}]" for level in levels[1:]]
-                effects += [
-                    (scenarios, difference(scenarios, name, v, levels[0]), [name])
-                    for v in levels[1:]
-                ]
+                effects += [difference(scenarios, name, v, levels[0]) for v in levels[1:]]
             elif dummy and np.isin(inputs.values(name), (0, 1)).all():
                 names.append(name)
-                effects.append((scenarios, difference(scenarios, name, 1, 0), [name]))
+                effects.append(difference(scenarios, name, 1, 0))
             else:
                 names.append(name)
-                effects.append((scenarios, derivative(scenarios, name), []))
+                effects.append(derivative(scenarios, name))
         averager = Averager(inputs, fixed)
         with design.threads():
             contrasts = averager.contrasts(effects)
@@ -138,9 +131,8 @@ class Effects(Coefficients):
         inputs.check([name, *fixed])
         if (levels := inputs.levels(name)) is not None:
             reference = levels[0] if reference is None else reference
-            index = pd.Index(
-                levels if values is None else np.ravel(values), dtype=object, name=column
-            )
+            values = levels if values is None else np.ravel(values)
+            index = pd.Index(values, dtype=object, name=column)
             points, label = [reference, *index], str(reference)
         else:
             if reference is None or values is None:
@@ -152,9 +144,8 @@ class Effects(Coefficients):
                 low, mean, high = known[column]
                 reference = mean if reference is None else reference
                 if values is None:
-                    values = np.union1d(
-                        np.linspace(low, high, _POINTS), _numbers(reference, "reference")
-                    )
+                    values = np.linspace(low, high, _POINTS)
+                    values = np.union1d(values, _numbers(reference, "reference"))
             index = pd.Index(_numbers(values, "values"), name=column)
             grid = np.append(_numbers(reference, "reference").item(), index)
             label = f"{grid[0]:.4g}"
@@ -162,10 +153,9 @@ class Effects(Coefficients):
                 grid = transform(name, column, grid, column, pd.RangeIndex(len(grid)))
             points = grid.tolist()
         scenarios, averager = Scenarios(inputs, name), Averager(inputs, fixed)
-        effects = [
-            (scenarios, difference(scenarios, name, v, points[0]), [name]) for v in points[1:]
-        ]
-        contrasts = averager.contrasts(effects)
+        contrasts = averager.contrasts(
+            [difference(scenarios, name, v, points[0]) for v in points[1:]]
+        )
         return self._curve(contrasts, index, label, self._notes(averager))
 
     def grouped(self, column: str, quantiles: int | None = None, cuts: Any = None) -> Curve:
@@ -217,10 +207,7 @@ class Effects(Coefficients):
         """What `effect` needs of each numeric column once the rows are gone."""
         try:
             inputs = Inputs(self)
-            shown = inputs.behind(
-                np.union1d(self.estimate.support, inputs.design.mismeasured.columns)
-            )
-            return {name: inputs.span(name) for name in shown if inputs.levels(name) is None}
+            return {c: inputs.span(c) for c in _shown(inputs) if inputs.levels(c) is None}
         except ValueError:
             return {}  # The rows are not in memory, or the model has no linear predictor.
 
@@ -248,6 +235,12 @@ class Effects(Coefficients):
         scale = outcome if family.linear else f"the {family.link} of {outcome}"
         quantity = family.ratio.capitalize() if family.ratio else f"Difference in {scale}"
         return Curve(contrasts, index, family.ratio, quantity, *fields)
+
+
+def _shown(inputs: Inputs) -> list[str]:
+    """Return the data's columns that are selected or mismeasured."""
+    support = inputs.results.estimate.support
+    return inputs.behind(np.union1d(support, inputs.design.mismeasured.columns))
 
 
 def _doubts(fit: Estimate) -> list[str]:

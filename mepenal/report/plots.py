@@ -157,9 +157,8 @@ class Plotting(Coefficients):
         grid, curve = simex.grid, simex.curve[:, column]
         ax = axes(ax)
         ax.plot(grid[grid >= 0], curve[grid >= 0], color="C0")
-        ax.plot(
-            grid[grid <= grid[grid >= 0][0]], curve[grid <= grid[grid >= 0][0]], "--", color="C0"
-        )
+        beyond = grid <= grid[grid >= 0][0]
+        ax.plot(grid[beyond], curve[beyond], "--", color="C0")
         ax.plot(grid[0], curve[0], "D", color="C3", label="extrapolated to no error")
         ax.plot(zeta[0], params[0], "s", color="C1", label="naive")
         ax.plot(zeta[1:], params[1:], "o", color="C0", label="with added error")

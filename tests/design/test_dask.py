@@ -108,6 +108,11 @@ def test_corrected_least_squares(data, lazy, errors, formula):
     assert_same(build, data, lazy)
 
 
+def test_raking_is_refused(lazy):
+    with pytest.raises(ValueError, match="rows in memory"):
+        CorrectedGLM.from_formula("y ~ x", lazy, Validation({"x": "truth"}))
+
+
 def test_collinear_columns_and_categories_that_differ_by_partition(data, lazy):
     def build(rows):
         return PenalizedGLM.from_formula("y ~ z1 + twin + z2 + region", rows)

@@ -52,6 +52,12 @@ def test_a_calibration_equation_is_a_column_of_a_table(data):
     assert "true x" in str(table)
 
 
+def test_the_effect_of_a_dropped_column_has_the_pvalue_of_its_interval(data):
+    model = RIV.from_formula("binomial ~ [x ~ w] + z", data, family="binomial")
+    effects = model.fit(alpha=50, protect=False).get_margeff("mean")
+    assert (effects.conf_int()[0, 0], effects.pvalues[0]) == (0, 1)
+
+
 def test_within_rsquared_is_that_of_the_demeaned_data(data):
     fit = PenalizedGLM.from_formula("gaussian ~ x", data, absorb="firm").fit()
     columns = data[["gaussian", "x"]]

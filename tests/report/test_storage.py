@@ -17,6 +17,7 @@ from mepenal.exceptions import DataError
 from mepenal.report import archive
 
 FORMULA = "sbp ~ bs(age, df=3) + np.log(chol) + gender + [bmi ~ waist + hip]"
+VERSION_2 = Path(__file__).with_name("version2")
 
 
 @pytest.fixture
@@ -85,6 +86,40 @@ def test_version_1_stays_readable():
     new = {"age": 50, "chol": 200, "gender": "male", "bmi": 30}
     assert_allclose(loaded.predict(new), expected)
     assert loaded.params["bmi"] == pytest.approx(0.526, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "term", "figures", "given"),
+    [
+        ("selected", "bmi", [0.40228, 0.46146, 0.87176, 0.43480, -0.60727, 1.45681], 0.51509),
+        ("cox", "x1", [0.81743, 0.21424, 3.81544, 0.00554, 0.31964, 1.31522], 0.20984),
+        ("absorbed", "age", [0.61152, 0.06597, 9.27023, 0.0, 0.48124, 0.74181], 0.06597),
+    ],
+)
+def test_version_2_stays_readable(name, term, figures, given):
+    loaded = mepenal.load(VERSION_2 / f"{name}.mepenal")
+    assert_allclose(loaded.summary_frame().loc[term], figures, atol=1e-5)
+    assert_allclose(loaded.given_selection().bse[term], given, atol=1e-5)
+    assert term in str(loaded.summary())
+
+
+def test_version_2_still_predicts():
+    selected, cox, absorbed = (
+        mepenal.load(VERSION_2 / f"{name}.mepenal") for name in ("selected", "cox", "absorbed")
+    )
+    new = {"age": 50, "hdl": 50, "bmi": 30, "gender": "male"}
+    assert_allclose(selected.predict(new), 139.39733)
+    assert_allclose([*absorbed.predict(new), absorbed.rsquared_within], [140.60309, 0.21049564])
+    curves = cox.survival({"x1": 0, "z1": 1, "group": [0, 1]}, 0.3)
+    assert_allclose(np.ravel(curves), [0.376633, 0.457876], atol=1e-6)
+
+
+def test_an_unknown_kind_of_set_is_damage(tmp_path):
+    header, arrays, _ = archive.unpack((VERSION_2 / "selected.mepenal").read_bytes())
+    header["reference"]["sets"][0][0] = "Unknown"
+    archive.write(tmp_path / "fit", header | arrays)
+    with pytest.raises(DataError, match=r"damaged.*Unknown"):
+        mepenal.load(tmp_path / "fit")
 
 
 def test_loading_evaluates_nothing(path, tmp_path):

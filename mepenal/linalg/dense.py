@@ -74,7 +74,7 @@ def independent(matrix: Floats, floors: Floats) -> Flags:
     """Mark the columns that lie further than their floor from the span of the earlier ones."""
     kept = np.zeros(matrix.shape[1], dtype=bool)
     first = 0
-    if _SMALL < len(kept) <= len(matrix):  # LAPACK settles those before the first that fails.
+    if 0 < len(kept) <= len(matrix):  # LAPACK settles those before the first that fails.
         matrix = np.triu(lapack.dgeqrf(matrix, lwork=32 * len(kept))[0][: len(kept)])
         first = int(np.append(np.abs(matrix.diagonal()) > floors, False).argmin())
         kept[:first], matrix = True, matrix[first:, first:]

@@ -12,6 +12,9 @@ from mepenal.outcomes.families import Cox, RowLoss
 from mepenal.outcomes.outcome import Outcome
 from mepenal.outcomes.risk_sets import FollowUp, RiskSets
 
+# Columns are taken a few at a time, so that the steps between stay in the cache.
+_CACHED_CELLS = 2**16
+
 
 class PartialLoss(RowLoss):
     """The partial likelihood by row. The score is the martingale residual.
@@ -125,11 +128,13 @@ class CoxOutcome(Outcome):
     def scores(self, rows: RowLoss, exog: Matrix) -> Floats:
         assert isinstance(rows, PartialLoss)
         sets, exog = self.sets, laid_out(exog)
-        means = self.means(rows, exog)
-        scores = sets.cum(rows.hazard[:, None] * means)
-        scores *= rows.relative[:, None]
-        scores += exog * rows.score[:, None]
-        scores -= sets.own(means)
+        scores, step = np.empty(exog.shape, order="F"), _CACHED_CELLS // len(exog) + 1
+        for start in range(0, exog.shape[1], step):
+            values, out = (each[:, start : start + step] for each in (exog, scores))
+            means = self.means(rows, values)
+            np.multiply(sets.cum(rows.hazard[:, None] * means), rows.relative[:, None], out)
+            out += values * rows.score[:, None]
+            out -= sets.own(means)
         return scores
 
     def score_products(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:

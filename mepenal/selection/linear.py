@@ -39,10 +39,12 @@ class LeastSquares(Quadratic):
     profiled = True
 
     def __init__(self, basis: Basis, outcome: int, gram: Gram | None = None) -> None:
-        root = basis.sample.root
-        products = root[:, outcome] @ root
-        gram = Gram.of(basis) if gram is None else gram
-        super().__init__(basis, gram, basis.standardize(products), products[outcome])
+        root, target = basis.sample.root, basis.sample.root[:, outcome]
+        if 2 * basis.width < basis.sample.width:
+            linear = target @ basis.root_rows(np.arange(basis.width))
+        else:
+            linear = basis.standardize(target @ root)
+        super().__init__(basis, Gram.of(basis) if gram is None else gram, linear, target @ target)
         self.outcome = outcome
 
     def deviances(self, squares: Floats) -> Floats:

@@ -24,6 +24,8 @@ State = tuple[Floats, Floats, Floats, Ints, Floats, int, float]
 _MOST_SWEEPS, _SOLVED, _FAILED = 2000, 0, -1
 # Control returns to Python after this many multiplications, so that Ctrl-C is heard.
 _WORK_BETWEEN_PAUSES = 2e8
+# A call from Python takes as long as so many multiplications, and a block's threshold as 50.
+_CALL_WORK = 100_000
 
 
 @compiled
@@ -264,6 +266,7 @@ def _descend(
     That asks the caller for a Newton step, which would take seconds to compile.
     """
     patience, largest = 8 + len(working) // 6, 0.0
+    cheap = _CALL_WORK // ((len(working) + 8) * (len(score) + 50))
     for sweep in range(resumed + (resumed == 0), _MOST_SWEEPS + 1):
         if sweep > resumed and (largest <= 4 * tolerance or sweep % patience == 0):
             miss = violation(score, coef, bounds, levels, curvatures, code, shape, working)
@@ -271,7 +274,7 @@ def _descend(
                 return _SOLVED
         if not largest < 1e100:  # The quadratic is not convex, and the descent has run off.
             break
-        if sweep > resumed and sweep % patience == 0:
+        if sweep > max(resumed, cheap) and sweep % patience == 0:
             return sweep
         largest = 0.0
         for g in working:

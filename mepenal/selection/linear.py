@@ -44,7 +44,8 @@ class LeastSquares(Quadratic):
             linear = target @ basis.root_rows(np.arange(basis.width))
         else:
             linear = basis.standardize(target @ root)
-        super().__init__(basis, Gram.of(basis) if gram is None else gram, linear, target @ target)
+        gram = Gram.of(basis) if gram is None else gram
+        super().__init__(basis, gram, linear, float(target @ target))
         self.outcome = outcome
 
     def deviances(self, squares: Floats) -> Floats:

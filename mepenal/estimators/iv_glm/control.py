@@ -91,7 +91,7 @@ class ControlFunction(Method):
         def direct(j: int) -> tuple[Floats, Floats]:
             return score[None], -self.controls[[j]]
 
-        by_fitted = columns.times(curvature), (self.controls @ coef)[None], direct
+        by_fitted = partial(columns.times, curvature), (self.controls @ coef)[None], direct
         return Linearized(columns.times(score), -problem.jacobian(curvature), *by_fitted)
 
     def excess(self, coef: Floats) -> Floats:

@@ -248,15 +248,8 @@ class _Joint(Method):
         )
         s2 = np.sum(pulls * at.eta) / 2
         scores = combine(residual, residual * v - at.cross)
-        return Linearized(
-            scores,
-            jacobian,
-            response(steepness),
-            np.ones((1, 1)),
-            lambda _: direct,
-            s2,
-            s2_gradient,
-        )
+        by_fitted = partial(response, steepness), np.ones((1, 1)), lambda _: direct
+        return Linearized(scores, jacobian, *by_fitted, s2, s2_gradient)
 
 
 def _check_request(problem: Problem, choices: Choices) -> None:

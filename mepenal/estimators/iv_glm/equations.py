@@ -1,7 +1,8 @@
 """The stacked equations (Xue 2020, Theorem 4)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
@@ -52,18 +53,20 @@ class Stacked:
         count, kept = self.fold.shape
         return np.c_[self.fold, np.eye(count)[:, kept:]]
 
-    def _stacked(self, combinations: Floats) -> list[RowVectors]:
-        """Return what adds up to combinations of each row's equations and first-stage share."""
+    def _stacked(self, combinations: Floats) -> Iterator[RowVectors]:
+        """Yield what adds up to combinations of each row's equations and first-stage share."""
         stage, (scores, _, by_eta, slopes, direct, *_) = self.stage, self.linearized
-        own, by_eta = (RowVectors.of(rows) @ combinations for rows in (scores, by_eta))
-        if own.width < by_eta.exog.shape[1] / 4:
-            by_eta = by_eta.take()
+        values = RowVectors.of(by_eta()) @ combinations
+        if values.width < values.exog.shape[1] / 4:  # So few are quicker laid out than turned.
+            values = values.take()
+        yield from (errors @ effect for errors, effect in stage.shares(values, 1.0, slopes))
+        own = RowVectors.of(scores) @ combinations
         for targets, span in stage.spans:
             amounts, directions = zip(*map(direct, targets), strict=True)
             errors = stage.residuals[:, targets.repeat(len(amounts[0]))]
             fits = stage.projected(span, np.concatenate(amounts).T)
             own = own.plus((fits * errors).T, np.concatenate(directions) @ combinations)
-        return [own, *(errors @ effect for errors, effect in stage.shares(by_eta, 1.0, slopes))]
+        yield own
 
     @cached_property
     def _turned(self) -> list[Matrix]:
@@ -71,7 +74,7 @@ class Stacked:
 
         Dense parts are added once, as each sandwich would otherwise do that again.
         """
-        parts = self._stacked(self._turn)
+        parts = list(self._stacked(self._turn))
         if any(part.is_sparse for part in parts):
             return parts
         total = np.empty(parts[0].shape, order="F")
@@ -100,7 +103,7 @@ class Stacked:
 
     def influence(self, combinations: Floats) -> Floats:
         """Return a few combinations of each row's equations, with the first stage's share."""
-        return RowVectors.add_up(self._stacked(combinations), slice(None))
+        return reduce(np.add, map(RowVectors.take, self._stacked(combinations)))
 
     def attenuation(self, flattening: float, fit: Estimate) -> Details:
         """Give a fit its intervals; `flattening` is zero under the log link."""
@@ -141,10 +144,12 @@ def _expected_meat(
     """
     assert isinstance(method, Iterated)
     _, _, by_eta, slopes, direct, *_ = method.linearize(solution)
-    effects = np.empty((slopes.shape[1], len(by_eta), fold.shape[1]))  # The coefficients on v.
+    effects = np.empty(
+        (slopes.shape[1], len(stage.residuals), fold.shape[1])
+    )  # The coefficients on v.
     for targets, span in stage.spans:
         for j in targets:
-            by_fitted = by_eta.times(slopes[:, j]).plus(*direct(j))
+            by_fitted = by_eta().times(slopes[:, j]).plus(*direct(j))
             effects[j] = stage.projected(span, combined(by_fitted, fold))
     problem, family = method.problem, method.family(solution.state)
     eta, (nobs, k), weights = problem.predictor(solution.coef), problem.exog.shape, problem.weights

@@ -4,6 +4,8 @@ With ``v`` the first stage's residuals, ``b`` a row's slopes and ``S`` the covar
 error, the equations are sums of ``a X (y - M0)`` and of ``a ((y - M0) v - M1 S b)``.
 """
 
+from functools import partial
+
 import numpy as np
 from scipy.linalg import eigh
 
@@ -105,7 +107,7 @@ class Iterated(Method):
             shares @ row_dots(crosses, slopes[:, None]),
         ]
         s2 = float(shares @ solution.state[:, 0])
-        scores, held = combine(score, information), combine(-information, change.bend)
+        scores, held = combine(score, information), partial(combine, -information, change.bend)
         return Linearized(scores, jacobian, held, slopes, direct, s2, s2_gradient)
 
 

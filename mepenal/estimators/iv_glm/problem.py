@@ -49,7 +49,7 @@ class Linearized(NamedTuple):
     jacobian : ndarray
         The derivative of their weighted sum in the coefficients, then the nuisances.
     by_eta, slopes, direct
-        A row's derivative in the fitted value of variable j is ``by_eta * slopes[:, j]``, plus
+        A row's derivative in the fitted value of variable j is ``by_eta() * slopes[:, j]``, plus
         the amounts of some directions that ``direct(j)`` gives, as `RowVectors.plus` takes them.
     s2, s2_gradient
         The mean variance that the outcome's mean is averaged over, and its derivatives.
@@ -59,7 +59,7 @@ class Linearized(NamedTuple):
 
     scores: Matrix
     jacobian: Floats
-    by_eta: Matrix
+    by_eta: Callable[[], Matrix]
     slopes: Floats
     direct: Callable[[int], tuple[Floats, Floats]]
     s2: float = 0.0
@@ -172,7 +172,7 @@ class LatentProblem:
             unit = np.eye(at.slopes.shape[1])[j]
             return difference(equations, at, "residuals", unit).T, -np.eye(len(jacobian))
 
-        found = Linearized(equations(at), jacobian, by_eta, at.slopes, direct)
+        found = Linearized(equations(at), jacobian, lambda: by_eta, at.slopes, direct)
         if s2 is None:
             return found
         _, in_slopes, in_nuisance = row_derivatives(s2, at)

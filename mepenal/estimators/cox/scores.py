@@ -114,7 +114,6 @@ class CorrectedScore:
 def solve_cox_score(problem: ErrorProblem, conditional: bool) -> Correction:
     """Follow the root of one of the two scores from the naive fit."""
     kind = ConditionalScore if conditional else CorrectedScore
-    size, laplace = problem.error, problem.error.dist != "normal"
 
     def score(size: ErrorSize, coef: Floats) -> Scores:
         found = kind(problem, size, coef)
@@ -124,11 +123,6 @@ def solve_cox_score(problem: ErrorProblem, conditional: bool) -> Correction:
         found = solve_score(score, kind.name, problem)
     except EstimationError as error:
         raise EstimationError(f"{error}{_USE_RIV}") from None
-    if laplace and np.isnan(size.cumulant(2 * problem.loadings.slopes(found.coef))[0]).any():
-        raise EstimationError(
-            "Twice the slope times the scale of the Laplace error exceeds 1, so the corrected "
-            f"hazards have no variance and their root is biased. Use Calibration.{_USE_RIV}"
-        )
     inflation = Inflation.of_error(problem, found.coef)
     assert inflation is not None
     found.details = Details(notes=inflation.doubts("Compare it with Calibration."), risk=inflation)

@@ -109,6 +109,8 @@ def solve_score(
                 "nothing of the true values, so that is common when the error is large for the "
                 "number of rows. Check its size, fit fewer terms, or use Calibration or SIMEX."
             )
+    if problem.options.covariance:  # A resample is not refused for what chance adds to it.
+        _require_variance(problem, name, coef)
     rows, jacobian, variance, influence = latest[0]  # It lies within the tolerance of the root.
 
     def equations() -> Equations:
@@ -123,6 +125,17 @@ def solve_score(
         return Equations.of_leading(len(problem.columns), [scores], jacobian(), expected)
 
     return Correction(coef, equations)
+
+
+def _require_variance(problem: ErrorProblem, name: str, coef: Floats) -> None:
+    """Refuse an exponential of a Laplace error that has no second moment."""
+    if problem.family.link != "log" or problem.curved:
+        return
+    if np.isnan(problem.error.cumulant(2 * problem.loadings.slopes(coef))[0]).any():
+        raise EstimationError(
+            f"Twice the slope times the scale of the Laplace error exceeds 1, so the {name} has "
+            "no variance and its root is biased. Use Calibration."
+        )
 
 
 def follow_root(

@@ -296,3 +296,13 @@ def test_a_combination_with_no_variance_is_refused(noisy):
 def test_what_cannot_be_corrected_is_refused(formula, errors, keywords, message, noisy):
     with pytest.raises(ValueError, match=message):
         fit(formula, noisy("binomial"), errors, **keywords)
+
+
+def test_a_score_with_no_variance_under_laplace_error_is_refused():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=20_000)
+    data = {"y": rng.gamma(3, np.exp(1.15 * x) / 3), "x": rng.laplace(x, 0.5)}
+    known = Known({"x": 0.5}, dist="laplace")
+    model = CorrectedGLM.from_formula("y ~ x", data, known, family="gamma")
+    with pytest.raises(EstimationError, match="no variance"):
+        model.fit(None)

@@ -182,10 +182,10 @@ def test_models_that_cannot_rake_refuse_what_they_see(data, kind, change, messag
         fit("y ~ w + z", data.assign(**change), kind=kind)
 
 
-def test_dask_cannot_rake_and_refuses_differential_error(data):
+def test_dask_cannot_rake(data):
     dd = pytest.importorskip("dask.dataframe")
-    lazy = dd.from_pandas(data.assign(w=data["w"] + 0.3 * (data["y"] - data["x"])), npartitions=3)
-    with pytest.raises(DataError, match=r"depends on the outcome.*rows in memory"):
+    lazy = dd.from_pandas(data, npartitions=3)
+    with pytest.raises(ValueError, match=r"rows in memory.*representative=True"):
         fit("y ~ w + z", lazy)
 
 

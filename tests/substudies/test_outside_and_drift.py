@@ -195,3 +195,14 @@ def test_a_close_choice_of_first_stage_widens_the_interval():
     kept, other = sorted(both, key=lambda each: abs(each.params["w"] - found.params["w"]))
     added = found.bse["w"] ** 2 - kept.bse["w"] ** 2
     assert 0.05 < added / (kept.params["w"] - other.params["w"]) ** 2 <= 0.5
+
+
+def test_doubt_of_a_published_number_drops_no_confounder():
+    rng = np.random.default_rng(0)
+    z, x = rng.normal(size=(2, 20_000))
+    x += z
+    data = {"y": 1 * (rng.logistic(0.7 * x + 0.15 * z) > 0), "x": rng.normal(x), "z": z}
+    published = Attenuation({"x": 0.5}, se={"x": 0.08})
+    fit = Calibration.from_formula("y ~ x + z", data, published, family="binomial").fit()
+    assert fit.selected == ["x", "z"]
+    assert fit.pvalues["z"] > 0.05

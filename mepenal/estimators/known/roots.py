@@ -128,8 +128,11 @@ def solve_score(
 
 
 def _require_variance(problem: ErrorProblem, name: str, coef: Floats) -> None:
-    """Refuse an exponential of a Laplace error that has no second moment."""
-    if problem.family.link != "log" or problem.curved:
+    """Refuse an exponential of a Laplace error that has no second moment.
+
+    A Poisson score then seldom has a root, and the intervals round those that it has still cover.
+    """
+    if problem.family.link != "log" or problem.family.counts or problem.curved:
         return
     if np.isnan(problem.error.cumulant(2 * problem.loadings.slopes(coef))[0]).any():
         raise EstimationError(

@@ -41,9 +41,13 @@ class Wald(Quadratic):
         with suppress(NoCovariance):
             equations, back = replace(problem.in_basis(solution), axes=None), solution.from_fitted
             inner = covariance(equations, sampling, definite=True).matrix
-            self._cov, cov = (
-                back @ each @ back.T for each in (inner, _filled(equations, inner, sampling))
-            )
+            self._cov = back @ inner @ back.T
+            if equations.outside is not None:
+                # That doubt does not shrink as the rows grow, and would drop true confounders in a
+                # fixed share of samples. So terms are selected given the outside numbers.
+                equations = replace(equations, outside=None)
+                inner = covariance(equations, sampling, definite=True).matrix
+            cov = back @ _filled(equations, inner, sampling) @ back.T
         factor, tested = None, len(problem.columns)
         if cov is not None and tested >= (n_groups or np.inf):
             penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])

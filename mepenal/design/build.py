@@ -23,7 +23,7 @@ from mepenal.formula.readings import find_transforms
 from mepenal.inputs.columns import is_partitioned, read_column
 from mepenal.inputs.frame import Argument, Frame, name_of, numbered, read_argument
 from mepenal.inputs.messages import listing, unknown_column
-from mepenal.inputs.rows import offset_columns, read_outcome
+from mepenal.inputs.rows import design_fields, offset_columns, read_outcome
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.table import Table, ones
 from mepenal.selection.blocks import Terms
@@ -51,7 +51,8 @@ def from_formula(
         return from_partitions(builder, formula, instruments, data)
     frame = Frame(data)
     parsed = builder.parse(formula, frame.names, instruments)
-    fields = builder.finish(builder.read(frame, parsed.used, parsed.transforms, copy=True))
+    found = builder.read(frame, parsed.used, parsed.transforms, copy=True)
+    fields = design_fields(found, builder.lonely_psu)
     index, survival = frame.index, None
     if parsed.survival:
         survival = Survival.of_formula(parsed, frame, builder.ties)
@@ -116,7 +117,8 @@ def from_arrays(
     for each in measured, excluded:
         each.frame.load(each.names)
     beside = [outcome, measured.frame, excluded.frame]
-    fields = builder.finish(builder.read(exact.frame, exact.names, transforms, beside, copy=True))
+    found = builder.read(exact.frame, exact.names, transforms, beside, copy=True)
+    fields = design_fields(found, builder.lonely_psu)
     survival = None
     if surv:
         survival = Survival({r: outcome[r] for r in surv.columns}, outcome.index, builder.ties)
@@ -141,12 +143,10 @@ def from_arrays(
 
     if mismeasured is not None or instruments is not None:
         roles = _instrumented_roles(measured, exact, excluded, names, nobs)
+    elif builder.stated:
+        roles = _stated_roles(list(builder.stated), names, table)
     else:
-        roles = (
-            _stated_roles(list(builder.stated), names, table)
-            if builder.stated
-            else Measurement.none(nobs)
-        )
+        roles = Measurement.none(nobs)
     offsets = offset_columns(builder.per_row)
     design = Design(
         endog,

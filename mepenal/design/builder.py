@@ -25,7 +25,6 @@ from mepenal.inputs.levels import find_levels, match_levels
 from mepenal.inputs.rows import (
     PER_ROW,
     check_per_row,
-    design_fields,
     offset_columns,
     one_column_each,
     read_per_row,
@@ -151,7 +150,7 @@ class Builder:
     ) -> dict[str, Any]:
         """Load the columns used, and drop incomplete rows here and in the frames `beside`.
 
-        Return what `finish` needs. With `copy`, later edits to the data reach nothing.
+        Return what `design_fields` needs. With `copy`, later edits to the data reach nothing.
         """
         readings = {**self.means, **{name: [column] for name, column in self.truth.items()}}
         owner = {column: name for name, columns in readings.items() for column in columns}
@@ -183,10 +182,6 @@ class Builder:
             "unused": unused,
             "extra": extra | {name: subset(values, rows) for name, values in labels.items()},
         }
-
-    def finish(self, found: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the fields of a design, from what `read` found in all of its rows."""
-        return design_fields(found, self.lonely_psu)
 
     def assemble(
         self,

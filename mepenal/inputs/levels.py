@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mepenal.exceptions import DataError
+from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Ints
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
@@ -64,10 +65,9 @@ def match_levels(values: Any, levels: Sequence[Any], name: str) -> Ints:
     position = {plain_level(level): i for i, level in enumerate(levels)}
     for level in found:
         if plain_level(level) not in position:
-            known = ", ".join(map(repr, levels[:10])) + (", ..." if len(levels) > 10 else "")
             raise DataError(
-                f"{name} has the level {level!r}, which is not among the model's: {known}. "
-                "Recode or remove those rows."
+                f"{name} has the level {level!r}, which is not among the model's: "
+                f"{listing(map(repr, levels), 10)}. Recode or remove those rows."
             )
     return np.array([*(position[plain_level(level)] for level in found), -1])[codes]
 

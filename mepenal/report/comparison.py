@@ -148,13 +148,10 @@ class _Column(NamedTuple):
             return [term]
         design = self.results.model.design
         try:
-            return [
-                design.names[j] for j in design.terms.columns(*find_terms(design, term, "terms"))
-            ]
-        except ValueError:
-            return [
-                name for name in self.frame.index if name.startswith(f"{term}[") and ":" not in name
-            ]
+            columns = design.terms.columns(*find_terms(design, term, "terms"))
+        except ValueError:  # A loaded result knows only the columns' names.
+            return [n for n in self.frame.index if n.startswith(f"{term}[") and ":" not in n]
+        return [design.names[j] for j in columns]
 
 
 def _of_results(fit: Results, alpha: float, exponentiate: bool) -> _Column:
@@ -208,9 +205,8 @@ def _chosen(columns: Sequence[_Column], terms: Any) -> dict[str, str]:
             )
         label = terms[term] if isinstance(terms, Mapping) else None
         for name in names:
-            found[name] = (
-                name if label is None else label + name.removeprefix(term) * (len(set(names)) > 1)
-            )
+            suffix = name.removeprefix(term) * (len(set(names)) > 1)
+            found[name] = name if label is None else label + suffix
     return found
 
 

@@ -221,28 +221,21 @@ def _estimate_fields(estimate: Estimate) -> dict[str, Any]:
 
 
 def _covariance_fields(cov: Covariance) -> dict[str, Any]:
-    adjustment = cov.adjustment and cov.adjustment._asdict()
-    pooled: dict[str, Any] = {}
+    fields: dict[str, Any] = {"inner": cov.inner, "axes": cov.axes, "df": np.asarray(cov.df)}
     if isinstance(cov, PooledCovariance):
-        pooled = {"within": list(map(_covariance_fields, cov.within)), "df_resid": cov.df_resid}
-    return pooled | {
-        "inner": cov.inner,
-        "axes": cov.axes,
-        "df": np.asarray(cov.df),
-        "adjustment": adjustment,
-        "floors": [_covariance_fields(each) for each in cov.floors],
-    }
+        within = list(map(_covariance_fields, cov.within))
+        return fields | {"within": within, "df_resid": cov.df_resid}
+    floors = list(map(_covariance_fields, cov.floors))
+    return fields | {"adjustment": cov.adjustment and cov.adjustment._asdict(), "floors": floors}
 
 
 def _covariance(fields: dict[str, Any]) -> Covariance:
-    adjustment = fields["adjustment"] and Adjustment(**fields["adjustment"])
-    df, floors = np.asarray(fields["df"])[()], tuple(map(_covariance, fields["floors"]))
+    shared = fields["inner"], fields["axes"], np.asarray(fields["df"])[()]
     if "within" in fields:
-        within, df_resid = tuple(map(_covariance, fields["within"])), fields["df_resid"]
-        return PooledCovariance(
-            fields["inner"], fields["axes"], df, within=within, df_resid=df_resid
-        )
-    return Covariance(fields["inner"], fields["axes"], df, adjustment, floors)
+        within = tuple(map(_covariance, fields["within"]))
+        return PooledCovariance(*shared, within=within, df_resid=fields["df_resid"])
+    adjustment = fields["adjustment"] and Adjustment(**fields["adjustment"])
+    return Covariance(*shared, adjustment, tuple(map(_covariance, fields["floors"])))
 
 
 def _estimate(fields: dict[str, Any], width: int) -> Estimate:

@@ -224,9 +224,8 @@ def _hazards(logs: Floats) -> Floats:
 def _times(times: Any, baseline: Baseline) -> Floats:
     if times is None:
         distinct = np.unique(np.append(baseline.times, 0.0))
-        return distinct[
-            np.unique(np.linspace(0, len(distinct) - 1, _MOST_TIMES).round()).astype(int)
-        ]
+        places = np.linspace(0, len(distinct) - 1, _MOST_TIMES).round().astype(int)
+        return distinct[np.unique(places)]
     times = np.atleast_1d(times)
     if times.dtype.kind not in "fiu" or times.ndim > 1 or not (len(times) and (times >= 0).all()):
         raise ValueError("times must be a number, or a list of them, of 0 or more.")

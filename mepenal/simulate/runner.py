@@ -115,10 +115,11 @@ def run(
     if not designs:
         raise ValueError("There are no designs to run.")
     resolved = {label: _resolve(design) for label, design in designs.items()}
+    shared: dict[str, Any] = {"measures": measures, "seed": seed, "n_jobs": n_jobs}
     scores = []
     for label, design in resolved.items():
-        title = str(label) if progress else None
-        fitted = _replicate(design, estimators, replications, measures, seed, n_jobs, title)
+        title = progress and str(label)
+        fitted = replicate(design, estimators, replications, progress=title, **shared)
         for name, fits in fitted.items():
             if fits.failures:
                 warnings.warn(
@@ -143,7 +144,7 @@ def replicate(
     measures: Measures | None = None,
     seed: int = 0,
     n_jobs: int | None = None,
-    progress: bool = True,
+    progress: bool | str = True,
 ) -> dict[str, Fits]:
     """Return every single fit on one design, for plots or scores of one's own.
 
@@ -152,38 +153,25 @@ def replicate(
     design : str or callable
         One design.
     estimators, replications, measures, seed, n_jobs, progress
-        As for `run`.
+        As for `run`. Text as `progress` is the bar's title.
 
     Returns
     -------
     dict
         From each estimator's label to its `Fits`.
     """
-    title = "Simulating" if progress else None
-    return _replicate(_resolve(design), estimators, replications, measures, seed, n_jobs, title)
-
-
-def _resolve(design: str | DrawFunction) -> DrawFunction:
-    return design if callable(design) else named_design(design)
-
-
-def _replicate(
-    design: DrawFunction,
-    estimators: Mapping[str, FitFunction],
-    replications: int,
-    measures: Measures | None,
-    seed: int,
-    n_jobs: int | None,
-    title: str | None,
-) -> dict[str, Fits]:
     if not (isinstance(estimators, Mapping) and estimators):
         raise TypeError("Give the estimators labels: {'label': estimator}.")
-    measures = measures or {}
-    task = partial(_replicate_once, design, list(estimators.values()), measures)
+    measures, title = measures or {}, "Simulating" if progress is True else progress or None
+    task = partial(_replicate_once, _resolve(design), list(estimators.values()), measures)
     # Workers that are threads would otherwise leave their filters behind.
     with warnings.catch_warnings():
         done = repeat(task, replications, seed, n_jobs, title)
     return {label: _collect(done, place, measures) for place, label in enumerate(estimators)}
+
+
+def _resolve(design: str | DrawFunction) -> DrawFunction:
+    return design if callable(design) else named_design(design)
 
 
 def _replicate_once(

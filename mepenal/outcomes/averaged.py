@@ -178,7 +178,7 @@ class AveragedPoisson(AveragedLogLink):
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
         size, level = 1 / self._dispersion, (eta + self.s2 / 2).clip(-300.0, 300.0)
-        mean = np.exp(level)
+        mean = capped_exp(level)
         level -= np.log(size)
         # Written so that counts in the billions cancel nothing.
         value = np.log1p(np.minimum(mean / size, size / mean)) * (y + size)

@@ -59,14 +59,15 @@ class Stacked:
         values = RowVectors.of(by_eta()) @ combinations
         if values.width < values.exog.shape[1] / 4:  # So few are quicker laid out than turned.
             values = values.take()
-        yield from (errors @ effect for errors, effect in stage.shares(values, 1.0, slopes))
-        own = RowVectors.of(scores) @ combinations
+        yield RowVectors.of(scores) @ combinations
+        *others, last = (errors @ effect for errors, effect in stage.shares(values, 1.0, slopes))
+        del values
         for targets, span in stage.spans:
             amounts, directions = zip(*map(direct, targets), strict=True)
             errors = stage.residuals[:, targets.repeat(len(amounts[0]))]
             fits = stage.projected(span, np.concatenate(amounts).T)
-            own = own.plus((fits * errors).T, np.concatenate(directions) @ combinations)
-        yield own
+            last = last.plus((fits * errors).T, np.concatenate(directions) @ combinations)
+        yield from (*others, last)
 
     @cached_property
     def _turned(self) -> list[Matrix]:

@@ -41,17 +41,18 @@ def jackknife(
     inflation, hidden = np.eye(width), np.zeros((width, width))
     floors = np.zeros((4, len(axes))), np.zeros((4, width))
     batches: list[Units] = []  # A lone batch is kept; more are found again if they are needed.
-    work = 0
+    work, small = 0, sampling.nobs * width**3 < _LITTLE_WORK
     for units in leverage.units():
         rows, gain = units.rows, _gain(units.leverages)
         lost, heavy = gain == 0, units.sums(gain > 1 / (1 - _HEAVY)) > 0
         inflation += cross_products(rows, np.maximum(gain - 1, 0))
         if lost.any():
             hidden += cross_products(rows[lost], np.ones(lost.sum()))
-        for run, tile, bounds in units.tiles(contrasts):
+        for run, tile, bounds in () if small else units.tiles(contrasts):
             _add_floors(tile, bounds, gain, heavy[run], floors[0])
         for run, tile, bounds in units.tiles():
-            _add_floors(tile, bounds, gain, heavy[run], floors[1])
+            if not small:
+                _add_floors(tile, bounds, gain, heavy[run], floors[1])
             if units.codes is not None:
                 own = influence[places := codes.searchsorted(units.codes[run])]
                 _leave_out(tile, bounds, gain, own.copy(), own)

@@ -180,7 +180,7 @@ class RowVectors:
         mixed += self.directions @ self.directions.T @ amounts
         return self.level**2 * own + np.einsum("mi,mi->i", mixed, amounts)
 
-    def compressed(self, rows: Ints) -> RowVectors:
+    def compressed(self, rows: Ints) -> Matrix:
         """Return few rows with the cross-products of some, if `exog` is sparse."""
         exog: Sparse = self.exog[rows]
         used = np.unique(exog.indices)
@@ -188,6 +188,8 @@ class RowVectors:
             return self[rows]
         raw = np.hstack([exog[:, used].toarray() * self.level[rows, None], self.amounts[:, rows].T])
         own, amounts = np.hsplit(np.linalg.qr(raw, mode="r"), [len(used)])
+        if len(used) > _SPARSE_SHARE * exog.shape[1]:
+            return own @ self._whole_frame[used] + amounts @ self.directions
         entries = own.ravel(), np.tile(used, len(own)), len(used) * np.arange(len(own) + 1)
         exog = type(exog)(entries, (len(own), exog.shape[1]))
         return replace(self, exog=exog, level=np.ones(len(own)), amounts=amounts.T)

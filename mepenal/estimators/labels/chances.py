@@ -21,8 +21,6 @@ from mepenal.variance.equations import Equations, Nuisance, stacked
 # The precision of a prior, with a standard deviation of 30, that keeps an empty cell's odds finite.
 _PRIOR = 1e-3
 _STEP = 1e-4
-# Among many rows, about so many give the logit its start.
-_PILOT_ROWS = 8192
 
 
 class Chances:
@@ -45,14 +43,11 @@ class Chances:
             evidence = (truth == np.arange(count)[:, None]) | np.isnan(truth)
             features = exact.beside(1.0 * (labels == np.unique(labels)[:, None]))
             rows = np.flatnonzero(~np.isnan(truth))
+            self._read(RowVectors.of(features[rows]), problem.weights[rows], evidence[:, rows])
         else:
             evidence, features = matrix.T[:, labels], exact.beside(np.ones((1, 1)))
-            rows = np.arange(0, len(labels), len(labels) // _PILOT_ROWS or 1)
-        self._read(RowVectors.of(features[rows]), problem.weights[rows], evidence[:, rows])
-        params = stable_root(self._evaluate, zeros := np.zeros((count - 1) * features.width))
-        if matrix is not None and len(rows) < len(labels):
             self._read(features, problem.weights, evidence)
-            params = stable_root(self._evaluate, zeros if params is None else params)
+        params = stable_root(self._evaluate, np.zeros((count - 1) * features.width))
         if params is None:
             raise EstimationError(
                 "The true levels' chances have no estimate: the rates imply more mistakes than "

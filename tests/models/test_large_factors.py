@@ -127,11 +127,12 @@ def test_partitions_give_the_same(data):
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 def test_memory_does_not_grow_with_rows_times_levels(family):
     nobs, levels = 100_000, 300
-    data = panel(nobs, levels)
+    data, formula = panel(nobs, levels), f"{family} ~ z1 + z2 + C(firm) + {IV}"
+    # Imports and compiled code are loaded first, as they would count too.
+    RIV.from_formula(formula, panel(3000, 100), family=family).fit().summary()
     tracemalloc.start()
     try:
-        model = RIV.from_formula(f"{family} ~ z1 + z2 + C(firm) + {IV}", data, family=family)
-        results = model.fit()
+        results = RIV.from_formula(formula, data, family=family).fit()
         results.summary(), results.get_prediction()
         peak = tracemalloc.get_traced_memory()[1]
     finally:

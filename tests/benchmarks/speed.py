@@ -253,13 +253,13 @@ def number(value):
 def compare(job, figures):
     """Return a row of the report for each of our calls."""
     peers = {name: figures[name] for name in job.peers if name in figures}
-    listed = "; ".join(
-        f"{LABELS.get(name, name)} {number(peers[name])}" for name in sorted(peers, key=peers.get)
-    )
+    order = sorted(peers, key=peers.get)
+    listed = {name: f"{LABELS.get(name, name)} {number(peers[name])}" for name in order}
+    decisive = [text for name, text in listed.items() if name in (order[0], job.against)]
     baseline = (
         peers.get(job.against, np.nan) if job.against else min(peers.values(), default=np.nan)
     )
-    rows = []
+    others, rows = [text for text in listed.values() if text not in decisive], []
     for call, target in job.ours.items():
         ours = figures.get(call, np.nan)
         if job.measure == "compile":
@@ -275,7 +275,8 @@ def compare(job, figures):
                 "Ratio": "" if np.isnan(baseline / ours) else f"{baseline / ours:.1f}x",
                 "Target": goal,
                 "Met": "" if np.isnan(margin) else "yes" if margin >= 1 else "no",
-                "Peers": "" if rows else listed,
+                "Peers": "" if rows else "; ".join(decisive),
+                "Others": "" if rows else "; ".join(others),
             }
         )
     return rows
@@ -301,10 +302,10 @@ def main():
     print("Times are CPU milliseconds.")
     for name in chosen:
         for row in compare(JOBS[name], measure_all(JOBS[name], options)):
-            print("{:34} {:22} {:>7} {:>7}  {:16} {:3}  {}".format(*row.values()), flush=True)
+            print("{:34} {:22} {:>7} {:>7}  {:16} {:3}  {}  {}".format(*row.values()), flush=True)
             rows.append(row)
     if options.rst:
-        report = pd.DataFrame(rows)
+        report = pd.DataFrame(rows).drop(columns="Others")
         report["Job"] = report["Job"].mask(report["Job"].duplicated(), "")
         lines = ["   " + line for line in report.to_csv(index=False).splitlines()]
         options.rst.write_text("\n".join([".. csv-table::", "   :header-rows: 1", "", *lines, ""]))

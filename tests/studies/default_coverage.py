@@ -96,7 +96,7 @@ def study(name, runs, seconds, folder):
         "Exposure": 100 * covered,
         "Worst": 100 * worst,
         "Significant": 100 * (1 - covered) if null else np.nan,
-        "Bias": fits.error.median() / fits.se.median(),
+        "Bias": fits.error.mean() / fits.se.mean(),
         "Bias %": np.nan if null else 100 * (fits.error / fits.truth).median(),
         "Width": fits.width.mean(),
         "Infinite": 100 * fits.infinite.mean(),

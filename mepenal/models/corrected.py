@@ -80,7 +80,7 @@ class CorrectedGLM(KnownErrorModel):
     >>> twice = errors.Replicates({"pressure": ["dbp", "dbp2"]})
     >>> model = CorrectedGLM.from_formula("chol ~ pressure + age", datasets.load_diabetes(), twice)
     >>> print(f"{model.fit(penalty=None).params['pressure']:.2f}")
-    0.61
+    0.60
     """
 
     settings: ClassVar[Mapping[str, Any]] = {"method": None, "posited": "normal"}

@@ -25,7 +25,7 @@ class Source(NamedTuple):
     rows: Ints | slice | None
 
 
-class Slopes(NamedTuple):
+class Sensitivities(NamedTuple):
     """Some figures, and their slopes in each source of a `CalibrationEquation`."""
 
     value: Floats
@@ -127,10 +127,10 @@ class CalibrationEquation:
         found = {name: source.estimate.value for name, source in self.sources.items()}
         return found | {"size": self.size.params}
 
-    def slopes(self, figures: Callable[[dict[str, Any]], Floats]) -> Slopes:
+    def slopes(self, figures: Callable[[dict[str, Any]], Floats]) -> Sensitivities:
         """Linearise a vector of figures that are a function of `values`."""
         values = self.values
-        return Slopes(
+        return Sensitivities(
             *linearised(lambda *at: figures(dict(zip(values, at, strict=True))), [*values.values()])
         )
 

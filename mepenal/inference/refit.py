@@ -1,4 +1,4 @@
-"""Further fits that inference needs: of chosen terms, and of helper regressions."""
+"""Further fits that inference needs: of chosen terms, and auxiliary regressions."""
 
 from collections.abc import Set
 from dataclasses import replace

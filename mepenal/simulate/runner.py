@@ -24,7 +24,7 @@ Measures = Mapping[str, Callable[[Draw, Any], float]]
 _FAILURES = (ValueError, ArithmeticError, RuntimeError)
 
 
-class _Fit(NamedTuple):
+class _Figures(NamedTuple):
     """Estimates, standard errors and the two limits as rows, then the user's own figures."""
 
     rows: Floats
@@ -34,7 +34,7 @@ class _Fit(NamedTuple):
 class _Replication(NamedTuple):
     names: Sequence[str]
     truth: Floats
-    outcomes: list[_Fit | str]
+    outcomes: list[_Figures | str]
 
 
 def run(
@@ -193,7 +193,7 @@ def _replicate_once(
         return _Replication(names, truth, [_attempt(each, draw, measures) for each in estimators])
 
 
-def _attempt(estimator: FitFunction, draw: Draw, measures: Measures) -> _Fit | str:
+def _attempt(estimator: FitFunction, draw: Draw, measures: Measures) -> _Figures | str:
     """Fit once, or say why that failed."""
     try:
         result = estimator(draw)
@@ -203,7 +203,7 @@ def _attempt(estimator: FitFunction, draw: Draw, measures: Measures) -> _Fit | s
     except _FAILURES as error:
         return f"{type(error).__name__}: {error}"
     rows = _read(result, draw.names)
-    return _Fit(rows, figures) if np.isfinite(rows[0]).all() else "An estimate is not finite."
+    return _Figures(rows, figures) if np.isfinite(rows[0]).all() else "An estimate is not finite."
 
 
 def _read(result: Any, names: Sequence[str]) -> Floats:
@@ -237,7 +237,7 @@ def _columns(params: Any, names: Sequence[str]) -> Sequence[int] | slice:
 def _collect(done: list[_Replication], place: int, measures: Measures) -> Fits:
     names = done[0].names
     outcomes = [(each.truth, each.outcomes[place]) for each in done]
-    fits = [(truth, fit) for truth, fit in outcomes if isinstance(fit, _Fit)]
+    fits = [(truth, fit) for truth, fit in outcomes if isinstance(fit, _Figures)]
     rows = np.reshape([fit.rows for _, fit in fits], (len(fits), 4, len(names)))
     figures = np.reshape([fit.measures for _, fit in fits], (len(fits), len(measures)))
     return Fits(

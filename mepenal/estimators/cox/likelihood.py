@@ -26,7 +26,7 @@ _LEFT = 1e-4
 _EVENTS_FOR_VARIANCE = 100
 
 
-class Likelihood:
+class MixedLikelihood:
     """The likelihood at some coefficients, and a step of the baseline hazard for each slot.
 
     Means are over a row's nodes, given its outcome too.
@@ -100,7 +100,7 @@ class Likelihood:
 
     def change(self, nodes: Nodes) -> RowVectors:
         """Return the change in `scores` under other nodes, with the baseline's response held."""
-        moved = Likelihood(self.sets, self.others, nodes, self.coef, self.hazard)
+        moved = MixedLikelihood(self.sets, self.others, nodes, self.coef, self.hazard)
         return RowVectors.of(self._profiled(moved) - self.scores)
 
     def details(self) -> Details:
@@ -117,7 +117,7 @@ class Likelihood:
             details.notes.append(Note(text, UnstableEstimateWarning))
         return details
 
-    def _profiled(self, point: Likelihood) -> Floats:
+    def _profiled(self, point: MixedLikelihood) -> Floats:
         own, pull = self._response
         return point.rows.take() - (1 + point.early[:, None]) * own + point.risk[:, None] * pull
 
@@ -178,7 +178,7 @@ class Likelihood:
         return solution
 
 
-def maximise(problem: ErrorProblem, nodes_at: Callable[[Floats], Nodes]) -> Likelihood:
+def maximise(problem: ErrorProblem, nodes_at: Callable[[Floats], Nodes]) -> MixedLikelihood:
     """Climb from regression calibration; `nodes_at` gives nodes that suit some coefficients."""
     sets, others, nodes = outcome_of(problem).sets, None, nodes_at(problem.guess)
     if len(nodes.shares) > 1 and sets.fraction.any():
@@ -188,7 +188,7 @@ def maximise(problem: ErrorProblem, nodes_at: Callable[[Floats], Nodes]) -> Like
     coef = problem.glm(means, problem.guess).coef
     with np.errstate(all="ignore"):
         hazard = sets.mass / sets.risk(np.exp(means @ coef + problem.offset), sets.weights)
-        point = Likelihood(sets, others, nodes_at(coef), coef, hazard)
+        point = MixedLikelihood(sets, others, nodes_at(coef), coef, hazard)
         for _ in range(MOST_STEPS):
             if not np.isfinite(point.value):
                 break
@@ -199,7 +199,7 @@ def maximise(problem: ErrorProblem, nodes_at: Callable[[Floats], Nodes]) -> Like
             length = 1 / max(longest, np.abs(baseline).max() / _LONGEST_BASELINE_STEP, 1)
             for share in length * 0.5 ** np.arange(MOST_HALVINGS):
                 coef, hazard = point.coef + share * step, point.hazard * np.exp(share * baseline)
-                reached = Likelihood(sets, others, nodes_at(coef), coef, hazard)
+                reached = MixedLikelihood(sets, others, nodes_at(coef), coef, hazard)
                 if reached.value >= point.value - 1e-12 * abs(point.value):
                     break
             else:

@@ -98,7 +98,7 @@ def study(name, runs, seconds, folder):
         "Significant": 100 * (1 - covered) if null else np.nan,
         "Bias": fits.error.mean() / fits.se.mean(),
         "Bias %": np.nan if null else 100 * (fits.error / fits.truth).median(),
-        "Width": fits.width.mean(),
+        "Width": fits.width[np.isfinite(fits.width)].mean(),
         "Infinite": 100 * fits.infinite.mean(),
         "Met": "yes" if passes else "NO",
     }

@@ -75,6 +75,18 @@ def refuse_constant(errors: ErrorModel, design: Design) -> None:
             check(part)
 
 
+def refuse_curved(design: Design, method: str) -> None:
+    """Refuse terms that are not linear in the mismeasured variables."""
+    if design.mismeasured.nonlinear:
+        raise ValueError(
+            f"{method} takes a mismeasured variable alone or times exact ones, and cannot "
+            f"correct {listing(design.curved_terms)}. Use SIMEX or Calibration. Or, if "
+            "the error is additive after a transform, name that in errors=, as in 'np.log(x)': "
+            "Replicates and Validation then transform their columns, whereas a variance or a "
+            "reliability must be that of the transformed variable."
+        )
+
+
 def check_spread(
     regression: Problem, size: ErrorSize, sparse: bool = False, referenced: Collection[str] = ()
 ) -> Details:

@@ -1,6 +1,7 @@
 """The calibration model, and its choice of first stage."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,7 +10,8 @@ from mepenal.design.design import Design
 from mepenal.error_size.freedom import require_few_columns
 from mepenal.error_size.loadings import rows_alike
 from mepenal.error_size.size import ErrorSize
-from mepenal.errors import Validation
+from mepenal.errors import ErrorModel, Validation
+from mepenal.errors.composite import reference_in
 from mepenal.estimators.calibration.density import KnownStage, MixtureStage
 from mepenal.estimators.calibration.fit import best_fit
 from mepenal.estimators.calibration.mean import CURVED_NODES
@@ -26,6 +28,7 @@ from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.readings import Readings
 from mepenal.exceptions import DataError, Note
 from mepenal.models.known_error import KnownErrorModel, check_choice
+from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
 
 _METHODS = ("auto", "linear", "mixture", "kernel")
@@ -96,33 +99,17 @@ class Calibration(KnownErrorModel):
             raise TypeError(f"integrate must be True or False, not {integrate!r}.")
         if density is not None and method != "auto":
             raise ValueError("A known density needs no method. Give density= or method=, not both.")
-        k, curved = len(size.names), design.curved_terms
         if density is not None or method in ("mixture", "kernel"):
             if self.reference is not None:
                 raise ValueError("References need no density. Leave out method= and density=.")
             if size.berkson:
                 raise ValueError("Berkson error needs no density. Leave out method= and density=.")
-            if k > 1:
+            if (k := len(size.names)) > 1:
                 raise ValueError(
                     f"A density is for one mismeasured variable, and there are {k}. "
                     "Leave out method= and density=."
                 )
-        if k > _MOST_VARIABLES:
-            raise DataError(
-                f"Calibration takes at most {_MOST_VARIABLES} mismeasured variables, and there "
-                f"are {k}. Use CorrectedGLM."
-            )
-        if curved and k not in CURVED_NODES:
-            raise ValueError(
-                f"With a nonlinear term such as {curved[0]}, Calibration takes at most "
-                f"{max(CURVED_NODES)} mismeasured variables. Use SIMEX."
-            )
-        nonlinear = curved or not self.family.linear
-        if nonlinear and size.dist == "laplace" and method == "auto" and k > MOST_LAPLACE_ERRORS:
-            raise ValueError(
-                f"Calibration integrates over at most {MOST_LAPLACE_ERRORS} independent Laplace "
-                "errors. method='linear' takes them as normal, which is approximate."
-            )
+        check_integrable(design, size, self.family, method)
 
     def regresses_on_truth(self, options: Options) -> bool:
         default = options.settings["method"] == "auto" and options.settings["density"] is None
@@ -140,46 +127,73 @@ class Calibration(KnownErrorModel):
         return alike and settings["method"] in methods and settings["density"] is None
 
     def solve(self, problem: ErrorProblem) -> Correction:
-        if problem.family.survival:
-            return calibrate_cox(problem, self._first_stage)
-        gaussian = problem.family.linear
-        integrate = bool(problem.options.settings["integrate"] and not gaussian)
-        integrate &= len(problem.variables) > 0
-        stage = self._first_stage(Readings(problem), integrate)
-        how = "" if gaussian else ", integrated" if integrate else ", plugged in"
-        stages = [stage]
-        automatic = problem.options.settings["method"] == "auto"
-        if automatic and isinstance(stage, MixtureStage) and stage.components > 1:
-            stages.append(NormalStage(stage.readings))
-        best, solution = best_fit(stages, integrate)
-        solution.details.facts["Calibration"] = best.label + how
-        if best is not stage:
-            solution.details.notes.append(Note(_LINEAR_WINS))
-        solution.details.notes += best.review(solution.coef)
-        return solution
+        return calibrate(problem, self.errors)
 
-    def _first_stage(self, readings: Readings, integrate: bool) -> TrueValues:
-        problem, size, curved = readings.problem, readings.size, readings.problem.curved
-        method, density = (problem.options.settings[key] for key in ("method", "density"))
-        # Where the mean is linear in the true values, their law matters no further.
-        shape_matters = method == "auto" and (curved or integrate)
-        laplace = shape_matters and size.dist != "normal"
-        nodes = CURVED_NODES[1] if curved else _NODES if integrate else 1
-        if (reference := self.reference) and not reference.readings.keys().isdisjoint(size.names):
-            return ReferenceStage(readings, reference)
-        if size.berkson:
-            return BerksonStage(readings, laplace)
-        if method == "linear" or not len(size.names):
-            return NormalStage(readings)
-        if isinstance(self.errors, Validation) and self.regresses_on_truth(problem.options):
-            truth = [problem.design.extra[self.errors.truth[name]] for name in size.names]
-            return ValidationStage(readings, np.array(truth))
-        if not size.params.any():
-            return NormalStage(readings)
-        if density is not None:
-            return KnownStage(readings, nodes, density)
-        if method != "auto" or (shape_matters and len(size.names) == 1):
-            stage = MixtureStage(readings, nodes, kernel=method == "kernel")
-            if stage.components > 1 or size.dist != "normal":
-                return stage
-        return NormalStage(readings, laplace)
+
+def check_integrable(design: Design, size: ErrorSize, family: Family, method: str) -> None:
+    """Refuse more variables than can be integrated over."""
+    k, curved = len(size.names), design.curved_terms
+    if k > _MOST_VARIABLES:
+        raise DataError(
+            f"Calibration takes at most {_MOST_VARIABLES} mismeasured variables, and there "
+            f"are {k}. Use CorrectedGLM."
+        )
+    if curved and k not in CURVED_NODES:
+        raise ValueError(
+            f"With a nonlinear term such as {curved[0]}, Calibration takes at most "
+            f"{max(CURVED_NODES)} mismeasured variables. Use SIMEX."
+        )
+    nonlinear = curved or not family.linear
+    if nonlinear and size.dist == "laplace" and method == "auto" and k > MOST_LAPLACE_ERRORS:
+        raise ValueError(
+            f"Calibration integrates over at most {MOST_LAPLACE_ERRORS} independent Laplace "
+            "errors. method='linear' takes them as normal, which is approximate."
+        )
+
+
+def calibrate(problem: ErrorProblem, errors: ErrorModel) -> Correction:
+    """Fit the outcome after the first stage that the settings and the error call for."""
+    if problem.family.survival:
+        return calibrate_cox(problem, partial(_first_stage, errors))
+    gaussian = problem.family.linear
+    integrate = bool(problem.options.settings["integrate"] and not gaussian)
+    integrate &= len(problem.variables) > 0
+    stage = _first_stage(errors, Readings(problem), integrate)
+    how = "" if gaussian else ", integrated" if integrate else ", plugged in"
+    stages = [stage]
+    automatic = problem.options.settings["method"] == "auto"
+    if automatic and isinstance(stage, MixtureStage) and stage.components > 1:
+        stages.append(NormalStage(stage.readings))
+    best, solution = best_fit(stages, integrate)
+    solution.details.facts["Calibration"] = best.label + how
+    if best is not stage:
+        solution.details.notes.append(Note(_LINEAR_WINS))
+    solution.details.notes += best.review(solution.coef)
+    return solution
+
+
+def _first_stage(errors: ErrorModel, readings: Readings, integrate: bool) -> TrueValues:
+    problem, size, curved = readings.problem, readings.size, readings.problem.curved
+    method, density = (problem.options.settings[key] for key in ("method", "density"))
+    # Where the mean is linear in the true values, their law matters no further.
+    shape_matters = method == "auto" and (curved or integrate)
+    laplace = shape_matters and size.dist != "normal"
+    nodes = CURVED_NODES[1] if curved else _NODES if integrate else 1
+    if (reference := reference_in(errors)) and not reference.readings.keys().isdisjoint(size.names):
+        return ReferenceStage(readings, reference)
+    if size.berkson:
+        return BerksonStage(readings, laplace)
+    if method == "linear" or not len(size.names):
+        return NormalStage(readings)
+    if isinstance(errors, Validation) and method == "auto" and density is None:
+        truth = [problem.design.extra[errors.truth[name]] for name in size.names]
+        return ValidationStage(readings, np.array(truth))
+    if not size.params.any():
+        return NormalStage(readings)
+    if density is not None:
+        return KnownStage(readings, nodes, density)
+    if method != "auto" or (shape_matters and len(size.names) == 1):
+        stage = MixtureStage(readings, nodes, kernel=method == "kernel")
+        if stage.components > 1 or size.dist != "normal":
+            return stage
+    return NormalStage(readings, laplace)

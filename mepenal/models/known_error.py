@@ -30,7 +30,6 @@ from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
 from mepenal.inputs.columns import is_partitioned
-from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.models.base import Model
 from mepenal.models.labels import Build, read_labels
@@ -301,15 +300,3 @@ def check_choice(settings: Mapping[str, Any], keyword: str, choices: tuple[Any, 
     if settings[keyword] not in choices:
         names = ", ".join(repr(choice) for choice in choices if choice is not None)
         raise ValueError(f"{keyword} must be one of {names}, not {settings[keyword]!r}.")
-
-
-def refuse_curved(design: Design, size: ErrorSize, method: str) -> None:
-    """Refuse terms that are not linear in the mismeasured variables."""
-    if design.mismeasured.nonlinear:
-        raise ValueError(
-            f"{method} takes a mismeasured variable alone or times exact ones, and cannot "
-            f"correct {listing(design.curved_terms)}. Use SIMEX or Calibration. Or, if "
-            "the error is additive after a transform, name that in errors=, as in 'np.log(x)': "
-            "Replicates and Validation then transform their columns, whereas a variance or a "
-            "reliability must be that of the transformed variable."
-        )

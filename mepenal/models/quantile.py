@@ -5,11 +5,12 @@ from numbers import Real
 from typing import Any, ClassVar
 
 from mepenal.design.design import Design
+from mepenal.error_size.checks import refuse_curved
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors.composite import Rescaled
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.quantile.fit import solve_quantile
-from mepenal.models.known_error import KnownErrorModel, refuse_curved
+from mepenal.models.known_error import KnownErrorModel
 from mepenal.selection.options import Options
 
 
@@ -57,7 +58,7 @@ class OrthogonalQuantile(KnownErrorModel):
         return model
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
-        refuse_curved(design, size, "OrthogonalQuantile")
+        refuse_curved(design, "OrthogonalQuantile")
         tau, ratio = options.settings["tau"], options.settings["ratio"]
         if not self.family.linear:
             raise ValueError("OrthogonalQuantile fits a linear quantile. Leave out family=.")

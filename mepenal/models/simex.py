@@ -10,6 +10,8 @@ import numpy as np
 
 from mepenal.design.design import Design
 from mepenal.error_size.size import ErrorSize
+from mepenal.errors import ErrorModel
+from mepenal.estimators.corrected.methods import check_method, choose_method, solve_by
 from mepenal.estimators.cox.baseline import Inflation
 from mepenal.estimators.cox.simex import CoxSimulation
 from mepenal.estimators.known.problem import Correction, ErrorProblem
@@ -18,11 +20,11 @@ from mepenal.estimators.simex.simulation import Simulation
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Details, SimexCurve
 from mepenal.linalg.arrays import Floats
-from mepenal.models.calibration import Calibration
-from mepenal.models.corrected import CorrectedGLM
+from mepenal.models.calibration import Calibration, calibrate, check_integrable
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
+from mepenal.variance.covariance import NoCovariance
 
 _DEGREES = {"linear": 1, "quadratic": 2}
 _MOST_DRAWS, _MOST_LEVELS = 100_000, 100
@@ -34,7 +36,8 @@ class SIMEX(KnownErrorModel):
 
     The model is refitted with more and more error added, and the trend is followed back to no
     error. It serves every family and any terms, and is exact for a linear model. In other
-    models, the default standard errors include the distance to a consistent estimate.
+    models, the default standard errors include the distance to a consistent estimate or, if
+    there is none, to the quadratic extrapolant.
 
     Parameters
     ----------
@@ -114,24 +117,32 @@ class SIMEX(KnownErrorModel):
             fit.coef, partial(simulation.equations, fit), problem.dispersion, details
         )
         if name == "rational" and not jackknife and (problem.curved or not problem.family.linear):
-            found.bias = partial(self._shortfall, problem, fit.coef)
+            found.bias = partial(_shortfall, problem, self.errors, fit)
         return found
 
-    def _shortfall(self, problem: ErrorProblem, coef: Floats) -> Floats:
-        """Return the distance to a consistent estimate, which stands for the extrapolant's bias.
 
-        Added in quadrature, it keeps the coverage however large that bias is. Calibration serves
-        where no score applies or has a root.
-        """
-        for kind in CorrectedGLM, Calibration:
-            peer = kind.__new__(kind)
-            peer.errors, peer.family = self.errors, self.family
-            options = replace(problem.options, settings=kind.settings, covariance=False)
-            same = replace(problem, whole=replace(problem.whole, options=options), start=coef)
-            with suppress(ValueError):
-                peer.check(same.design, same.size, options)
-                return (peer.solve(same).coef - coef)[:, None]
-        return np.empty((len(coef), 0))
+def _shortfall(problem: ErrorProblem, errors: ErrorModel, fit: Polynomial | Rational) -> Floats:
+    """Return the distance to a consistent estimate, which stands for the extrapolant's bias.
+
+    Added in quadrature, it keeps the coverage however large that bias is. Calibration serves
+    where no score applies or has a root. If that fails too, the yardstick is the quadratic
+    extrapolant, which errs further than this one.
+    """
+    design, size, family, coef = problem.design, problem.size, problem.family, fit.coef
+    options = replace(problem.options, settings=Calibration.settings, covariance=False)
+    same = replace(problem, whole=replace(problem.whole, options=options), start=coef)
+    with suppress(ValueError):
+        check_method(design, size, family, method := choose_method(design, size, family, None))
+        return (solve_by(same, method).coef - coef)[:, None]
+    with suppress(ValueError):
+        check_integrable(design, size, family, "auto")
+        return (calibrate(same, errors).coef - coef)[:, None]
+    if family.survival:  # Its levels lie so close that the two extrapolants can err alike.
+        raise NoCovariance(
+            "no consistent estimate shows how far this Cox model's extrapolant errs. Try terms "
+            "that CorrectedGLM can fit; cov_type='HC0' takes the extrapolant as exact"
+        )
+    return (Polynomial(fit.curve, 2).coef - coef)[:, None]
 
 
 def _extrapolate(problem: ErrorProblem, curve: Refitted, name: str) -> Polynomial | Rational:

@@ -70,12 +70,12 @@ class Grid:
         self.change = problem.change_by(self.points[:, None, None] - self.gaps)
 
 
-def solve_semiparametric(problem: ErrorProblem) -> Correction:
+def solve_semiparametric(problem: ErrorProblem, posited: str) -> Correction:
     """Find the root of the semiparametric score, and its covariance."""
     size, weights, mixing = problem.size, problem.weights, problem.mixing
     if not (len(mixing) and size.params[0]):
         return problem.uncorrected()
-    grid = Grid(problem, problem.options.settings["posited"])
+    grid = Grid(problem, posited)
 
     def rows(variance: float, eta: Floats, coef: Floats) -> RowVectors:
         return _scores(problem, grid, variance, eta + problem.offset, mixing @ coef)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from mepenal import SIMEX, CorrectedGLM, simulate
 from mepenal.errors import Known, Reliability, Replicates
 from mepenal.estimators.simex.extrapolation import Rational, Refitted
-from mepenal.exceptions import EstimationError
+from mepenal.exceptions import CovarianceWarning, EstimationError
 
 KNOWN = Known({"x": 0.5})
 
@@ -208,3 +208,25 @@ def test_intervals_allow_for_a_curve_that_the_extrapolant_misses():
     model = SIMEX.from_formula("y ~ np.sin(x)", data, Known(sd={"x": 0.7}), draws=4)
     fit, plain = (model.fit(None, cov_type=kind).conf_int().iloc[1] for kind in (None, "HC0"))
     assert plain[1] < 1 < fit[1]
+
+
+def test_intervals_allow_for_that_where_no_other_estimator_applies():
+    rng = np.random.default_rng(0)
+    x = (rng.gamma(2, size=(50_000, 4)) - 2) / np.sqrt(2)
+    data = pd.DataFrame(rng.normal(x, 0.6), columns=[*"abcd"]).assign(y=rng.normal(np.sin(x[:, 0])))
+    known = Known(sd=dict.fromkeys("abcd", 0.6))
+    model = SIMEX.from_formula("y ~ np.sin(a) + b + c + d", data, known, draws=4)
+    fit, plain = (model.fit(None, cov_type=kind).conf_int().iloc[1] for kind in (None, "HC0"))
+    assert plain[1] < 1 < fit[1]
+
+
+@pytest.mark.parametrize("penalty", [None, "scad"])
+def test_a_cox_curve_that_nothing_checks_has_no_default_errors(penalty):
+    rng = np.random.default_rng(0)
+    x, entry = rng.normal(size=500), rng.uniform(0, 0.1, 500)
+    data = {"x": rng.normal(x, 0.4), "entry": entry, "exit": entry + rng.exponential(np.exp(-x))}
+    formula, known = "Surv(entry, exit, exit < 2) ~ x + I(x**2)", Known(sd={"x": 0.4})
+    model = SIMEX.from_formula(formula, data, known, family="cox", draws=4)
+    with pytest.warns(CovarianceWarning, match="no consistent estimate"):
+        assert model.fit(penalty).bse.isna().all()
+    assert model.fit(None, cov_type="HC0").bse.gt(0).all()

@@ -14,9 +14,9 @@ from mepenal.criteria import CV
 from mepenal.design.design import Design
 from mepenal.display.axes import GREY, MOST_ROWS, axes, name_rows
 from mepenal.display.tables import Printable, Report, TextTable, limits, number
-from mepenal.estimators.weak.sets import SlopeSet
 from mepenal.exceptions import FAILURES, EstimationError, SeparationWarning
 from mepenal.inference.coefficients import Coefficients
+from mepenal.inference.contrasts import Contrasts
 from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.runtime import repeat
@@ -94,18 +94,23 @@ class Bootstrap(Printable):
         return self._by_column(pd.DataFrame(self._values).std().to_numpy(), self._never)
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return ``1 - alpha`` percentile intervals, in which a dropped coefficient counts as 0.
+        """Return ``1 - alpha`` percentile intervals, widened to hold the fit's own.
 
-        Percentiles cover too seldom if the instruments are weak, so they are then widened to hold
-        the fit's own intervals.
+        Percentiles alone cover too seldom for a term that is only sometimes selected, with few
+        clusters and with weak instruments. A dropped term's own interval is that with all the terms
+        in. Where the columns are too many for that it may have none; see `Results.debiased`.
         """
         check_alpha(alpha)
         ends = pd.DataFrame(self._values).quantile([alpha / 2, 1 - alpha / 2]).to_numpy()
         lower, upper = (self._by_column(end, self._never) for end in ends)
-        if self._weak:
-            own = self.results.conf_int(alpha).to_numpy()
-            lower, upper = np.fmin(lower, own[:, 0]), np.fmax(upper, own[:, 1])
-        return pd.concat([lower, upper], axis=1)
+        own = self.results.conf_int(alpha).to_numpy(copy=True)
+        reference = self.results.estimate.reported
+        if reference.cov is not None:
+            dropped = np.setdiff1d(reference.support, self.results.estimate.support)
+            own[dropped] = Contrasts.coefficients(reference, dropped).limits(alpha)
+        lower, upper = np.fmin(lower, own[:, 0]), np.fmax(upper, own[:, 1])
+        both = pd.concat([lower, upper], axis=1)
+        return both.mask(np.isnan(own)) if reference.separate else both
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return the columns ``coef``, ``std_err``, ``lower``, ``upper`` and ``selected``."""
@@ -119,7 +124,7 @@ class Bootstrap(Printable):
         return pd.concat(parts, axis=1).set_axis(names, axis=1)
 
     def summary(self, alpha: float = 0.05) -> Report:
-        """Describe the replicates, with ``1 - alpha`` percentile intervals."""
+        """Describe the replicates, with the intervals of `conf_int`."""
         results, frame = self.results, self.summary_frame(alpha)
         shown = (frame["selected"].to_numpy() >= _NOTABLE) | (len(frame) <= _FEW)
         shown[results.estimate.support] = True
@@ -137,11 +142,12 @@ class Bootstrap(Printable):
         ]
         table = TextTable(rows, ["", "coef", "std err", *limits(alpha), "selected"])
         notes = [f"Failed {count:,} times: {why}" for why, count in self.failures.most_common(3)]
-        notes.append("Each replicate repeats the whole analysis. Intervals are percentiles.")
+        notes.append(
+            "Each replicate repeats the whole analysis. Intervals are percentiles, widened to hold "
+            "the fit's own."
+        )
         if results.options.penalty is not None:
             notes[-1] += " A dropped coefficient counts as 0."
-        if self._weak:
-            notes.append("As the instruments are weak, intervals are widened to hold the fit's.")
         if not shown.all():
             rare = listing(list(frame.index[~shown]))
             notes.append(f"Selected in under {_NOTABLE:.0%} of the replicates: {rare}.")
@@ -161,11 +167,6 @@ class Bootstrap(Printable):
         name_rows(ax, list(shares.index))
         ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
         return ax
-
-    @property
-    def _weak(self) -> bool:
-        sets = self.results.estimate.reported.details.sets
-        return any(isinstance(each, SlopeSet) for each in sets)
 
     def _by_column(self, values: np.ndarray, elsewhere: float) -> pd.Series:
         figures = np.full(len(self._names), elsewhere)

@@ -35,8 +35,26 @@ def test_selection_is_repeated():
     assert shares["x1"] == shares["z1"] == 1
     assert 0 < shares["z3"] < 1
     assert_allclose(shares, (found.params != 0).mean())
-    assert_allclose(found.conf_int(0.1).T, found.params.quantile([0.05, 0.95]))
     assert "100, of which 0 failed" in str(found.summary())
+
+
+def test_intervals_hold_the_percentiles_and_those_with_all_terms():
+    whole, found = model().fit(penalty=None).conf_int(0.1), model().fit().bootstrap(40)
+    own, plain = found.results.conf_int(0.1), found.params.quantile([0.05, 0.95]).T
+    assert own[0].isna().any()
+    ends = np.array([own, plain, whole])
+    assert_allclose(found.conf_int(0.1)[0], np.nanmin(ends[..., 0], axis=0))
+    assert_allclose(found.conf_int(0.1)[1], np.nanmax(ends[..., 1], axis=0))
+
+
+def test_a_dropped_term_among_many_gets_no_interval_of_zero_width():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 80))
+    results = PenalizedGLM(2 * x[:, 0] + rng.normal(size=60), x).fit()
+    lower, upper = results.bootstrap(10).conf_int().to_numpy().T
+    assert lower[1] < 2 < upper[1]
+    assert np.isnan(lower).sum() > 60
+    assert not (lower == upper).any()
 
 
 def test_copies_of_a_row_share_a_fold():

@@ -115,11 +115,11 @@ class MaximumLikelihood(Estimator):
         problem, outcome = self.problem, self.problem.outcome
         if problem.sampling.model_based:
             weights = weights_of(problem.sampling)
-            information, dispersion = outcome.information(point.eta, point.values, weights)
+            information, dispersion = outcome.information(point.eta, point.swept, weights)
             equations = Equations(information, None, lambda: dispersion * information)
         else:
-            scores = outcome.scores(point.rows, point.values)
-            equations = Equations.of_rows([scores], problem.sample.nobs * point.hessian())
+            hessian = outcome.hessian(point.rows, point.swept, problem.sampling.weights)
+            equations = Equations.of_rows([outcome.scores(point.rows, point.swept)], hessian)
         return problem.in_basis(
             equations, point.loss.basis, partial(outcome.family.information, point.eta)
         )

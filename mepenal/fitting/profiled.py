@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -45,8 +44,6 @@ class ProfiledCounts(Outcome):
 
     absorbed: Absorbed = field(kw_only=True)
     weights: Floats | None = field(kw_only=True)
-    # The last arguments and result of `swept`, which the Hessian and the scores both need.
-    _swept: list[Any] = field(default_factory=list, init=False)
 
     @classmethod
     def of(cls, design: Design, family: Family) -> ProfiledCounts:
@@ -89,29 +86,12 @@ class ProfiledCounts(Outcome):
                     break
         return eta * np.nan  # No step ends here, and no fit is said to have converged.
 
-    def hessian(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
-        return super().hessian(rows, self.swept(rows, exog), weights)
-
-    def curvatures(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
-        return super().curvatures(rows, self.swept(rows, exog), weights)
-
-    def score_products(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
-        return super().score_products(rows, self.swept(rows, exog), weights)
-
-    def scores(self, rows: RowLoss, exog: Matrix) -> Matrix:
-        return super().scores(rows, self.swept(rows, exog))
-
-    def information(self, eta: Floats, exog: Matrix, weights: Floats) -> tuple[Floats, float]:
-        return super().information(eta, self.swept(self.loss(eta), exog), weights)
-
     def swept(self, rows: RowLoss, exog: Matrix) -> Floats:
-        """Return what the effects leave of some columns, with the fitted means as weights."""
-        if not (self._swept and self._swept[0] is rows and self._swept[1] is exog):
-            sweep = self.absorbed.sweep(self._weighted(rows.curvature) + _TINY)
-            self._swept[:] = rows, exog, np.array(laid_out(exog), order="F")
-            for column in self._swept[2].T:
-                sweep.fit(column, column)
-        return self._swept[2]
+        sweep = self.absorbed.sweep(self._weighted(rows.curvature) + _TINY)
+        columns = np.array(laid_out(exog), order="F")
+        for column in columns.T:
+            sweep.fit(column, column)
+        return columns
 
     def _levelled(self, eta: Floats) -> tuple[Floats, Floats]:
         """Fit the first factor's totals, in place. Return the predictor, and the weighted means."""

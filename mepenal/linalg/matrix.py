@@ -8,14 +8,16 @@ import numpy as np
 
 from mepenal.linalg import sparse
 from mepenal.linalg.arrays import Floats, Ints, Sparse
-from mepenal.linalg.dense import squared_norms
-from mepenal.linalg.products import thin_product, weighted_products
+from mepenal.linalg.dense import cholesky, squared_norms
+from mepenal.linalg.products import products, thin_product, weighted_products
 from mepenal.linalg.table import Table, require_room
 
 #: Up to this many columns, a matrix is quicker to use laid out.
 FEW_COLUMNS = 32
 # Rows with more than this share of their entries are quicker to square laid out.
 _SPARSE_SHARE = 0.1
+# Single precision leaves four digits to a column with this share of its square all its own.
+_OWN_SHARE = 1e-3
 _ALL = slice(None)
 
 
@@ -148,7 +150,9 @@ class RowVectors:
         own = self._framed(self._summed(self.level, weights))
         return own + (weights @ self.amounts.T) @ self.directions
 
-    def products(self, weights: Floats, other: RowVectors | None = None) -> Floats:
+    def products(
+        self, weights: Floats, other: RowVectors | None = None, rough: bool = False
+    ) -> Floats:
         """Return the weighted sum of each row's vector times its own, or `other`'s, transposed."""
         other, weights = self if other is None else other, np.broadcast_to(weights, len(self))
         level = weights * self.level
@@ -158,7 +162,7 @@ class RowVectors:
         else:
             back = other._summed(weights * other.level, self.amounts)
             corner = (self.amounts * weights) @ other.amounts.T
-        upper = other._framed(self._crossed(level * other.level, other))
+        upper = other._framed(self._crossed(level * other.level, other, rough))
         upper += mixed.T @ other.directions
         lower = other._framed(back) + corner @ other.directions
         return self._framed(upper.T).T + self.directions.T @ lower
@@ -212,14 +216,14 @@ class RowVectors:
         values = values * weights
         return thin_product(values, self.exog) if values.ndim > 1 else values @ self.exog
 
-    def _crossed(self, weights: Floats, other: RowVectors) -> Floats:
+    def _crossed(self, weights: Floats, other: RowVectors, rough: bool) -> Floats:
         """Return the weighted products of the two `exog`."""
         if self.is_sparse and other.is_sparse:
             return sparse.products(self.exog, weights, other.exog)
         if self.is_sparse:
-            return other._crossed(weights, self).T
+            return other._crossed(weights, self, rough).T
         if self.exog is other.exog:
-            return weighted_products(self.exog, weights)
+            return cross_products(self.exog, weights, rough=rough)
         return other._summed(weights, self.exog.T)
 
     def _framed(self, values: Floats) -> Floats:
@@ -310,9 +314,22 @@ def with_multiples(matrix: Matrix, amounts: Floats, directions: Floats) -> Matri
     return matrix
 
 
-def cross_products(left: Matrix, weights: Floats, right: Matrix | None = None) -> Floats:
-    """Return ``left.T @ diag(weights) @ right``, where `right` defaults to `left`."""
+def cross_products(
+    left: Matrix, weights: Floats, right: Matrix | None = None, rough: bool = False
+) -> Floats:
+    """Return ``left.T @ diag(weights) @ right``, where `right` defaults to `left`.
+
+    With `rough`, four digits in every direction will do, which can halve the time.
+    """
     if isinstance(left, RowVectors) or isinstance(right, RowVectors):
         other = None if right is None else RowVectors.of(right)
-        return RowVectors.of(left).products(weights, other)
-    return weighted_products(left, weights) if right is None else (left.T * weights) @ right
+        return RowVectors.of(left).products(weights, other, rough)
+    if right is not None:
+        return (left.T * weights) @ right
+    if rough and (width := left.shape[1]) > FEW_COLUMNS and weights.min() >= 0:
+        table = Table(len(left), [left])
+        found = products(table, np.zeros(width), np.sqrt(weights), dtype=np.float32)
+        least = _OWN_SHARE * found.diagonal() + np.finfo(np.float32).tiny ** 0.5
+        if (factor := cholesky(found)) is not None and (factor.diagonal() ** 2 > least).all():
+            return found
+    return weighted_products(left, weights)

@@ -113,7 +113,7 @@ class CoxOutcome(Outcome):
         return means
 
     def hessian(
-        self, rows: RowLoss, exog: Matrix, weights: Floats | None, other: Floats | None = None
+        self, rows: RowLoss, exog: Matrix, weights: Floats | None, other: Floats | None = None, *, rough: bool = False
     ) -> Floats:
         """See `Outcome`. With `other`, the score of `exog` is differentiated along its columns."""
         sets, exog = self.sets, laid_out(exog)
@@ -138,7 +138,7 @@ class CoxOutcome(Outcome):
         return scores
 
     def score_products(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
-        return cross_products(self.scores(rows, exog), self.sets.weights**2)
+        return cross_products(self.scores(rows, exog), self.sets.weights**2, rough=True)
 
     def information(self, eta: Floats, exog: Matrix, weights: Floats) -> tuple[Floats, float]:
         return self.hessian(self.loss(eta), exog, weights), 1.0

@@ -79,9 +79,16 @@ class Outcome:
         """Return each row's loss at a perfect fit."""
         return self.family.least_loss(self.endog)
 
-    def hessian(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
+    def swept(self, rows: RowLoss, exog: Matrix) -> Matrix:
+        """Return what absorbed effects leave of some columns. The methods below take the result."""
+        return exog
+
+    def hessian(
+        self, rows: RowLoss, exog: Matrix, weights: Floats | None, *, rough: bool = False
+    ) -> Floats:
         """Return the second derivatives of the summed loss in the coefficients of some columns."""
-        return cross_products(exog, rows.curvature if weights is None else weights * rows.curvature)
+        curvature = rows.curvature if weights is None else weights * rows.curvature
+        return cross_products(exog, curvature, rough=rough)
 
     def curvatures(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
         """Return the diagonal of `hessian`."""
@@ -91,8 +98,9 @@ class Outcome:
         return np.einsum("i,ij,ij->j", curvature, exog, exog)
 
     def score_products(self, rows: RowLoss, exog: Matrix, weights: Floats | None) -> Floats:
-        """Return the summed products of the weighted `scores`."""
-        return cross_products(exog, (rows.score if weights is None else weights * rows.score) ** 2)
+        """Return the summed products of the weighted `scores`, to a few digits."""
+        score = rows.score if weights is None else weights * rows.score
+        return cross_products(exog, score**2, rough=True)
 
     def scores(self, rows: RowLoss, exog: Matrix) -> Matrix:
         """Return each row's unweighted score for those coefficients."""

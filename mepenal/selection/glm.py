@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.dense import occupied
-from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, combined
+from mepenal.linalg.dense import cholesky, occupied
+from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, combined, stored_cells
 from mepenal.outcomes.families import RowLoss
 from mepenal.outcomes.outcome import Outcome
 from mepenal.selection.basis import Basis
@@ -16,6 +16,8 @@ from mepenal.selection.smooth import EXACT, Minimum, SmoothLoss
 from mepenal.solvers.newton import Point
 
 _ROWS_PER_COLUMN = 5
+# Measured: a Hessian takes as long as one evaluation for each so many numbers in a row.
+_CELLS_PER_EVALUATION = 20
 
 
 class GLMLoss(SmoothLoss):
@@ -116,7 +118,7 @@ class GLMLoss(SmoothLoss):
 
     @cached_property
     def concentrated(self) -> bool:
-        return self.family.counts and self.rests_on_few(self._full_rows)
+        return self.family.counts and self.rests_on_few(self.full_point.rows)
 
     def rests_on_few(self, rows: RowLoss) -> bool:
         """Whether the counts that carry a fit's curvature are few for its columns."""
@@ -130,7 +132,7 @@ class GLMLoss(SmoothLoss):
         effect = super().design_effect
         if effect is None or not self.concentrated:
             return effect
-        return max(effect, self._least_dispersion(self._full_rows))
+        return max(effect, self._least_dispersion(self.full_point.rows))
 
     def _least_dispersion(self, rows: RowLoss) -> float:
         """Return a floor for counts, as those that carry a fit have residuals of all but zero."""
@@ -139,8 +141,13 @@ class GLMLoss(SmoothLoss):
         return min(float(self.mean(rows.score**2 / np.maximum(rows.curvature, 1e-100))), 1.0)
 
     @cached_property
-    def _full_rows(self) -> RowLoss:
-        return self.outcome.loss(self.predictor(self.full_fit.coefs[0]))
+    def full_point(self) -> GLMPoint:
+        """The loss at the fit with all the columns."""
+        return self.at(np.arange(self.basis.width), self.full_fit.coefs[0])
+
+    @cached_property
+    def full_factor(self) -> Floats | None:
+        return cholesky(self.full_point.hessian())
 
     def first_stage_share(self, values: Matrix, rows: RowLoss, coef: Floats) -> Matrix | None:
         """Return what a first stage adds to the rows' scores along some directions, if any.
@@ -150,8 +157,8 @@ class GLMLoss(SmoothLoss):
         return None
 
     def score_covariance(self, coef: Floats) -> Floats:
-        rows = self.outcome.loss(self.predictor(coef))
-        return self.outcome.score_products(rows, self.matrix, self.weights) / self.nobs
+        point = self.full_point
+        return self.outcome.score_products(point.rows, point.swept, self.weights) / self.nobs
 
     def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
         matrix, ratios, coef = self.values(used), [], np.zeros(self.basis.width)
@@ -160,6 +167,7 @@ class GLMLoss(SmoothLoss):
             coef[used] = coefs[start]
             rows, few = self.at(used, coefs[start]).rows, len(part) <= FEW_COLUMNS
             values = combined(matrix, part.T) if few else matrix @ part.T
+            values = self.outcome.swept(rows, values)
             scores = self.outcome.scores(rows, values)
             share = self.first_stage_share(values, rows, coef)
             own = self.sampling.by_row().meat(scores, diagonal=True)
@@ -189,11 +197,18 @@ class GLMPoint(Point):
         self.rows = loss.outcome.loss(self.eta)
         self.value = float(loss.mean(self.rows.value) - loss.least_loss)
         self.magnitude = abs(float(loss.least_loss))
+        self.hessian_cost = stored_cells(values) / len(self.eta) / _CELLS_PER_EVALUATION
         self._weighted_score = loss.weigh(self.rows.score)
         self.score = self._weighted_score @ values / loss.nobs
 
+    @cached_property
+    def swept(self) -> Matrix:
+        """The columns, less any absorbed effects."""
+        return self.loss.outcome.swept(self.rows, self.values)
+
     def hessian(self) -> Floats:
-        return self.loss.outcome.hessian(self.rows, self.values, self.loss.weights) / self.loss.nobs
+        loss = self.loss
+        return loss.outcome.hessian(self.rows, self.swept, loss.weights, rough=True) / loss.nobs
 
     def full_score(self) -> Floats:
         return self._weighted_score @ self.loss.matrix / self.loss.nobs

@@ -99,7 +99,9 @@ class SmoothLoss(Loss):
         for _ in range(MOST_STEPS):
             step = newton_step(hessian, point.score)
             gain = self.nobs * (step @ point.score)
-            if not fresh and not gain < GOOD_PROGRESS**2 * last_gain:
+            progress = gain / last_gain if gain < last_gain else 1.0
+            soon = gain * progress**point.hessian_cost < tolerance < gain
+            if not (fresh or soon or progress < GOOD_PROGRESS**2):
                 hessian, fresh = point.hessian(), True
                 continue
             scale = hessian.diagonal().max(initial=1.0)
@@ -122,16 +124,19 @@ class SmoothLoss(Loss):
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Minima:
         coefs, minima = np.zeros(supports.shape), []
-        union, expansion = occupied(supports), None
+        union, expansion, excess = occupied(supports), None, 0.0
         # The last support is usually the largest, and an expansion round its fit serves the rest.
         for row in reversed(range(len(supports))):
             used, hessian = supports[row].nonzero()[0], None
             start = (self.origin() if starts is None else starts[row])[used]
             if expansion is not None and (near := expansion.minimum(supports[row, union])):
                 start, hessian = near
-            minimum = self.minimize(used, start, ENOUGH if len(used) > 1 else EXACT, hessian)
+            # A fit's deviance is needed only to a share of what it loses against the largest.
+            tolerance = ENOUGH * max(excess, 1.0) if len(used) > 1 else EXACT
+            minimum = self.minimize(used, start, tolerance, hessian)
             coefs[row, used] = minimum.coef
             minima.append((minimum.value, minimum.converged, minimum.runaway is not None))
+            excess = 2 * self.nobs * (minimum.value - minima[0][0])
             if expansion is None and minimum.converged and row:
                 expansion = _Expansion(self.at(union, coefs[row, union]))
         values, converged, diverging = map(np.array, zip(*minima[::-1], strict=True))

@@ -23,12 +23,14 @@ class Point:
         Minus its gradient in them.
     magnitude : float
         The size of any terms that cancel in `value`, which sets its rounding error.
+    hessian_cost : float
+        How many evaluations take as long as `hessian`.
     """
 
     coef: Floats
     value: float
     score: Floats
-    magnitude = 0.0
+    magnitude = hessian_cost = 0.0
 
     def hessian(self) -> Floats:
         """Return the second derivatives in these coordinates, or a positive stand-in."""

@@ -50,11 +50,10 @@ class StagedLoss(GLMLoss):
 
     def score_covariance(self, coef: Floats) -> Floats:
         # The share has a low rank, so it is never formed.
-        eta = self.predictor(coef)
-        score = self.outcome.loss(eta).score
+        eta, score = self.full_point.eta, self.full_point.rows.score
         squares = weights_of(self.basis.sample.rows) ** 2
         factors = list(self.stage.shares(self.matrix, -self.family.information(eta), self.slopes))
-        half = cross_products(self.matrix, squares * score**2 / 2)
+        half = cross_products(self.matrix, squares * score**2 / 2, rough=True)
         for errors, loadings in factors:
             own = cross_products(errors, squares * score, self.matrix)
             own += sum(cross_products(errors, squares / 2, other) @ by for other, by in factors)

@@ -18,6 +18,8 @@ FEW_COLUMNS = 32
 _SPARSE_SHARE = 0.1
 # Single precision leaves four digits to a column with this share of its square all its own.
 _OWN_SHARE = 1e-3
+# Fewer numbers than this do not repay that check.
+_FEW_CELLS = 2**16
 _ALL = slice(None)
 
 
@@ -326,9 +328,9 @@ def cross_products(
         return RowVectors.of(left).products(weights, other, rough)
     if right is not None:
         return (left.T * weights) @ right
-    if rough and (width := left.shape[1]) > FEW_COLUMNS and weights.min() >= 0:
+    if rough and left.size > _FEW_CELLS and weights.min() >= 0:
         table = Table(len(left), [left])
-        found = products(table, np.zeros(width), np.sqrt(weights), dtype=np.float32)
+        found = products(table, np.zeros(table.width), np.sqrt(weights), dtype=np.float32)
         least = _OWN_SHARE * found.diagonal() + np.finfo(np.float32).tiny ** 0.5
         if (factor := cholesky(found)) is not None and (factor.diagonal() ** 2 > least).all():
             return found

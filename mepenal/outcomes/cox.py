@@ -113,7 +113,13 @@ class CoxOutcome(Outcome):
         return means
 
     def hessian(
-        self, rows: RowLoss, exog: Matrix, weights: Floats | None, other: Floats | None = None, *, rough: bool = False
+        self,
+        rows: RowLoss,
+        exog: Matrix,
+        weights: Floats | None,
+        other: Floats | None = None,
+        *,
+        rough: bool = False,
     ) -> Floats:
         """See `Outcome`. With `other`, the score of `exog` is differentiated along its columns."""
         sets, exog = self.sets, laid_out(exog)

@@ -118,7 +118,7 @@ class GLMLoss(SmoothLoss):
 
     @cached_property
     def concentrated(self) -> bool:
-        return self.family.counts and self.rests_on_few(self.full_point.rows)
+        return self.family.counts and self.rests_on_few(self.full_rows)
 
     def rests_on_few(self, rows: RowLoss) -> bool:
         """Whether the counts that carry a fit's curvature are few for its columns."""
@@ -132,7 +132,7 @@ class GLMLoss(SmoothLoss):
         effect = super().design_effect
         if effect is None or not self.concentrated:
             return effect
-        return max(effect, self._least_dispersion(self.full_point.rows))
+        return max(effect, self._least_dispersion(self.full_rows))
 
     def _least_dispersion(self, rows: RowLoss) -> float:
         """Return a floor for counts, as those that carry a fit have residuals of all but zero."""
@@ -141,13 +141,19 @@ class GLMLoss(SmoothLoss):
         return min(float(self.mean(rows.score**2 / np.maximum(rows.curvature, 1e-100))), 1.0)
 
     @cached_property
-    def full_point(self) -> GLMPoint:
-        """The loss at the fit with all the columns."""
-        return self.at(np.arange(self.basis.width), self.full_fit.coefs[0])
+    def full_rows(self) -> RowLoss:
+        """The rows' losses at the fit with all the columns."""
+        return self.outcome.loss(self.predictor(self.full_fit.coefs[0]))
+
+    @cached_property
+    def full_hessian(self) -> Floats:
+        """The mean second derivatives there, to a few digits."""
+        columns = self.outcome.swept(self.full_rows, self.matrix)
+        return self.outcome.hessian(self.full_rows, columns, self.weights, rough=True) / self.nobs
 
     @cached_property
     def full_factor(self) -> Floats | None:
-        return cholesky(self.full_point.hessian())
+        return cholesky(self.full_hessian)
 
     def first_stage_share(self, values: Matrix, rows: RowLoss, coef: Floats) -> Matrix | None:
         """Return what a first stage adds to the rows' scores along some directions, if any.
@@ -157,8 +163,8 @@ class GLMLoss(SmoothLoss):
         return None
 
     def score_covariance(self, coef: Floats) -> Floats:
-        point = self.full_point
-        return self.outcome.score_products(point.rows, point.swept, self.weights) / self.nobs
+        columns = self.outcome.swept(self.full_rows, self.matrix)
+        return self.outcome.score_products(self.full_rows, columns, self.weights) / self.nobs
 
     def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
         matrix, ratios, coef = self.values(used), [], np.zeros(self.basis.width)

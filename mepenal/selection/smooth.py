@@ -124,19 +124,16 @@ class SmoothLoss(Loss):
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Minima:
         coefs, minima = np.zeros(supports.shape), []
-        union, expansion, excess = occupied(supports), None, 0.0
+        union, expansion = occupied(supports), None
         # The last support is usually the largest, and an expansion round its fit serves the rest.
         for row in reversed(range(len(supports))):
             used, hessian = supports[row].nonzero()[0], None
             start = (self.origin() if starts is None else starts[row])[used]
             if expansion is not None and (near := expansion.minimum(supports[row, union])):
                 start, hessian = near
-            # A fit's deviance is needed only to a share of what it loses against the largest.
-            tolerance = ENOUGH * max(excess, 1.0) if len(used) > 1 else EXACT
-            minimum = self.minimize(used, start, tolerance, hessian)
+            minimum = self.minimize(used, start, ENOUGH if len(used) > 1 else EXACT, hessian)
             coefs[row, used] = minimum.coef
             minima.append((minimum.value, minimum.converged, minimum.runaway is not None))
-            excess = 2 * self.nobs * (minimum.value - minima[0][0])
             if expansion is None and minimum.converged and row:
                 expansion = _Expansion(self.at(union, coefs[row, union]))
         values, converged, diverging = map(np.array, zip(*minima[::-1], strict=True))
@@ -145,13 +142,14 @@ class SmoothLoss(Loss):
     def trace(self, levels: Levels, start: Floats) -> Minima:
         blocks, (shrinkage, alphas, tolerances, most_columns, rough) = self.basis.blocks, levels
         working = (blocks.norms(start) > 0) | (shrinkage.weights == 0)
-        descent, steps = Descent(self, shrinkage, working, start), []
-        checked_alpha, floor, last = alphas[0], _SATURATED * self.null_value, None
+        descent = Descent(self, shrinkage, working, start)
+        steps: list[tuple[Floats, float, bool]] = []
+        checked_alpha, floor = alphas[0], _SATURATED * self.null_value
         for alpha, tolerance in zip(alphas.tolist(), tolerances.tolist(), strict=True):
             while True:
                 if descent.next_entry > alpha:
                     descent.widen(alpha)
-                solved = descent.solve(alpha, tolerance)
+                solved = descent.solve(alpha, tolerance, rough)
                 # A strong rule: no score is likely to rise twice as fast as the level falls.
                 near = max(3 * alpha - 2 * checked_alpha, 0.0) if rough else 0.0
                 if descent.point is not descent.checked and descent.next_entry >= near:
@@ -159,9 +157,10 @@ class SmoothLoss(Loss):
                     checked_alpha = alpha
                 if not solved or not descent.next_entry > alpha:
                     break
-            if descent.point is not last:
-                last, coef = descent.point, descent.coef
-                ends = last.value < floor or np.count_nonzero(blocks.supports(coef)) > most_columns
+            coef = descent.coef
+            if not steps or coef.tobytes() != steps[-1][0].tobytes():
+                size = np.count_nonzero(blocks.supports(coef))
+                ends = descent.point.value < floor or size > most_columns
             steps.append((coef, 2 * self.nobs * descent.point.value, solved))
             if ends or not solved:
                 break
@@ -209,7 +208,7 @@ class Descent:
     @property
     def coef(self) -> Floats:
         coef = np.zeros(self.loss.basis.width)
-        coef[self.used] = self.point.coef
+        coef[self.used] = self._latest
         return coef
 
     def check(self) -> None:
@@ -232,8 +231,11 @@ class Descent:
         self._entries[working] = -1.0
         self.next_entry = self._entries.max()
 
-    def solve(self, alpha: float, tolerance: float) -> bool:
-        """Step to the minimum of the quadratic model until the optimality conditions hold."""
+    def solve(self, alpha: float, tolerance: float, rough: bool) -> bool:
+        """Step to the minimum of the quadratic model until the optimality conditions hold.
+
+        With `rough`, a step that must meet them at the last one's rate is taken on trust.
+        """
         code, shape, _ = self.shrinkage
         bounds, levels = self.terms.bounds, alpha * self._weights
         last_miss, stiffness = np.inf, 1.0
@@ -245,6 +247,7 @@ class Descent:
                 return True
             if miss > GOOD_PROGRESS * last_miss:
                 self._refresh()
+            progress = miss / last_miss if rough and miss < last_miss < np.inf else np.inf
             last_miss, before = miss, kernel.total_penalty(point.coef, bounds, levels, code, shape)
             # Where the model overshoots, more curvature shortens the step and keeps its zeros.
             for halvings in range(MOST_HALVINGS):
@@ -252,6 +255,10 @@ class Descent:
                 model = (bounds, levels, damping * self.eigenvalues, code, shape, self._every)
                 precision = max(tolerance / 4, miss / 1000)
                 kernel.solve(damping * self.hessian, point.score.copy(), coef, model, precision)
+                moved = np.abs(coef - point.coef).max() * self.eigenvalues.max()
+                if max(moved, miss) * progress < tolerance:
+                    self._latest = coef
+                    return True
                 reached = self.loss.at(self.used, coef)
                 added = kernel.total_penalty(coef, bounds, levels, code, shape) - before
                 if no_worse(reached, point, added):
@@ -260,7 +267,7 @@ class Descent:
                 return False
             stiffness = max(stiffness, damping)  # A bridge's block enters only where that pays.
             self.hessian, self.point = secant(self.hessian, point, reached), reached
-            self.eigenvalues = largest_eigenvalues(self.hessian, self.terms)
+            self.eigenvalues, self._latest = largest_eigenvalues(self.hessian, self.terms), coef
         return False
 
     def _work_on(self, working: Flags, coef: Floats) -> None:
@@ -268,7 +275,8 @@ class Descent:
         self.working, self.used = working, blocks.spread_over(working).nonzero()[0]
         self.terms = Terms((), np.append(0, blocks.terms.sizes[working].cumsum()))
         self._weights, self._every = self.shrinkage.weights[working], np.arange(len(self.terms))
-        self.point = self.loss.at(self.used, coef[self.used])
+        self._latest = coef[self.used]
+        self.point = self.loss.at(self.used, self._latest)
         self._refresh()
 
     def _refresh(self) -> None:

@@ -50,7 +50,7 @@ class StagedLoss(GLMLoss):
 
     def score_covariance(self, coef: Floats) -> Floats:
         # The share has a low rank, so it is never formed.
-        eta, score = self.full_point.eta, self.full_point.rows.score
+        eta, score = self.predictor(coef), self.full_rows.score
         squares = weights_of(self.basis.sample.rows) ** 2
         factors = list(self.stage.shares(self.matrix, -self.family.information(eta), self.slopes))
         half = cross_products(self.matrix, squares * score**2 / 2, rough=True)

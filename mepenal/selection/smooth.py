@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints
-from mepenal.linalg.dense import occupied
+from mepenal.linalg.dense import cholesky, occupied
 from mepenal.selection.blocks import Terms
 from mepenal.selection.loss import Levels, Loss, Minima, Shrinkage, largest_eigenvalues
 from mepenal.solvers import kernel
@@ -95,7 +95,11 @@ class SmoothLoss(Loss):
         """Descend by Newton's method, with secant updates while they make good progress."""
         point, fresh, last_gain = self.at(coordinates, start), False, np.inf
         if hessian is None:
-            hessian = self.first_hessian(coordinates, point)
+            hessian, origin = self.first_hessian(coordinates, point), self.origin()[coordinates]
+            floor = _FLAT * hessian.diagonal().max(initial=0.0) * np.eye(len(start))
+            # A start that has run off until the loss is flat would pass for a minimum.
+            if (start != origin).any() and cholesky(hessian - floor) is None:
+                return self.minimize(coordinates, origin, tolerance)
         for _ in range(MOST_STEPS):
             step = newton_step(hessian, point.score)
             gain = self.nobs * (step @ point.score)

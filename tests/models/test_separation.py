@@ -9,6 +9,9 @@ import mepenal
 from mepenal import RIV, CorrectedGLM, PenalizedGLM
 from mepenal.errors import Known
 from mepenal.exceptions import SeparationWarning
+from mepenal.fitting.problem import Problem
+from mepenal.selection.glm import GLMLoss
+from mepenal.selection.options import Options
 
 MODELS = {
     "plain": lambda data, family: PenalizedGLM.from_formula("y ~ x + z + u + site", data, family),
@@ -66,3 +69,13 @@ def test_the_bootstrap_gives_the_level_no_number():
     assert not replicates.n_failed
     assert replicates.params["site[T.last]"].isna().all()
     assert replicates.params["x"].between(0.2, 1).all()
+
+
+def test_a_start_where_the_loss_is_already_flat_is_no_minimum():
+    rng = np.random.default_rng(0)
+    exog = np.c_[rng.normal(size=200), np.arange(200) < 40]
+    model = PenalizedGLM(np.maximum(exog[:, 1], rng.random(200) < 0.5), exog, "binomial")
+    problem = Problem.of(model.design, Options(None), model.family)
+    loss = GLMLoss(problem.basis(), problem.outcome)
+    start = loss.basis.coordinates(np.array([16.0, 0.0, 80.0, 0.0]))
+    assert loss.columns_along(loss.minimize(np.arange(3), start).runaway).tolist() == [2]

@@ -101,3 +101,12 @@ def test_a_root_keeps_its_digits_beside_columns_that_repeat_others(mixed, rng, a
     left = np.linalg.lstsq(matrix[:, kept] * roots[:, None], noise * roots, rcond=None)[1]
     found = np.linalg.qr(sample.root[:, [*kept, 64]], mode="r")[-1, -1]
     assert abs(found) == pytest.approx(1e-9 * np.sqrt(left[0]), rel=1e-4)
+
+
+@pytest.mark.parametrize(("gap", "unit"), [(1, 1), (1e-4, 1), (1, 1e-22), (1, 1e25)])
+def test_rough_products_keep_four_digits_in_every_direction(rng, gap, unit):
+    values, weights = rng.normal(size=(2000, 40)), rng.random(2000)
+    values[:, 1] = unit * (values[:, 0] + gap * values[:, 1])
+    whitener = np.linalg.inv(np.linalg.qr(values * np.sqrt(weights)[:, None], mode="r"))
+    found = cross_products(values, weights, rough=True)
+    assert_allclose(whitener.T @ found @ whitener, np.eye(40), atol=1e-4)

@@ -10,14 +10,13 @@ from scipy import linalg, optimize
 
 from mepenal.display.tables import Printable, Report, TextTable, degrees, number, pvalue, statistic
 from mepenal.estimators.weak.reduced import Reduced, pooled_stage, with_products
-from mepenal.estimators.weak.strength import instrument_directions
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.problem import Problem
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.debias import double_selection
 from mepenal.inference.diagnostics import added_variable_test
 from mepenal.inputs.messages import listing
-from mepenal.least_squares.first_stage import FirstStage
+from mepenal.least_squares.first_stage import FirstStage, instrument_directions
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.outcomes.outcome import Outcome
 from mepenal.variance.wald import Statistic, check_alpha, wald_pvalue

@@ -1,15 +1,18 @@
 """Least-squares fits of mismeasured columns on instruments and exact columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from mepenal.least_squares.moments import SampleMoments
+from mepenal.least_squares.moments import SampleMoments, row_products
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.dense import orthonormalize, squared_norms
 from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, RowVectors
+
+# The products of so many instruments and errors are squared together, in one pass over the rows.
+_FEW_PRODUCTS = 64
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,26 @@ class FirstStage:
         params[0] += self.sample.shift[self.columns]
         return params
 
+    def instrument_meats(self, index: int, contrasts: Floats) -> Iterator[Floats]:
+        """Yield the meat of a projection's instruments times each contrast of its errors."""
+        if (joint := self._joint_meats[index]) is not None:
+            return iter(np.einsum("sitj,sc,tc->cij", joint, contrasts, contrasts))
+        directions = instrument_directions(self, index)
+        errors = self.residuals[:, self.projections[index].targets] @ contrasts
+        return (self.sample.meat([directions, error[:, None]]) for error in errors.T)
+
+    @cached_property
+    def _joint_meats(self) -> list[Floats | None]:
+        """By error, direction, error and direction; None for a projection that has too many."""
+        meats: list[Floats | None] = [None] * len(self.projections)
+        for index, each in enumerate(self.projections):
+            if each.loadings.size <= _FEW_PRODUCTS:
+                parts = instrument_directions(self, index), self.residuals[:, each.targets]
+                meats[index] = self.sample.meat(parts, row_products).reshape(
+                    2 * each.loadings.T.shape
+                )
+        return meats
+
     def narrowed(self, sample: SampleMoments, columns: Ints) -> FirstStage:
         """Return the same fits over a sample that holds only some of the columns, in order."""
         place, names = columns.searchsorted, [self.names[column] for column in columns]
@@ -151,6 +174,13 @@ class FirstStage:
     def substitute(self, combinations: Floats) -> Floats:
         """Put the fits in place of the measured columns, in combinations of the regressors."""
         return combinations - self.residuals.dot(combinations.take(self.columns, axis=0))
+
+
+def instrument_directions(stage: FirstStage, index: int = 0) -> Floats:
+    """Return combinations that span the instruments, orthonormal and free of the exact columns."""
+    projection = stage.projections[index]
+    coordinates = np.eye(len(projection.predictors))[:, len(stage.exact) :]
+    return projection.combinations(coordinates, stage.sample.width)
 
 
 @dataclass(frozen=True)

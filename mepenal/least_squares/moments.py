@@ -284,6 +284,11 @@ def sum_of_products(*values: Matrix) -> Matrix:
     return total
 
 
+def row_products(directions: Floats, errors: Floats) -> Floats:
+    """Multiply every direction by the first error, then by the second, and so on."""
+    return (errors.T[:, None] * directions.T).reshape(-1, len(errors)).T
+
+
 def _centred(
     rows: Rows,
     nobs: int,

@@ -37,6 +37,13 @@ class _Word(float):
         return self.text
 
 
+def clusters_text(results: Coefficients) -> str:
+    """Say how many clusters a fit has, if any."""
+    return (
+        str(results.model.design.clustering or f"{results.n_groups:,}") if results.n_groups else ""
+    )
+
+
 class TableAdapters(FitStatistics):
     """The hooks that regression tables look for."""
 
@@ -61,7 +68,7 @@ class TableAdapters(FitStatistics):
 
     @kept
     def _clusters(self) -> str:
-        return str(self.model.design.clustering or f"{self.n_groups:,}") if self.n_groups else ""
+        return clusters_text(self)
 
     @property
     def _absorbed(self) -> list[str]:

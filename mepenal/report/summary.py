@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from mepenal.inference.contrasts import Contrasts
 from mepenal.inference.diagnostics import TEST_HEADER, FirstStageResults
 from mepenal.inputs import messages
 from mepenal.linalg.arrays import Ints
-from mepenal.report.adapters import TableAdapters
+from mepenal.report.adapters import clusters_text
 
 # A longer formula is cut short, so that the head of a summary stays readable.
 _LONGEST_FORMULA = 600
@@ -54,7 +55,7 @@ class Description(NamedTuple):
     dropped: Sequence[int] = ()
 
 
-def describe(results: TableAdapters, first_stage: FirstStageResults | None) -> Description:
+def describe(results: Coefficients, first_stage: FirstStageResults | None) -> Description:
     """Put a fit into words."""
     estimate, options = results.estimate, results.options
     facts = {**_data_facts(results), **_fit_facts(results), **estimate.details.facts}
@@ -156,7 +157,7 @@ def _reference_name(estimate: Estimate) -> str:
     return "that of double selection" if estimate.reported.separate else "the fit with all terms"
 
 
-def _data_facts(results: TableAdapters) -> dict[str, str | None]:
+def _data_facts(results: Coefficients) -> dict[str, str | None]:
     design, family = results.model.design, results.model.family
     formula = " ".join((design.formula or "").split())
     if len(formula) > _LONGEST_FORMULA:
@@ -176,7 +177,7 @@ def _data_facts(results: TableAdapters) -> dict[str, str | None]:
         "Hazard strata": f"{len(strata.levels):,}" if strata else None,
         "Weights": None if design.weights is None else "sampling weights",
         "Offset": None if design.offset is None else "included",
-        "Clusters": results.table_statistics()["clusters"],
+        "Clusters": clusters_text(results),
         "Absorbed": design.absorbed and str(design.absorbed),
     }
 
@@ -196,7 +197,7 @@ def _fit_facts(results: Coefficients) -> dict[str, str | None]:
             "Terms": None if options.chosen is None else "those that the corrected fit selected",
             "Estimates": "refitted without the penalty" if options.refit else "penalised",
             "Always kept": listing(kept),
-            "Dropped terms": listing([terms.names[t] for t in np.flatnonzero(dropped)]) or "none",
+            "Dropped terms": listing(compress(terms.names, dropped.tolist())) or "none",
         }
     reported = estimate.reported
     facts["Standard errors"] = "none"

@@ -61,7 +61,8 @@ class Meat:
         cells = sum(part.exog.shape[1] for part in sparse) ** 2
         few = len(sparse) <= 2 or cells <= min(nobs * width, _MOST_CELLS)
         stays = bool(sparse) and few and width > FEW_COLUMNS
-        height = _TILE_ROWS if not stays else _ROWS_PER_COLUMN * width if groups is None else nobs
+        whole = groups is not None or len(parts) == 1
+        height = _TILE_ROWS if not stays else nobs if whole else _ROWS_PER_COLUMN * width
 
         def tile(start: int) -> Meat:
             rows = slice(start, start + height)

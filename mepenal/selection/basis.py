@@ -189,8 +189,11 @@ class Basis:
         sample, rows = self.sample, self.sample.rows
         if 2 * self.width < sample.width or (rows.is_sparse and self.width < rows.nobs):
             return sample.row_matrix(self.combinations(np.eye(self.width)))
-        if self.stage is None and not self.patches:
+        if not self.patches:
             values = rows.table.take(self.blocks.columns, sample.shift[self.blocks.columns])
+            if self.stage is not None:
+                here, there = (self.blocks.columns[:, None] == self.stage.columns).nonzero()
+                values[:, here] = sample.row_values(self.stage.fitted[:, there])
             values *= self.scale
             return values
         if self.stage is None and not self.scale.any():  # One product then does it all.

@@ -65,6 +65,8 @@ class _WideGram(Gram):
 
     def times(self, coefs: Floats) -> Floats:
         used, basis = occupied(coefs), self.basis
+        if not (used >= basis.sample.intercept).any():
+            return coefs  # The intercept is orthogonal to the other columns.
         values = basis.root_rows(used).T
         if len(used) < len(coefs):
             return coefs[:, used] @ basis.standardize(thin_product(values, basis.sample.root))

@@ -1,8 +1,8 @@
 """Intervals and p-values for contrasts of one fit's coefficients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,8 +11,10 @@ from mepenal.linalg.arrays import Floats
 from mepenal.variance.covariance import Covariance
 from mepenal.variance.wald import critical_value, wald_pvalue
 
-# Halvings that find a p-value on the scale of a normal deviate, from 0 up to the largest.
-_HALVINGS, _LARGEST_DEVIATE = 30, 37.0
+# A p-value is found on the scale of a normal deviate: up to the largest, and to this tolerance.
+_LARGEST_DEVIATE, _TOLERANCE = 37.0, 1e-9
+# After so many steps, a limit is taken to jump, and its place is found by halving.
+_SECANT_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,7 @@ class RobustSet:
 
     def pvalues(self, claim: Claim, null: Floats) -> Floats:
         """Return the largest `alpha` at which each interval still holds its null value."""
-        from scipy.special import ndtr
-
-        low, high = np.zeros(len(null)), np.full(len(null), _LARGEST_DEVIATE)
-        for _ in range(_HALVINGS):
-            middle = (low + high) / 2
-            lower, upper = self.limits(claim, 2 * ndtr(-middle))
-            holds = (lower <= null) & (null <= upper)
-            low, high = np.where(holds, low, middle), np.where(holds, middle, high)
-        return 2 * ndtr(-low)
+        return invert_limits(partial(self.limits, claim), claim.effect, null)
 
     def joint_pvalue(self, claim: Claim, null: Floats) -> float:
         """Return a floor for the p-value of a joint Wald test; by default, Bonferroni's."""
@@ -123,6 +117,31 @@ class Claim:
             (float(np.sum((gap @ j.whitener) ** 2)), j.whitener.shape[1], j.df) for j in joints
         ]
         return max(tests, key=lambda test: float(wald_pvalue(*test)))
+
+
+def invert_limits(
+    limits: Callable[[Floats], tuple[Floats, Floats]], effect: Floats, null: Floats
+) -> Floats:
+    """Return the levels at which limits reach null values, by secant steps within a bracket."""
+    from scipy.special import ndtr
+
+    low, high = np.zeros(len(null)), np.full(len(null), _LARGEST_DEVIATE)
+    gap, step = null - effect, 0
+    last, last_excess, deviate = low, None, np.full(len(null), 2.0)
+    while (high - low > _TOLERANCE).any():
+        lower, upper = limits(2 * ndtr(-deviate))
+        holds = (lower <= null) & (null <= upper)
+        low, high = np.where(holds, low, deviate), np.where(holds, deviate, high)
+        with np.errstate(all="ignore"):
+            # This is linear in the deviate for Wald's limits, and finite for infinite ones.
+            excess = deviate * (gap / (np.where(gap < 0, lower, upper) - effect) - 1)
+            slope = -1 if last_excess is None else (excess - last_excess) / (deviate - last)
+            # Going a little too far closes the bracket from the other side.
+            guess = deviate - excess / slope + np.where(holds, -_TOLERANCE, _TOLERANCE) / 4
+        guess = np.minimum(guess, _LARGEST_DEVIATE - _TOLERANCE / 2)
+        trusted = (low < guess) & (guess < high) & ((step := step + 1) < _SECANT_STEPS)
+        last, last_excess, deviate = deviate, excess, np.where(trusted, guess, (low + high) / 2)
+    return 2 * ndtr(-low)
 
 
 def envelope(intervals: Sequence[tuple[Floats, Floats]]) -> tuple[Floats, Floats]:

@@ -16,12 +16,15 @@ from mepenal.linalg.runtime import compiled
 from mepenal.sampling.design import Sampling
 from mepenal.variance.covariance import NO_RESIDUAL, Adjustment, Covariance
 from mepenal.variance.equations import Equations
-from mepenal.variance.leverage import Leverage, Units
+from mepenal.variance.leverage import NEGLIGIBLE, Leverage, Units
 
 # Below this many degrees of freedom, the exact number is worth more than a floor for it.
 _FEW_DF = 100.0
 # In multiplications: so few that the exact numbers are always found, and the most spent on them.
 _LITTLE_WORK, _MOST_WORK = 2e6, 1e9
+# Among more numbers, the floor skips rows of negligible leverage. Together they add no more than
+# that leverage to 1 / df, or 0.6% to an interval.
+_MANY_CELLS = 1e7
 # Sums over units with more leverage than this would cancel, so those are taken pair by pair.
 _HEAVY = 0.9
 
@@ -42,21 +45,18 @@ def jackknife(
     floors = np.zeros((4, len(axes))), np.zeros((4, width))
     batches: list[Units] = []  # A lone batch is kept; more are found again if they are needed.
     work, small = 0, sampling.nobs * width**3 < _LITTLE_WORK
+    large = not sampling.n_clusters and sampling.nobs * width > _MANY_CELLS
     for units in leverage.units():
         rows, gain = units.rows, _gain(units.leverages)
-        lost, heavy = gain == 0, units.sums(gain > 1 / (1 - _HEAVY)) > 0
         inflation += cross_products(rows, np.maximum(gain - 1, 0))
-        if lost.any():
+        if (lost := gain == 0).any():
             hidden += cross_products(rows[lost], np.ones(lost.sum()))
-        for run, tile, bounds in () if small else units.tiles(contrasts):
-            _add_floors(tile, bounds, gain, heavy[run], floors[0])
-        for run, tile, bounds in units.tiles():
-            if not small:
-                _add_floors(tile, bounds, gain, heavy[run], floors[1])
-            if units.codes is not None:
-                own = influence[places := codes.searchsorted(units.codes[run])]
-                _leave_out(tile, bounds, gain, own.copy(), own)
-                influence[places] = own
+        if not small:
+            _add_floors_of(units.above(NEGLIGIBLE) if large else units, contrasts, floors)
+        for run, tile, bounds in units.tiles() if units.codes is not None else ():
+            own = influence[places := codes.searchsorted(units.codes[run])]
+            _leave_out(tile, bounds, gain, own.copy(), own)
+            influence[places] = own
         batches = [] if work else [units]
         work += len(rows) * width**2
     inflation -= hidden
@@ -94,6 +94,18 @@ def _gain(leverages: Floats) -> Floats:
 def _satterthwaite(traces: Floats, squares: Floats) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(traces > 1e-8, np.maximum(traces**2 / squares, 1.0), np.inf)
+
+
+def _heavy(units: Units) -> Flags:
+    return units.sums(_gain(units.leverages) > 1 / (1 - _HEAVY)) > 0
+
+
+def _add_floors_of(units: Units, contrasts: Floats, floors: tuple[Floats, Floats]) -> None:
+    """Add to the sums for the contrasts, and to those for the coordinates."""
+    gain, heavy = _gain(units.leverages), _heavy(units)
+    for directions, out in zip((contrasts, None), floors, strict=True):
+        for run, tile, bounds in units.tiles(directions):
+            _add_floors(tile, bounds, gain, heavy[run], out)
 
 
 @compiled
@@ -137,7 +149,7 @@ def _squares(batches: list[Units], directions: Floats) -> Floats:
     gain = _gain(leverages)
     sizes = np.concatenate([np.diff(units.starts, append=len(units.rows)) for units in batches])
     units = Units(rows, leverages, sizes.cumsum() - sizes, batches[0].codes)
-    heavy, totals = units.sums(gain > 1 / (1 - _HEAVY)) > 0, []
+    heavy, totals = _heavy(units), []
     for some in np.array_split(
         directions.T, min(rows.size * directions.shape[1] // 2**18 + 1, directions.shape[1])
     ):

@@ -75,18 +75,28 @@ class Units(NamedTuple):
         """Repeat each unit's value for its rows."""
         return values.repeat(np.diff(self.starts, append=len(self.rows)), axis=0)
 
+    def above(self, least: float) -> Units:
+        """Keep those of some single rows that have more leverage than so much."""
+        kept = self.leverages > least
+        rows = self.rows if kept.all() else self.rows[kept]
+        return Units(rows, self.leverages[kept], np.arange(kept.sum()))
+
     def tiles(self, directions: Floats | None = None) -> Iterator[tuple[slice, Floats, Ints]]:
-        """Yield runs of whole units, with their rows along any directions, and their bounds."""
+        """Yield runs of whole units, with their rows along any directions, and their bounds.
+
+        Those products may be in single precision.
+        """
         matrix = self.rows
         if directions is not None and isinstance(matrix, RowVectors):
             matrix, directions = matrix @ directions, None
+        turn = None if directions is None else directions.astype(np.float32)
         ends = np.append(self.starts, len(self.rows))
         height = max(_TILE_CELLS // matrix.shape[1], FEW_COLUMNS)
         cuts = np.unique(ends.searchsorted(np.append(np.arange(0, ends[-1], height), ends[-1])))
         for first, last in pairwise(cuts.tolist()):
             rows = rows_of(matrix, slice(ends[first], ends[last]))
-            rows = rows if directions is None else rows @ directions
-            yield slice(first, last), np.ascontiguousarray(rows), ends[first : last + 1]
+            rows = rows if turn is None else rows.astype(np.float32) @ turn
+            yield slice(first, last), np.ascontiguousarray(rows, float), ends[first : last + 1]
 
 
 @dataclass(frozen=True)
@@ -196,13 +206,10 @@ class Leverage:
         reader = self._reader()
         if not self.sampling.n_clusters:
 
-            def influential(rows: Rows) -> list[tuple[Matrix, Floats]]:
-                values, leverages = reader(rows)
-                kept = leverages > _SLIGHT
-                return [(values if kept.all() else values[kept], leverages[kept])]
+            def influential(rows: Rows) -> list[Units]:
+                return [Units(*reader(rows), np.arange(rows.nobs)).above(_SLIGHT)]
 
-            for values, leverages in self.rows.over_partitions(influential):
-                yield Units(values, leverages, np.arange(len(leverages)))
+            yield from self.rows.over_partitions(influential)
             return
         codes, leverages = self._by_cluster
         wanted = codes[leverages[:, 0] > _SLIGHT]

@@ -101,6 +101,18 @@ def test_a_rare_dummy_is_adjusted_in_a_large_sample_and_the_rest_is_not():
     assert rare.df_inference["x2"] == pytest.approx(2, abs=0.01)
 
 
+def test_leaving_out_rows_of_negligible_leverage_barely_moves_an_interval(monkeypatch):
+    rng = np.random.default_rng(3)
+    x = np.column_stack([rng.lognormal(size=(3000, 12)), np.arange(3000) < 20])
+    model = PenalizedGLM(rng.normal(size=3000), x)
+    whole = model.fit(None)
+    monkeypatch.setattr("mepenal.variance.jackknife._MANY_CELLS", 1.0)
+    quick = model.fit(None)
+    excess = 1 / whole.df_inference - 1 / quick.df_inference
+    assert 0 < excess.max() < 0.005
+    assert_allclose(*(np.diff(fit.conf_int()) for fit in (quick, whole)), rtol=0.006)
+
+
 @pytest.mark.parametrize("groups", [None, "g"])
 def test_dask_gives_the_same(groups):
     data = skewed(200).assign(w=lambda d: d.b + np.sin(d.index))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mepenal.design.design import Design
-from mepenal.estimators.weak.strength import instrument_directions, row_products
-from mepenal.least_squares.first_stage import FirstStage
+from mepenal.least_squares.first_stage import FirstStage, instrument_directions
+from mepenal.least_squares.moments import row_products
 from mepenal.least_squares.rows import Tile
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import occupied, squared_norms

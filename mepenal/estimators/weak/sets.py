@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mepenal.estimators.weak.reduced import Reduced
 from mepenal.fitting.estimate import Estimate
 from mepenal.linalg.arrays import Flags, Floats
-from mepenal.variance.intervals import Claim, RobustSet
+from mepenal.variance.intervals import Claim, RobustSet, invert_limits
 from mepenal.variance.wald import critical_value, wald_pvalue
 
 #: Evenly spaced angles, whose tangents reach any slope.
@@ -21,14 +22,6 @@ _LEAST_PVALUE = 1e-300
 _DEVIATES = np.union1d(
     np.r_[np.arange(0.02, 4, 0.02), np.geomspace(4, 30, 30)], critical_value(_USUAL_LEVELS)
 )
-
-
-class _Split(NamedTuple):
-    """A claim's contrasts: how they move with the slopes, and their errors with those held."""
-
-    claim: Claim
-    slopes: Floats
-    held: Floats  # As a share of the whole standard error.
 
 
 @dataclass(frozen=True)
@@ -63,24 +56,17 @@ class SlopeSet(RobustSet):
         """Return how far below and above its estimate each combination of slopes goes."""
         raise NotImplementedError
 
-    def limits(self, claim: Any, alpha: Any) -> tuple[Floats, Floats]:
-        claim, slopes, held = claim if isinstance(claim, _Split) else self._split(claim)
-        alpha = np.broadcast_to(alpha, held.shape)
-        wald, moved = claim.wald_limits(alpha)[1] - claim.effect, self._moved(slopes)
-        margins = np.zeros((2, len(held)))
-        margins[:, moved] = self.reach(slopes[moved], alpha[moved])
-        below, above = np.maximum(np.hypot(margins, wald * held), wald * (self.holds_wald | ~moved))
-        return claim.effect - below, claim.effect + above
+    def limits(self, claim: Claim, alpha: Any) -> tuple[Floats, Floats]:
+        return self._limits(claim, *self._split(claim), np.broadcast_to(alpha, claim.effect.shape))
 
     def pvalues(self, claim: Claim, null: Floats) -> Floats:
-        split: Any = self._split(claim)
-        return super().pvalues(split, null)
+        return invert_limits(partial(self._limits, claim, *self._split(claim)), claim.effect, null)
 
     def joint_pvalue(self, claim: Claim, null: Floats) -> float:
         """Split Wald's statistic in two, and test by the set the part that the slopes can move."""
         from scipy.special import chdtri
 
-        joint, slopes = claim.cov.joint, self._split(claim).slopes
+        joint, slopes = claim.cov.joint, self._split(claim)[0]
         if joint is None or not self._moved(slopes).any():
             return 0.0
         moves = joint.whitener.T @ slopes * np.linalg.norm(self.axes, axis=1)
@@ -98,15 +84,25 @@ class SlopeSet(RobustSet):
         return float(max(plain, min(shrunk, super().joint_pvalue(claim, null))))
 
     def _moved(self, slopes: Floats) -> Flags:
-        return np.count_nonzero(slopes, axis=1) > 0
+        return np.logical_or.reduce(slopes, axis=1, dtype=bool)
 
-    def _split(self, claim: Claim) -> _Split:
+    def _limits(
+        self, claim: Claim, slopes: Floats, held: Floats, alpha: Floats
+    ) -> tuple[Floats, Floats]:
+        wald, moved = claim.wald_limits(alpha)[1] - claim.effect, self._moved(slopes)
+        margins = np.zeros((2, len(held)))
+        margins[:, moved] = self.reach(slopes[moved], alpha[moved])
+        below, above = np.maximum(np.hypot(margins, wald * held), wald * (self.holds_wald | ~moved))
+        return claim.effect - below, claim.effect + above
+
+    def _split(self, claim: Claim) -> tuple[Floats, Floats]:
+        """Return how contrasts move with the slopes, and the share of their errors beside those."""
         assert claim.cov.axes is not None
         slopes, lengths = claim.rows @ self.moves, np.linalg.norm(claim.cov.axes, axis=1)
         # In a balanced design a move is only rounding error, which an infinite end would magnify.
         slopes *= np.abs(slopes) * np.linalg.norm(self.axes, axis=1) > 1e-10 * lengths[:, None]
         held = replace(claim.cov, axes=claim.cov.axes - slopes @ self.axes).bse
-        return _Split(claim, slopes, np.nan_to_num(held / (claim.cov.bse + 1e-300), nan=1.0))
+        return slopes, np.nan_to_num(held / (claim.cov.bse + 1e-300), nan=1.0)
 
 
 @dataclass(frozen=True)

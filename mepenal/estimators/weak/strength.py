@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mepenal.least_squares.first_stage import FirstStage
+from mepenal.least_squares.first_stage import FirstStage, instrument_directions
 from mepenal.linalg.arrays import Flags, Floats
 from mepenal.linalg.dense import invert, squared_norms
 from mepenal.variance.wald import Statistic, wald
@@ -23,7 +23,17 @@ def f_statistics(stage: FirstStage, conditional: bool, classical: bool = False) 
     conditional form (Sanderson and Windmeijer 2016) first takes out what the other mismeasured
     columns explain, and has as many fewer degrees of freedom.
     """
-    return _f_statistics(stage, [conditional], classical)[0]
+    statistics = np.empty(len(stage.columns))
+    for index, projection in enumerate(stage.projections):
+        count, n_targets = projection.loadings.shape
+        contrasts: Floats | None = np.eye(n_targets)
+        if conditional and n_targets > 1:
+            # Each column of this inverse is one variable less its two-stage fit on the others.
+            contrasts = invert(projection.loadings.T @ projection.loadings)
+            count -= n_targets - 1
+        assert contrasts is not None  # The first stage was checked to identify them.
+        statistics[projection.targets] = _walds(stage, index, contrasts, classical) / count
+    return statistics
 
 
 @dataclass(frozen=True)
@@ -85,22 +95,6 @@ def trusted_f(count: int) -> float:
     return 100.0 + 10.0 * count
 
 
-def _f_statistics(stage: FirstStage, conditional: list[bool], classical: bool) -> Floats:
-    """Return a row of `f_statistics` for each flag, with as few passes as one row takes."""
-    statistics = np.empty((len(conditional), len(stage.columns)))
-    for index, projection in enumerate(stage.projections):
-        count, n_targets = projection.loadings.shape
-        flags = np.array(conditional if n_targets > 1 else [False])
-        # Each column of this inverse is one variable less its two-stage fit on the others.
-        own = np.eye(n_targets)
-        given = invert(projection.loadings.T @ projection.loadings) if flags.any() else own
-        assert given is not None  # The first stage was checked to identify them.
-        contrasts = np.hstack([given if flag else own for flag in flags])
-        walds = _walds(stage, index, contrasts, classical).reshape(len(flags), n_targets)
-        statistics[:, projection.targets] = walds / (count - (n_targets - 1) * flags[:, None])
-    return statistics
-
-
 def _walds(stage: FirstStage, index: int, contrasts: Floats, classical: bool) -> Floats:
     """Return the instruments' Wald statistics for some contrasts of one projection's targets."""
     sample, projection = stage.sample, stage.projections[index]
@@ -108,32 +102,12 @@ def _walds(stage: FirstStage, index: int, contrasts: Floats, classical: bool) ->
     errors, width = stage.residuals[:, projection.targets] @ contrasts, len(projection.predictors)
     if classical or sample.sampling.model_based:
         return squared_norms(loadings) * sample.spare(width) / squared_norms(sample.values(errors))
-    count, directions, walds = len(loadings), instrument_directions(stage, index), []
-    # Few variables share one pass; many would make the joint meat needlessly large.
-    for first in range(0, errors.shape[1], together := max(32 // count, 1)):
-        some = errors[:, first : first + together]
-        meat = sample.meat([directions, some], row_products if some.shape[1] > 1 else None)
-        squares = meat * (sample.sampling.factor(width) / sample.nobs**2)
-        for i in range(len(squares) // count):
-            run = slice(i * count, (i + 1) * count)
-            cov = squares[run, run]
-            if count >= (sample.sampling.n_clusters or np.inf):
-                # So few clusters determine only the average variance, as in the effective F.
-                cov = np.eye(count) * np.trace(cov) / count
-            walds.append(wald(loadings[:, first + i], cov))
-    return np.array(walds)
-
-
-def row_products(directions: Floats, errors: Floats) -> Floats:
-    """Multiply every direction by the first error, then by the second, and so on."""
-    return (errors.T[:, None] * directions.T).reshape(-1, len(errors)).T
-
-
-def instrument_directions(stage: FirstStage, index: int = 0) -> Floats:
-    """Return combinations that span the instruments, orthonormal and free of the exact columns."""
-    projection = stage.projections[index]
-    coordinates = np.eye(len(projection.predictors))[:, len(stage.exact) :]
-    return projection.combinations(coordinates, stage.sample.width)
+    count, factor = len(loadings), sample.sampling.factor(width) / sample.nobs**2
+    covs = stage.instrument_meats(index, contrasts)
+    if count >= (sample.sampling.n_clusters or np.inf):
+        # So few clusters determine only the average variance, as in the effective F.
+        covs = (np.eye(count) * np.trace(cov) / count for cov in covs)
+    return np.array([wald(own, cov) for own, cov in zip(loadings.T, covs, strict=True)]) / factor
 
 
 def first_stage_errors(stage: FirstStage) -> Floats:
@@ -152,7 +126,7 @@ def first_stage_errors(stage: FirstStage) -> Floats:
 
 def f_tests(stage: FirstStage) -> tuple[list[Statistic], list[Statistic]]:
     """Return each mismeasured column's partial F test of the instruments, and conditional one."""
-    values = _f_statistics(stage, [False, True], classical=False)
+    values = np.array([f_statistics(stage, conditional) for conditional in (False, True)])
     partial, conditional = ([Statistic()] * len(stage.columns) for _ in values)
     for projection in stage.projections:
         count, n_targets = projection.loadings.shape

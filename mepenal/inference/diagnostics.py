@@ -1,6 +1,5 @@
 """The first stage, and tests of its instruments: strength, validity, and whether they matter."""
 
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -172,7 +171,8 @@ def overidentification(fit: Coefficients) -> Statistic:
     outcome = design.exog.width + design.instruments.width
     try:
         if not family.linear:
-            outcome, stage = stage.sample.width, _working_stage(fit, stage)
+            outcome, stage = stage.sample.width, _reduced_form(fit, stage).stage(design, stage)
+            stage = pooled_stage(stage, stage.columns, stage.exact, stage.instruments)
         value = _distance(stage, outcome, family.linear and fit.sampling.model_based)
     except EstimationError:
         return Statistic(df=df)
@@ -248,21 +248,22 @@ def _equation(fit: Coefficients) -> FirstStage | None:
         columns = stage.columns if roles.modifiers.keys() & set(fitted.tolist()) else columns
     if len(exact) + len(stage.instruments) + len(columns) >= stage.sample.room:
         return None
+    same = np.array_equal(columns, stage.columns) and np.array_equal(exact, stage.exact)
+    if same and len(stage.projections) == 1:
+        return stage
     return pooled_stage(stage, columns, exact, stage.instruments)
 
 
-def _working_stage(fit: Coefficients, stage: FirstStage) -> FirstStage:
-    """Weight a stage by the reduced form's information, and append its working outcome."""
+def _reduced_form(fit: Coefficients, stage: FirstStage) -> Working:
+    """Fit the outcome to a stage's fitted columns, under the null hypothesis."""
     design, family, params = fit.model.design, fit.model.family, fit.estimate.reported.params
     slopes = np.pad(np.nan_to_num(params), (0, stage.sample.width - len(params)))
-    # Under the null hypothesis, the reduced form's slopes are a multiple of the fit's.
+    # Its slopes are then a multiple of the fit's.
     blocks = [ones(design.nobs)] * design.intercept
     blocks.append(stage.sample.row_values(stage.substitute(slopes[:, None])))
     eta = Table(design.nobs, blocks).dot(regress(fit.model, blocks, fit.options).params)
     eta += 0.0 if design.offset is None else design.offset
-    working = Working(eta, family.loss(design.endog, eta).score, family.information(eta))
-    stage = replace(stage, sample=working.sample(design, stage.sample))
-    return pooled_stage(stage, stage.columns, stage.exact, stage.instruments)
+    return Working(eta, family.loss(design.endog, eta).score, family.information(eta))
 
 
 def _distance(stage: FirstStage, outcome: int, classical: bool) -> float:

@@ -144,7 +144,8 @@ class RowVectors:
                 sparse.add_combinations(part.exog, index, level, part._whole_frame, values)
             else:
                 own = _some_rows(part.exog, rows).T
-                values += ((own if part.frame is None else part.frame.T @ own) * level).T
+                own = own.copy("K") if part.frame is None else part.frame.T @ own
+                values += np.multiply(own, level, out=own).T
         return values
 
     def total(self, weights: Floats) -> Floats:
@@ -222,10 +223,11 @@ class RowVectors:
         """Return the weighted products of the two `exog`."""
         if self.is_sparse and other.is_sparse:
             return sparse.products(self.exog, weights, other.exog)
-        if self.is_sparse:
-            return other._crossed(weights, self, rough).T
         if self.exog is other.exog:
             return cross_products(self.exog, weights, rough=rough)
+        # The dense one is copied to be weighted, or of two the narrower.
+        if (self.is_sparse, self.exog.shape[1]) > (other.is_sparse, other.exog.shape[1]):
+            return other._crossed(weights, self, rough).T
         return other._summed(weights, self.exog.T)
 
     def _framed(self, values: Floats) -> Floats:

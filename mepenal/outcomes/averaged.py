@@ -265,19 +265,22 @@ def _table(s2: float) -> tuple[Floats, float, float]:
 @compiled
 def _read_table(pieces: Floats, start: float, step: float, eta: Floats, out: Floats) -> None:
     count, rate = len(pieces), 1 / step
+    # Each row's piece and its place there wait in `out`: two short loops overlap better than one.
     for i in range(len(eta)):
         position = (eta[i] - start) * rate
-        if not 0 <= position < count:
-            out[0, i] = pieces[0, 0] + eta[i] - start if position < count else 0 * eta[i]
-            for order in range(1, len(out)):
-                out[order, i] = order == 1 and position < 0
-            continue
-        k = np.uint64(position)
-        t = position - k
-        c1, c2, c3, c4, c5 = pieces[k, 1], pieces[k, 2], pieces[k, 3], pieces[k, 4], pieces[k, 5]
-        out[0, i] = pieces[k, 0] + t * (c1 + t * (c2 + t * (c3 + t * (c4 + t * c5))))
-        out[1, i] = (c1 + t * (2 * c2 + t * (3 * c3 + t * (4 * c4 + t * 5 * c5)))) * rate
+        position = min(position, count - 1e-9) if position > 0 else 0.0
+        out[0, i], out[1, i] = np.floor(position), position - np.floor(position)
+    for i in range(len(eta)):
+        k, t = np.uint32(np.int32(out[0, i])), out[1, i]
+        # Horner's rule, again and again, gives the derivatives.
+        a5 = pieces[k, 5]
+        a4 = pieces[k, 4] + t * a5
+        a3, b4 = pieces[k, 3] + t * a4, a4 + t * a5
+        a2, b3, c4 = pieces[k, 2] + t * a3, a3 + t * b4, b4 + t * a5
+        a1, b2, c3 = pieces[k, 1] + t * a2, a2 + t * b3, b3 + t * c4
+        out[0, i] = pieces[k, 0] + t * a1 + (0.0 if eta[i] > start else eta[i] - start)
+        out[1, i] = (a1 + t * b2) * rate
         if len(out) > 2:
-            out[2, i] = (2 * c2 + t * (6 * c3 + t * (12 * c4 + t * 20 * c5))) * rate**2
+            out[2, i] = (b2 + t * c3) * (2 * rate**2)
         if len(out) > 3:
-            out[3, i] = (6 * c3 + t * (24 * c4 + t * 60 * c5)) * rate**3
+            out[3, i] = (c3 + t * (c4 + t * a5)) * (6 * rate**3)

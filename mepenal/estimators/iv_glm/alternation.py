@@ -19,13 +19,16 @@ UNSOLVED = Note(
     ConvergenceWarning,
 )
 _MOST_ROUNDS = 100
-_QUICK = 0.2
+# A Jacobian costs several evaluations, so it is kept while each step cuts the next to this share.
+_QUICK = 0.3
+# While the state moves more than this, rough coefficients could send it to another root.
+_SETTLING = 0.01
 # In units of the variance of the link's own noise. A predictor with twice that noise's standard
 # deviation already puts most risks below 5% or above 95%.
 _PRIOR_VARIANCE = 4.0
 
-#: From a family and a start, to the coefficients that solve its equations and whether they do.
-RootFinder = Callable[[Averaged, Floats], tuple[Floats, bool]]
+#: From a family, a start and a tolerance, to the coefficients and whether they solve its equations.
+RootFinder = Callable[[Averaged, Floats, float], tuple[Floats, bool]]
 
 
 class Iterate(NamedTuple):
@@ -107,9 +110,9 @@ class Method:
         def equations(family: Averaged, coef: Floats) -> Evaluation:
             _, score, curvature = family.loss(problem.y, problem.predictor(coef))
             total = problem.weights * score @ problem.multipliers - precision * (coef - centre)
-            return total, lambda: problem.jacobian(curvature) + np.diag(precision)
+            return total, lambda: problem.jacobian(curvature, True) + np.diag(precision)
 
-        def root(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
+        def root(family: Averaged, coef: Floats, tolerance: float) -> tuple[Floats, bool]:
             coef, self.inverse = find_root(
                 partial(equations, family), coef, tolerance, quick=_QUICK, inverse=self.inverse
             )
@@ -120,19 +123,21 @@ class Method:
     def alternate(self, start: Iterate, root: RootFinder, tolerance: float) -> Iterate:
         """Find the coefficients by `root` and update the state, until it stays put."""
         coef, state, _ = start
-        relaxation, last = 1.0, None
+        relaxation, last, size = 1.0, None, _SETTLING
         for _ in range(_MOST_ROUNDS):
-            coef, solved = root(self.family(state), coef)
+            # The coefficients need be no more settled than the state.
+            within = max(tolerance, size) if size <= _SETTLING else tolerance
+            coef, solved = root(self.family(state), coef, within)
             if not solved:
                 break
             change = np.arcsinh(self.update(coef, state)) - np.arcsinh(state)
-            if np.abs(change).max() < tolerance:
+            if (size := np.abs(change).max()) < tolerance and within == tolerance:
                 return Iterate(coef, state, True)
             if last is not None:  # Aitken's rule damps a swing and hastens a crawl.
                 turn = last - change
                 relaxation *= np.vdot(last, turn) / max(np.vdot(turn, turn), 1e-300)
                 relaxation = min(max(relaxation, 0.02), 2.0) if relaxation > 0 else 1.0
-            relaxation = min(relaxation, 1 / np.abs(change).max())
+            relaxation = min(relaxation, 1 / max(size, tolerance))
             moved = np.sinh(np.arcsinh(state) + relaxation * change)
             coef = self.carry(coef, np.mean(self.s2(state)), np.mean(self.s2(moved)))
             state, last = moved, change

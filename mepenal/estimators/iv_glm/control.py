@@ -49,9 +49,11 @@ class ControlFunction(Method):
     ----------
     slopes, controls : ndarray
         The maps from the parameters to b and to lambda.
+    rough : bool
+        Whether four digits will do for the Jacobian, as they do for a test.
     """
 
-    def __init__(self, problem: LatentProblem) -> None:
+    def __init__(self, problem: LatentProblem, rough: bool = False) -> None:
         residuals, (_, count, width) = problem.residuals, problem.loadings.shape
         centre = problem.shares @ problem.modifiers
 
@@ -64,7 +66,7 @@ class ControlFunction(Method):
             return rows.beside(residuals.T)
 
         super().__init__(problem.with_columns(widened))
-        self.plain, self.width, self.flattening = problem, width, 0.0
+        self.plain, self.width, self.flattening, self.rough = problem, width, 0.0, rough
         self.slopes = np.tensordot(centre, self.problem.loadings, 1)
         self.controls = np.eye(count, width + count, width) - self.slopes
 
@@ -92,7 +94,9 @@ class ControlFunction(Method):
             return score[None], -self.controls[[j]]
 
         by_fitted = partial(columns.times, curvature), (self.controls @ coef)[None], direct
-        return Linearized(columns.times(score), -problem.jacobian(curvature), *by_fitted)
+        return Linearized(
+            columns.times(score), -problem.jacobian(curvature, self.rough), *by_fitted
+        )
 
     def excess(self, coef: Floats) -> Floats:
         """Return two contrasts that are both positive only if measurement error cannot explain v.
@@ -177,7 +181,7 @@ def omitted_causes(
 
     `inverse` is that fit's `Method.inverse`.
     """
-    binary, method = plain.family.binary, ControlFunction(plain)
+    binary, method = plain.family.binary, ControlFunction(plain, rough=True)
     # Under the log link the default's slopes are consistent either way, so nothing is warned of.
     if fit.cov is None and not binary:
         return Details()

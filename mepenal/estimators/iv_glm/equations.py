@@ -18,7 +18,7 @@ from mepenal.outcomes.averaged import average
 from mepenal.selection.basis import Basis
 from mepenal.variance.equations import Equations, elimination
 
-_STEP, _TILE_ROWS = 1e-3, 2048
+_STEP, _TILE_CELLS = 1e-3, 2**16
 # With r known to this share, a `LevelSet` would lengthen a 95% interval by about 5% at most.
 _SETTLED = 0.05
 
@@ -79,8 +79,9 @@ class Stacked:
         if any(part.is_sparse for part in parts):
             return parts
         total = np.empty(parts[0].shape, order="F")
-        for start in range(0, len(total), _TILE_ROWS):
-            rows = slice(start, start + _TILE_ROWS)
+        height = max(_TILE_CELLS // total.shape[1], 2 * total.shape[1])
+        for start in range(0, len(total), height):
+            rows = slice(start, start + height)
             total[rows] = RowVectors.add_up(parts, rows)
         return [total]
 

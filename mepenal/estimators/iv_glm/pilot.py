@@ -86,7 +86,7 @@ def fit_pilot(problem: Problem, stage: StageRows, choices: Choices) -> Pilot:
 
     minima: list[Minimum] = []
 
-    def minimize(family: Averaged, coef: Floats) -> tuple[Floats, bool]:
+    def minimize(family: Averaged, coef: Floats, tolerance: float) -> tuple[Floats, bool]:
         hessian = minima[-1].hessian if minima else None
         minima.append(loss_of(family).minimize(everything, coef, tolerance**2, hessian))
         return minima[-1].coef, minima[-1].converged

@@ -128,10 +128,10 @@ class LatentProblem:
         """Return the linear predictor."""
         return self.exog @ coef + self.offset
 
-    def jacobian(self, curvature: Floats) -> Floats:
+    def jacobian(self, curvature: Floats, rough: bool) -> Floats:
         """Return minus the derivative of the multipliers' summed products with a score."""
         other = None if self.multipliers is self.exog else self.exog
-        return cross_products(self.multipliers, self.weights * curvature, other)
+        return cross_products(self.multipliers, self.weights * curvature, other, rough)
 
     def slopes(self, coef: Floats) -> Floats:
         """Return the slope in each mismeasured variable, of shape (1 or n, p)."""

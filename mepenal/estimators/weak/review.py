@@ -49,8 +49,12 @@ class Working(NamedTuple):
     ratio: float = 1.0
     bend: float = 0.0
 
-    def sample(self, design: Design, sample: SampleMoments) -> SampleMoments:
-        """Append the working outcome to a sample, and weight the rows by their information."""
+    def stage(self, design: Design, stage: FirstStage) -> FirstStage:
+        """Weight a stage's rows by their information, with the working outcome as a last column.
+
+        Its fits are left for `pooled_stage` to find again.
+        """
+        sample = stage.sample
         information, offset = np.maximum(self.information, 1e-12), design.offset
         outcome = self.eta + self.score / information - (0.0 if offset is None else offset)
         weights = information * weights_of(sample.rows)
@@ -58,7 +62,8 @@ class Working(NamedTuple):
         table = Table(rows.nobs, [*rows.table.blocks, outcome])
         if (follow_up := design.follow_up) is not None:  # In place of an intercept.
             table = Table(rows.nobs, [follow_up.centred(table.take(), weights)])
-        return SampleMoments.of(replace(rows, table=table), sample.intercept, sample.nobs)
+        sample = SampleMoments.of(replace(rows, table=table), sample.intercept, sample.nobs)
+        return replace(stage, sample=sample)
 
     def slopes(self, linear: Floats) -> Floats:
         """Return what the linear fit's slopes stand for."""
@@ -116,8 +121,7 @@ def _slope_set(
     stage, instruments = (wider, instruments) if fits else (stage, stage.instruments)
     outcome = problem.response
     if working is not None:
-        outcome = stage.sample.width
-        stage = replace(stage, sample=working.sample(problem.design, stage.sample))
+        outcome, stage = stage.sample.width, working.stage(problem.design, stage)
     reduced = Reduced(pooled_stage(stage, np.append(outcome, columns), exact, instruments))
     if reduced.is_perfect:
         return None

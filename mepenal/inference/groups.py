@@ -7,6 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mepenal.design.design import Design
+from mepenal.error_size.occasions import CRITICAL_VALUE, by_occasion
+from mepenal.errors import Replicates
+from mepenal.estimators.calibration.fit import LINEAR_WINS
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Estimate
 from mepenal.formula.factors import Factor, learn_factor
@@ -29,6 +32,9 @@ _KNOTS = np.array([0.005, 0.15, 0.5, 0.85, 0.995])
 _CELLS, _SHORT_CELLS, _MOST_STEPS = 80, 25, 50
 # So many rows place a quantile to within 0.1% of the rows.
 _TYPICAL = 500
+# If the error's variance changes by this share for each standard deviation, the first quartile
+# contrast moves by about 5%.
+_MOST_GROWTH = 0.1
 
 
 class Grouping(NamedTuple):
@@ -66,10 +72,36 @@ def group(inputs: Inputs, name: str, levels: Floats | None, cuts: Floats | None)
         )
     if results.model.family.survival:
         raise ValueError(f"A corrected Cox model has no risk to average. Use effect({name!r}).")
+    _require_even_error(results, name)
     try:
         return _by_true_value(results, exact, TrueLaw(results, [name]), levels, cuts)
     except UnknownLaw as reason:
         raise ValueError(f"The groups are of true values, and {reason}. Use effect().") from None
+
+
+def _require_even_error(results: Coefficients, name: str) -> None:
+    """Refuse an error that visibly changes with the true value.
+
+    The mixture takes that for a skew of the true values, and shares out the contrasts wrongly.
+    """
+    model, cause = results.model, None
+    errors, design = model.errors.parts[0], model.design
+    if isinstance(errors, Replicates):
+        readings = by_occasion(errors.readings, errors.outside or design.extra)[:, 0]
+        readings = readings[:, np.isfinite(readings).sum(axis=0) > 1]
+        levels, spread = np.nanmean(readings, axis=0), np.nanvar(readings, axis=0, ddof=1)
+        products = (levels - levels.mean()) * (spread - spread.mean())
+        revealed = products.sum() ** 2 > CRITICAL_VALUE * products @ products
+        if revealed and abs(products.mean()) > _MOST_GROWTH * levels.std() * spread.mean():
+            cause = "the scatter of its repeated readings changes with their mean"
+    elif LINEAR_WINS in results.estimate.details.notes:
+        cause = "the outcome suggests that it grows (if it does not, fit with method='mixture')"
+    if cause:
+        raise EstimationError(
+            f"The groups need an error of one size at all values of {name}, and {cause}. Put the "
+            "readings on a scale where it is even, such as their logs: the quantiles hold the "
+            "same people on any scale."
+        )
 
 
 def _as_measured(results: Coefficients, exact: Floats, values: Floats, cuts: Floats) -> Grouping:

@@ -13,7 +13,7 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.errors import ErrorModel, Validation
 from mepenal.errors.composite import reference_in
 from mepenal.estimators.calibration.density import KnownStage, MixtureStage
-from mepenal.estimators.calibration.fit import best_fit
+from mepenal.estimators.calibration.fit import LINEAR_WINS, best_fit
 from mepenal.estimators.calibration.mean import CURVED_NODES
 from mepenal.estimators.calibration.normal import (
     MOST_LAPLACE_ERRORS,
@@ -26,7 +26,7 @@ from mepenal.estimators.calibration.stage import TrueValues
 from mepenal.estimators.cox.calibration import calibrate_cox
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.readings import Readings
-from mepenal.exceptions import DataError, Note
+from mepenal.exceptions import DataError
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
@@ -36,10 +36,6 @@ _METHODS = ("auto", "linear", "mixture", "kernel")
 _MOST_VARIABLES = 60
 # These integrate an exponential of up to three conditional standard deviations to 1e-3.
 _NODES = 12
-_LINEAR_WINS = (
-    "The readings are not normal, yet the linear first stage fits the outcome better than a "
-    "mixture. Their error may grow with their size; if so, describe it on a log scale."
-)
 
 
 class Calibration(KnownErrorModel):
@@ -167,7 +163,7 @@ def calibrate(problem: ErrorProblem, errors: ErrorModel) -> Correction:
     best, solution = best_fit(stages, integrate)
     solution.details.facts["Calibration"] = best.label + how
     if best is not stage:
-        solution.details.notes.append(Note(_LINEAR_WINS))
+        solution.details.notes.append(LINEAR_WINS)
     solution.details.notes += best.review(solution.coef)
     return solution
 

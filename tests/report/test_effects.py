@@ -15,7 +15,7 @@ from scipy.special import expit
 
 from mepenal import RIV, SIMEX, Calibration, CorrectedGLM, PenalizedGLM, load
 from mepenal.errors import Berkson, Known, Replicates, Validation
-from mepenal.exceptions import FormulaError
+from mepenal.exceptions import EstimationError, FormulaError
 
 PLAIN = {"penalty": None, "cov_type": "HC0"}
 
@@ -203,6 +203,25 @@ def test_groups_of_a_skewed_variable_whatever_the_first_stage():
     assert_frame_equal(auto, linear)
     truth = means[1:] - means[0]
     assert ((linear["lower"][1:] < truth) & (truth < linear["upper"][1:])).all()
+
+
+def test_groups_refuse_an_error_that_grows_and_take_its_log():
+    rng, n = np.random.default_rng(0), 4000
+    true = np.exp(0.4 * rng.normal(size=n)) / 0.45
+    x, w = true * np.exp(0.28 * rng.normal(size=(2, n)) - 0.04)
+    rows = pd.DataFrame({"x": x, "w": w, "y": rng.normal(true / 2, 0.3)})
+    rows["b"], twice = rng.logistic(true / 2) > 3, Replicates({"x": ["x", "w"]})
+    with pytest.raises(EstimationError, match="repeated readings changes"):
+        Calibration.from_formula("y ~ x", rows, twice).fit().grouped("x")
+    with pytest.raises(EstimationError, match="outcome suggests"):
+        Calibration.from_formula("b ~ x", rows, Known({"x": 0.5}), family="binomial").fit().grouped(
+            "x"
+        )
+    logs = rows.assign(x=np.log(x), w=np.log(w))
+    found = Calibration.from_formula("y ~ x", logs, twice).fit().grouped("x").summary_frame(0.002)
+    means = rows.y.groupby(pd.qcut(true, 4), observed=True).mean().to_numpy()
+    truth = means[1:] - means[0]
+    assert ((found["lower"][1:] < truth) & (truth < found["upper"][1:])).all()
 
 
 @pytest.mark.parametrize("copies", [1, 3])

@@ -20,6 +20,10 @@ from mepenal.variance.equations import Equations
 _MOST_STEPS = 100
 # The fit stops once its next step is shorter than this many standard errors.
 _TOLERANCE = 1e-5
+LINEAR_WINS = Note(
+    "The readings are not normal, yet the linear first stage fits the outcome better than a "
+    "mixture. Their error may grow with their size; if so, describe it on a log scale."
+)
 
 
 class ScoringState(NamedTuple):

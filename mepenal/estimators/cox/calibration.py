@@ -57,7 +57,9 @@ def calibrate_cox(
     if isinstance(stage, NormalStage | DensityStage):
         # A classical error's factor gives a baseline with a standard error.
         details.risk = Inflation.of_error(problem, point.coef)
-    return Correction(point.coef, equations, details=point.details() | details)
+    return Correction(
+        point.coef, equations, details=point.details() | details, grouped=point.others is not None
+    )
 
 
 def _nodes(mean: CalibratedMean, coef: Floats) -> Nodes:

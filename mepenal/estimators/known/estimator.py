@@ -13,12 +13,15 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.glm import MaximumLikelihood
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.wald import Wald
+from mepenal.estimators.ties import shrinkage, tie_doubts
 from mepenal.exceptions import ConvergenceWarning, EstimationError, Note
+from mepenal.fitting.estimate import Details
 from mepenal.fitting.estimator import Estimator, Solution
 from mepenal.fitting.problem import Problem
 from mepenal.fitting.separation import unseparated
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import squared_norms
+from mepenal.outcomes.cox import CoxOutcome
 from mepenal.selection.basis import Basis
 from mepenal.selection.loss import Loss
 from mepenal.selection.select import MANY_COLUMNS, Selection
@@ -108,8 +111,8 @@ class CorrectedEstimator(Estimator):
             part = ErrorProblem(self.problem, part.size, columns)
             part.start = None if selection is None else part.coordinates(selection.params)
         found = self.correction if part is self.full else self.method.solve(part)
-        if found.bias is not None and self.problem.sampling.adjusts:
-            found = found.allowing(found.bias)
+        if self.problem.sampling.adjusts:
+            found = _with_ties(part, found if found.bias is None else found.allowing(found.bias))
         params, equations = part.basis.params(found.coef), partial(part.in_basis, found)
         return self.solution(columns, params, equations=equations, details=found.details)
 
@@ -143,6 +146,18 @@ class CorrectedEstimator(Estimator):
             return squared_norms((place(loss.basis.params(coefs)) - implied).T)
 
         return Fold(loss, weight, error)
+
+
+def _with_ties(problem: ErrorProblem, found: Correction) -> Correction:
+    """Allow for the bias of a Cox model's rule for ties."""
+    outcome = problem.whole.outcome
+    if not isinstance(outcome, CoxOutcome) or found.grouped or not problem.options.covariance:
+        return found
+    eta, risk = problem.exog @ np.linalg.solve(found.from_fitted, found.coef), found.details.risk
+    if not (share := shrinkage(outcome, eta, max(2 * risk.level.mean(), 0) if risk else 0.0)):
+        return found
+    details = found.details | Details(notes=tie_doubts(share))
+    return replace(found.allowing(lambda: share * found.coef[:, None]), details=details)
 
 
 class _NoFiniteFit(MaximumLikelihood):

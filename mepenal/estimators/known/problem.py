@@ -58,6 +58,8 @@ class Correction:
         Whether the error may depend on the outcome, which voids the naive fit's tests.
     bias : callable or None
         Returns changes in `coef`, as columns, for the default errors to allow for.
+    grouped : bool
+        Whether a Cox model's tied times are fitted as intervals, which biases nothing.
     """
 
     coef: Floats
@@ -68,6 +70,7 @@ class Correction:
     fitted: Callable[[], Floats] | None = None
     differential: bool = False
     bias: Callable[[], Floats] | None = None
+    grouped: bool = False
 
     @cached_property
     def solved(self) -> Equations:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 from mepenal import (
@@ -9,14 +10,18 @@ from mepenal import (
     CorrectedGLM,
     ModifiedMoments,
     PenalizedGLM,
+    Surv,
     criteria,
     errors,
     simulate,
 )
 from mepenal.estimators.cox.scores import ConditionalScore, CorrectedScore
 from mepenal.estimators.known.problem import ErrorProblem
+from mepenal.estimators.ties import shrinkage
 from mepenal.exceptions import EstimationError, UnstableEstimateWarning, WeakInstrumentWarning
 from mepenal.fitting.problem import Problem
+from mepenal.outcomes.cox import CoxOutcome
+from mepenal.outcomes.risk_sets import FollowUp
 from mepenal.selection.options import Options
 from mepenal.solvers.roots import differences
 
@@ -182,6 +187,29 @@ def test_calibration_is_right_when_times_are_grouped():
     assert abs(whole.params["x1"] - 1) < 3 * whole.bse["x1"] < 0.2
     moves = [fit(weights=1 + 0.01 * (groups == g)).params - whole.params for g in range(10)]
     assert_allclose(whole.bse, np.sqrt(np.sum(np.square(moves)) * 10 / 9) / 0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("kind", [RIV, CorrectedGLM, SIMEX])
+@pytest.mark.parametrize("law", ["normal", "skewed"])
+def test_the_other_intervals_allow_for_grouped_times(kind, law):
+    data = simulate.design("cox", n=8000, n_exact=3, u_dist=law)(rng=9).frame()
+    model = build(kind, data.assign(time=np.ceil(5 * data.time)))
+    with pytest.warns(UnstableEstimateWarning, match="events are tied"):
+        fit = model.fit(None)
+    assert model.fit(None, cov_type="HC0").conf_int().loc["x1", 1] < 1 < fit.conf_int().loc["x1", 1]
+
+
+def test_the_shrinkage_is_that_of_a_cloglog_fit_with_a_margin():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=5000)
+    event = 1.0 * (rng.exponential(2 * np.exp(-x / 2)) < 1)
+    efron = (
+        PenalizedGLM(Surv(np.ones(5000), event), x, "cox").fit(None, cov_type="HC0").params.iloc[0]
+    )
+    family = sm.families.Binomial(sm.families.links.CLogLog())
+    grouped = sm.GLM(event, sm.add_constant(x), family).fit().params[1]
+    outcome = CoxOutcome.of(FollowUp(np.ones(5000)), event, None, None)
+    assert shrinkage(outcome, efron * x) == pytest.approx(2 * (grouped / efron - 1), rel=0.03)
 
 
 def test_calibration_warns_of_a_steep_slope_from_few_events():

@@ -1,6 +1,7 @@
 """The first stage, and tests of its instruments: strength, validity, and whether they matter."""
 
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -12,15 +13,15 @@ from mepenal.estimators.weak.strength import (
     effective_f,
     f_tests,
     first_stage_errors,
-    instrument_directions,
 )
 from mepenal.exceptions import EstimationError
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inference.refit import last_columns, regress
-from mepenal.least_squares.first_stage import FirstStage
+from mepenal.least_squares.first_stage import FirstStage, instrument_directions
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import independent, orthonormalize, squared_norms
 from mepenal.linalg.table import Table, ones
+from mepenal.variance.regression import allowing_for_leverage, holding_under
 from mepenal.variance.wald import Statistic, wald, wald_pvalue
 
 TEST_HEADER = ["Instruments", "statistic", "df", "p-value"]
@@ -81,7 +82,7 @@ class FirstStageResults(Printable):
             TextTable(rows, ["", *self._targets], rule_after=len(rows) - 1),
             TextTable(self.test_rows(), TEST_HEADER),
         ]
-        note = f"Standard errors ({self.results.sampling.textbook().name}) are in parentheses."
+        note = f"Standard errors ({self.results.sampling.label}) are in parentheses."
         return Report("First stage", tables, [*self.doubts(), note])
 
     def diagnostics(self) -> pd.DataFrame:
@@ -110,14 +111,23 @@ class FirstStageResults(Printable):
         return [_row(name, test) for name, test in tests.items()]
 
     def doubts(self) -> list[str]:
-        """Return a note if the over-identification test rejects."""
-        if not self._overidentification.pvalue < 0.05:
-            return []
-        return [
-            "The over-identification test rejects: some instrument is related to the outcome "
-            "beyond what the fitted terms explain, so the estimates may be biased. It may belong "
-            "among the regressors. See sensitivity()."
-        ]
+        """Return notes if the over-identification test rejects, or an F statistic misleads."""
+        notes = []
+        if self._overidentification.pvalue < 0.05:
+            notes.append(
+                "The over-identification test rejects: some instrument is related to the outcome "
+                "beyond what the fitted terms explain, so the estimates may be biased. It may "
+                "belong among the regressors. See sensitivity()."
+            )
+        if any(
+            wald_pvalue(f * count, count, df) < 0.05 and not p < 0.05
+            for f, count, df, p in chain(*self._f_tests)
+        ):
+            notes.append(
+                "An F statistic overstates the instruments' strength, as it rests on a few rows or "
+                "clusters. Its p-value allows for that."
+            )
+        return notes
 
     @cached_property
     def _f_tests(self) -> tuple[list[Statistic], list[Statistic]]:
@@ -216,18 +226,23 @@ def _linear_added(stage: FirstStage, outcome: int, columns: Ints) -> Statistic:
     else:
         cov = sample.meat([directions[:, -count:], residual])
         cov *= sampling.factor(width) / sample.nobs**2
-    return Statistic.f(wald(coef[-count:, 0], cov), count, df)
+    test = Statistic.f(wald(coef[-count:, 0], cov), count, df)
+    return allowing_for_leverage([test], sample, directions, residual, coef[-count:])[0]
 
 
 def added_variable_test(fit: Coefficients, columns: Table, added: Floats) -> Statistic:
     """Test that some added variables do not enter the outcome's regression on other columns."""
-    larger = regress(fit.model, [*columns.blocks, added], fit.options)
+    larger = regress(fit.model, [*columns.blocks, added], fit.options, adjusted=True)
     coef, cov = last_columns(larger, added.shape[1])
     df = fit.sampling.df(len(larger.support))
     if not 0 < len(coef) <= df:
         return Statistic()
     se = np.sqrt(np.diag(cov))
-    return Statistic.f(wald(coef / se, cov / np.outer(se, se)), len(coef), df)
+    test = Statistic.f(wald(coef / se, cov / np.outer(se, se)), len(coef), df)
+    if larger.reference is None or larger.reference.cov is None:
+        return test
+    last = np.arange(len(larger.support))[-len(coef) :]
+    return holding_under(test, larger.reference.cov.take(last), coef)
 
 
 def _equation(fit: Coefficients) -> FirstStage | None:

@@ -56,15 +56,17 @@ class Submodel:
         return Estimate(params, support, fit.cov, fit.converged, details=details)
 
 
-def regress(model: Any, blocks: list[Floats], options: Options) -> Estimate:
+def regress(model: Any, blocks: list[Floats], options: Options, adjusted: bool = False) -> Estimate:
     """Fit the outcome on blocks of columns taken as exact, in the model's family.
 
-    The intercept, if the model has one, must be the first column.
+    The intercept, if the model has one, must be the first column. The covariance is the textbook's;
+    if `adjusted`, any jackknife's is in the result's reference.
     """
     exog = Table(model.design.nobs, blocks)
     names = [f"column {j}" for j in range(exog.width)]
     design = replace(model.design.as_exact(), exog=exog, names=names, terms=Terms.single(names))
-    problem = Problem.of(design, options.given_selection(design).unpenalised(), model.family)
+    options = options if adjusted else options.given_selection(design)
+    problem = Problem.of(design, options.unpenalised(), model.family)
     fit = estimate(uncorrected_estimator(problem))
     if not fit.converged or fit.cov is None:
         raise EstimationError(

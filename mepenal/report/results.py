@@ -150,7 +150,8 @@ class Results(TableAdapters, Plotting, Effects, SurvivalResults):
         DataFrame
             One row a test, with its ``statistic``, ``df``, ``df_denom`` and ``pvalue``: each
             mismeasured variable's partial, conditional and effective F, then Cragg-Donald, Sargan
-            or Hansen, and Wu-Hausman. All but Cragg-Donald use the fit's kind of covariance.
+            or Hansen, and Wu-Hausman. All but Cragg-Donald are robust if the fit's errors are. By
+            default, the p-values of the F tests also allow for leverage and few clusters.
         """
         with self.model.design.threads():
             return self._instrumented("diagnostics()").diagnostics()

@@ -209,6 +209,12 @@ class Sampling:
         spare = max(self.nobs - n_params - self.unnested, 1)
         return count / max(count - 1, 1) * (self.nobs - 1) / spare
 
+    def residual_share(self, n_params: int) -> float:
+        """Return the share of a variance that the sandwich finds in a fit's shrunken residuals."""
+        if self.n_clusters:
+            return 1.0
+        return min(self.factor(n_params) * self.spare(n_params) / self.nobs, 1.0)
+
     def df(self, n_params: int, has_dispersion: bool = True) -> float:
         """Return the degrees of freedom of tests; infinite for the normal distribution."""
         if count := self.n_clusters:

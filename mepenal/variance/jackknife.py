@@ -7,6 +7,8 @@ contrast reads the outcomes, a unit g has ``a_g = pinv(I - H_gg) c_g``, and
 are ``trace(M)**2 / sum(M**2)``.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints
@@ -30,17 +32,21 @@ _HEAVY = 0.9
 
 
 def jackknife(
-    equations: Equations, bread: Floats, sampling: Sampling, leverage: Leverage
-) -> Covariance:
-    """Return the covariance, in coordinates where the weighted regressors are orthonormal."""
-    assert equations.meat is not None
-    assert equations.axes is not None
-    width, axes = len(bread), equations.axes @ leverage.whitener
+    alike: Sequence[Equations], bread: Floats, sampling: Sampling, leverage: Leverage
+) -> list[Covariance]:
+    """Return the covariances of equations that differ only in their scores.
+
+    They are in coordinates where the weighted regressors are orthonormal.
+    """
+    first, meats = alike[0], [each.meat for each in alike if each.meat is not None]
+    assert first.axes is not None
+    width, axes = len(bread), first.axes @ leverage.whitener
     bread = invert_upper(leverage.whitener) @ bread
     contrasts = (axes / np.sqrt(row_squares(axes))[:, None]).T
-    if sampling.n_clusters:
-        codes, sums = equations.meat(sampling).by_cluster()
-        influence = np.ascontiguousarray(laid_out(sums @ bread.T))
+    influences = []
+    for meat in meats if sampling.n_clusters else ():
+        codes, sums = meat(sampling).by_cluster()
+        influences.append(np.ascontiguousarray(laid_out(sums @ bread.T)))
     inflation, hidden = np.eye(width), np.zeros((width, width))
     floors = np.zeros((4, len(axes))), np.zeros((4, width))
     batches: list[Units] = []  # A lone batch is kept; more are found again if they are needed.
@@ -54,21 +60,24 @@ def jackknife(
         if not small:
             _add_floors_of(units.above(NEGLIGIBLE) if large else units, contrasts, floors)
         for run, tile, bounds in units.tiles() if units.codes is not None else ():
-            own = influence[places := codes.searchsorted(units.codes[run])]
-            _leave_out(tile, bounds, gain, own.copy(), own)
-            influence[places] = own
+            places = codes.searchsorted(units.codes[run])
+            for influence in influences:
+                own = influence[places]
+                _leave_out(tile, bounds, gain, own.copy(), own)
+                influence[places] = own
         batches = [] if work else [units]
         work += len(rows) * width**2
     inflation -= hidden
     if sampling.n_clusters:
-        inner = influence.T @ influence
+        inners = np.array([influence.T @ influence for influence in influences])
     else:
-        inner = bread @ equations.meat(leverage.reweighted(1.0)).squares @ bread.T
+        reweighted = leverage.reweighted(1.0)
+        inners = np.array([bread @ meat(reweighted).squares @ bread.T for meat in meats])
     n_units = sampling.n_clusters or sampling.nobs
-    if equations.regressors is not None and equations.regressors.baseline:
-        inner *= n_units / max(n_units - 1, 1)
-    if equations.outside is not None:
-        inner += bread @ equations.outside_variance @ bread.T
+    if first.regressors is not None and first.regressors.baseline:
+        inners *= n_units / max(n_units - 1, 1)
+    if first.outside is not None:
+        inners += bread @ first.outside_variance @ bread.T
     traces = np.append(
         np.einsum("kd,kd->d", inflation @ contrasts, contrasts), inflation.diagonal()
     )
@@ -81,8 +90,8 @@ def jackknife(
         df[exact] = _satterthwaite(
             traces[exact], _squares(batches or list(leverage.units()), directions)
         )
-    adjustment = Adjustment(inflation, hidden if hidden.any() else None, df[width:], n_units)
-    return Covariance((inner + inner.T) / 2, axes, df[:width], adjustment)
+    adjustment = Adjustment(inflation, hidden if hidden.any() else None, df[len(axes) :], n_units)
+    return [Covariance((v + v.T) / 2, axes, df[: len(axes)], adjustment) for v in inners]
 
 
 def _gain(leverages: Floats) -> Floats:

@@ -82,21 +82,17 @@ class Units(NamedTuple):
         return Units(rows, self.leverages[kept], np.arange(kept.sum()))
 
     def tiles(self, directions: Floats | None = None) -> Iterator[tuple[slice, Floats, Ints]]:
-        """Yield runs of whole units, with their rows along any directions, and their bounds.
-
-        Those products may be in single precision.
-        """
+        """Yield runs of whole units, with their rows along any directions, and their bounds."""
         matrix = self.rows
         if directions is not None and isinstance(matrix, RowVectors):
             matrix, directions = matrix @ directions, None
-        turn = None if directions is None else directions.astype(np.float32)
         ends = np.append(self.starts, len(self.rows))
         height = max(_TILE_CELLS // matrix.shape[1], FEW_COLUMNS)
         cuts = np.unique(ends.searchsorted(np.append(np.arange(0, ends[-1], height), ends[-1])))
         for first, last in pairwise(cuts.tolist()):
             rows = rows_of(matrix, slice(ends[first], ends[last]))
-            rows = rows if turn is None else rows.astype(np.float32) @ turn
-            yield slice(first, last), np.ascontiguousarray(rows, float), ends[first : last + 1]
+            rows = rows if directions is None else rows @ directions
+            yield slice(first, last), np.ascontiguousarray(rows), ends[first : last + 1]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The one route from estimating equations and a sampling design to a covariance."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,7 +38,7 @@ def covariance(
     definite : bool
         Whether it will be inverted, so that a two-way V may be negative in no direction.
     """
-    jacobian, axes, regressors = equations.jacobian, equations.axes, equations.regressors
+    jacobian, axes = equations.jacobian, equations.axes
     if penalty is not None and penalty.any():
         assert axes is not None
         jacobian = jacobian + sampling.nobs * axes.T @ penalty @ axes
@@ -48,33 +49,41 @@ def covariance(
             )
     if (bread := invert(jacobian)) is None:
         raise NoCovariance("the fit is singular")
-    judged = regressors is not None and equations.meat is not None and sampling.leverage_power
+    df = sampling.df(len(jacobian) if axes is None else len(axes), has_dispersion)
+    return covariances([equations], bread, sampling, df, definite)[0]
+
+
+def covariances(
+    alike: Sequence[Equations], bread: Floats, sampling: Sampling, df: float, definite: bool = False
+) -> list[Covariance]:
+    """Return the sandwiches of equations that differ only in their scores, given ``inv(J)``."""
+    regressors = alike[0].regressors
+    judged = regressors is not None and alike[0].meat is not None and sampling.leverage_power
     if sampling.leverage_power and not sampling.adjusts:
         if regressors is None or not judged:
             raise NoCovariance(f"{sampling.name} needs leverages, and this estimator has none")
         sampling = Leverage(regressors, sampling).reweighted(sampling.leverage_power)
     # A jackknife that ignores strata only says what is hidden, which takes a heavy cluster.
-    jackknives, survey = [], isinstance(sampling.clustering, Strata)
+    by_way, survey = [], isinstance(sampling.clustering, Strata)
     most = NEGLIGIBLE if not survey else 0.9 if sampling.absorbed is None else HEAVY
     for way in sampling.one_way() if judged and sampling.adjusts else ():
         assert regressors is not None
         if not (leverage := Leverage(regressors, way)).is_negligible(most):
-            plain = jackknife(equations, bread, way, leverage)
-            jackknives.append(allow_for_effects(plain, regressors, leverage))
-    if jackknives and not sampling.is_conventional:
-        found = jackknives[0]
-    else:
-        df = sampling.df(len(jacobian) if axes is None else len(axes), has_dispersion)
+            plain = jackknife(alike, bread, way, leverage)
+            by_way.append([allow_for_effects(each, regressors, leverage) for each in plain])
+
+    def conventional(equations: Equations, *floors: Covariance) -> Covariance:
         for floored in definite, True:
             inner = bread @ equations.variance(sampling, floored) @ bread.T
-            found = Covariance((inner + inner.T) / 2, axes, df)
-            if not np.isnan(found.bse).any():
+            own = Covariance((inner + inner.T) / 2, equations.axes, df)
+            if not np.isnan(own.bse).any():
                 break
         if survey:
-            jackknives = [
-                replace(each, inner=0 * each.inner) for each in jackknives if each.hidden.any()
-            ]
-        found = replace(found, floors=tuple(jackknives)) if jackknives else found
-    if not np.isfinite(found.inner).all():
+            floors = tuple(replace(f, inner=0 * f.inner) for f in floors if f.hidden.any())
+        return replace(own, floors=floors) if floors else own
+
+    adjusted = by_way and not sampling.is_conventional
+    found = by_way[0] if adjusted else list(map(conventional, alike, *by_way, strict=True))
+    if not all(np.isfinite(each.inner).all() for each in found):
         raise NoCovariance("the fit is singular")
     return found

@@ -35,7 +35,7 @@ def critical_value(alpha: Any, df: Any = np.inf) -> Any:
     return -np.where(np.isinf(df), ndtri(alpha / 2), stdtrit(np.minimum(df, 1e9), alpha / 2))
 
 
-def wald_pvalue(wald: Any, count: int, df: Any = np.inf) -> Any:
+def wald_pvalue(wald: Any, count: float, df: Any = np.inf) -> Any:
     """Return the p-values of Wald statistics for `count` restrictions, by F or chi-squared."""
     from scipy.special import chdtrc, fdtrc
 

@@ -95,7 +95,7 @@ def test_interactions_and_many_columns(n_exact):
 
 def test_other_families_test_the_reduced_form():
     y, z, x, w = blocks(family="binomial", n=400)
-    results = RIV(y, z, x, w, "binomial").fit()
+    results = RIV(y, z, x, w, "binomial").fit(cov_type="HC0")
     peer = sm.GLM(y, sm.add_constant(np.c_[z, w]), sm.families.Binomial()).fit(cov_type="HC0")
     expected = peer.wald_test(np.eye(6)[3:], scalar=True).pvalue
     assert_allclose(results.anderson_rubin().pvalue, expected, rtol=1e-5)

@@ -4,6 +4,7 @@ import pytest
 import statsmodels.api as sm
 from linearmodels.iv import IV2SLS, IVGMM
 from numpy.testing import assert_allclose
+from scipy import stats
 
 from mepenal import RIV, PenalizedGLM, simulate
 
@@ -49,8 +50,9 @@ def test_classical_statistics_match_peers(case):
 
 def test_robust_statistics_match_linearmodels(case):
     blocks, weights, groups, _ = case
-    results = RIV(*blocks, weights=weights, groups=groups).fit(penalty=None)
-    table, first = results.diagnostics(), results.first_stage
+    model = RIV(*blocks, weights=weights, groups=groups)
+    table = model.fit(penalty=None).diagnostics()
+    first = model.fit(penalty=None, cov_type="HC0" if groups is None else "cluster").first_stage
     kind = {} if groups is None else {"clusters": groups}
     name = "robust" if groups is None else "clustered"
     gmm = IVGMM(*blocks, weights=weights, weight_type=name, **kind).fit()
@@ -74,6 +76,46 @@ def test_robust_statistics_match_linearmodels(case):
         assert_allclose(first.strength.loc[column, "partial_f"], partial, rtol=1e-6)
     control = fit(y, z, x, pd.DataFrame(residuals)).f_test(", ".join(residuals))
     assert_allclose(table.loc["Wu-Hausman", "statistic"], control.fvalue, rtol=1e-6)
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+def test_the_first_stage_has_the_errors_and_tests_of_a_fit_of_its_own(clustered):
+    rng = np.random.default_rng(0)
+    z, *w = rng.lognormal(size=(4, 120))
+    w, groups = np.array(w).T, np.arange(120) % 12 if clustered else None
+    x = 0.2 * w[:, :2] + rng.normal(size=(120, 2))
+    results = RIV(x.sum(axis=1) + rng.normal(size=120), z, x, w, groups=groups).fit(None)
+    for name, target in zip(["x1", "x2"], x.T, strict=True):
+        own = PenalizedGLM(target, np.c_[z, w], groups=groups).fit(None)
+        assert_allclose(results.first_stage.bse[name], own.bse)
+        pvalue = results.diagnostics().pvalue[f"Partial F ({name})"]
+        assert_allclose(pvalue, own.f_test(np.eye(5)[2:]).pvalue)
+
+
+def test_a_first_stage_pvalue_allows_for_the_rows_that_many_columns_use_up():
+    rng = np.random.default_rng(0)
+    y, x, w, *z = rng.normal(size=(303, 1000))
+    model = RIV(y, np.array(z).T, x + 0.08 * w, w)
+    default, scaled, plain = (
+        model.fit(None, cov_type=kind).diagnostics().pvalue.iloc[0] for kind in (None, "HC1", "HC0")
+    )
+    assert default == pytest.approx(scaled)
+    assert default > 1.2 * plain
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_few_clusters_do_not_make_noise_significant(family):
+    rng, groups, rejected = np.random.default_rng(0), np.arange(160) % 8, []
+    for _ in range(100):
+        x, noise, *w = rng.normal(size=(5, 160)) + rng.normal(size=(5, 8))[:, groups]
+        y = noise if family == "gaussian" else rng.poisson(np.exp(noise / 3))
+        fit = RIV(y, None, x, np.array(w).T, family, groups=groups).fit(None)
+        f, count, df, pvalue = fit.diagnostics().loc["Partial F (x1)"]
+        rejected.append([stats.f.sf(f, count, df), pvalue, fit.anderson_rubin().pvalue])
+        assert ("overstates" in str(fit.summary())) == (rejected[-1][0] < 0.05 <= pvalue)
+    textbook, *ours = np.mean(np.array(rejected) < 0.05, axis=0)
+    assert textbook > 0.15
+    assert max(ours) < 0.08
 
 
 def test_wu_hausman_matches_aer(read_data):

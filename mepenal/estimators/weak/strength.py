@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from mepenal.least_squares.first_stage import FirstStage, instrument_directions
+from mepenal.least_squares.first_stage import FirstStage, Projection, instrument_directions
 from mepenal.linalg.arrays import Flags, Floats
 from mepenal.linalg.dense import invert, squared_norms
+from mepenal.variance.regression import allowing_for_leverage, regression_covariances
 from mepenal.variance.wald import Statistic, wald
 
 # The rule of thumb of Staiger and Stock (1997).
@@ -25,13 +26,7 @@ def f_statistics(stage: FirstStage, conditional: bool, classical: bool = False) 
     """
     statistics = np.empty(len(stage.columns))
     for index, projection in enumerate(stage.projections):
-        count, n_targets = projection.loadings.shape
-        contrasts: Floats | None = np.eye(n_targets)
-        if conditional and n_targets > 1:
-            # Each column of this inverse is one variable less its two-stage fit on the others.
-            contrasts = invert(projection.loadings.T @ projection.loadings)
-            count -= n_targets - 1
-        assert contrasts is not None  # The first stage was checked to identify them.
+        contrasts, count = _contrasts(projection, conditional)
         statistics[projection.targets] = _walds(stage, index, contrasts, classical) / count
     return statistics
 
@@ -54,13 +49,12 @@ class Strength:
 
         It allows for the shrinking of residuals by many columns, if the sandwich has not.
         """
-        stage, sample, values = self.stage, self.stage.sample, self._conditional
-        clustered, width = sample.sampling.n_clusters, len(stage.exact) + len(stage.instruments)
-        plain = not clustered and values[0] > _PLAINLY_STRONG
+        stage, sampling, values = self.stage, self.stage.sample.sampling, self._conditional
+        plain = not sampling.n_clusters and values[0] > _PLAINLY_STRONG
         if not plain and len(stage.columns) == 1 < len(stage.instruments):
             values = effective_f(stage)
-        kept = min(sample.sampling.factor(width) * sample.spare(width) / sample.nobs, 1.0)
-        return self._discounted(values if clustered else kept * values)
+        kept = sampling.residual_share(len(stage.exact) + len(stage.instruments))
+        return self._discounted(kept * values)
 
     @property
     def weak(self) -> Flags:
@@ -74,12 +68,7 @@ class Strength:
 
     @cached_property
     def _conditional(self) -> Floats:
-        sample = self.stage.sample
-        if not sample.sampling.n_clusters and sample.nobs > _PLAINLY_STRONG:
-            classical = f_statistics(self.stage, conditional=True, classical=True)
-            if classical.min() > _PLAINLY_STRONG:  # This spares a pass over the rows.
-                return classical
-        return f_statistics(self.stage, conditional=True)
+        return f_statistics(self.stage, conditional=True, classical=_plainly_strong(self.stage))
 
     def _discounted(self, values: Floats) -> Floats:
         # The largest of m chi-squared statistics is about 2 log m, even if none is relevant.
@@ -93,6 +82,24 @@ def trusted_f(count: int) -> float:
     That is so even if the errors of the two stages are almost perfectly correlated.
     """
     return 100.0 + 10.0 * count
+
+
+def _plainly_strong(stage: FirstStage) -> bool:
+    """Whether no pass over the rows is needed to find the instruments strong."""
+    if stage.sample.sampling.n_clusters or stage.sample.nobs <= _PLAINLY_STRONG:
+        return False
+    return f_statistics(stage, conditional=True, classical=True).min() > _PLAINLY_STRONG
+
+
+def _contrasts(projection: Projection, conditional: bool) -> tuple[Floats, int]:
+    """Return the combinations of a projection's targets that are tested, and the tests' df."""
+    count, n_targets = projection.loadings.shape
+    if not conditional or n_targets == 1:
+        return np.eye(n_targets), count
+    # Each column of this inverse is one variable less its two-stage fit on the others.
+    given = invert(projection.loadings.T @ projection.loadings)
+    assert given is not None  # The first stage was checked to identify them.
+    return given, count - n_targets + 1
 
 
 def _walds(stage: FirstStage, index: int, contrasts: Floats, classical: bool) -> Floats:
@@ -113,29 +120,34 @@ def _walds(stage: FirstStage, index: int, contrasts: Floats, classical: bool) ->
 def first_stage_errors(stage: FirstStage) -> Floats:
     """Return the standard errors of `stage.params`; NaN where a column is no predictor."""
     sample = stage.sample
-    variances = np.full((sample.width, len(stage.columns)), np.nan)
-    for projection in stage.projections:
-        width = len(projection.predictors)
-        directions = projection.combinations(np.eye(width), sample.width)
-        # Each coefficient is the mean product of its target and one of these combinations.
-        weights = directions @ sample.unshift(directions.T)[:, projection.predictors]
-        for target in projection.targets:
-            variances[projection.predictors, target] = _variances(stage, weights, target, width)
-    return np.sqrt(variances)
+    errors = np.full((sample.width, len(stage.columns)), np.nan)
+    for each in stage.projections:
+        directions = each.combinations(np.eye(len(each.predictors)), sample.width)
+        axes = sample.unshift(directions.T)[:, each.predictors].T
+        covs = regression_covariances(sample, directions, stage.residuals[:, each.targets], axes)
+        errors[each.predictors[:, None], each.targets] = np.array([cov.bse for cov in covs]).T
+    return errors
 
 
 def f_tests(stage: FirstStage) -> tuple[list[Statistic], list[Statistic]]:
     """Return each mismeasured column's partial F test of the instruments, and conditional one."""
-    values = np.array([f_statistics(stage, conditional) for conditional in (False, True)])
-    partial, conditional = ([Statistic()] * len(stage.columns) for _ in values)
-    for projection in stage.projections:
-        count, n_targets = projection.loadings.shape
-        df, fewer = stage.sample.sampling.df(len(projection.predictors)), count - n_targets + 1
-        # The clusters' sums must span the instruments.
-        if not stage.sample.sampling.n_clusters or count <= df:
-            for j in projection.targets:
-                partial[j] = Statistic.f(values[0, j] * count, count, df)
-                conditional[j] = Statistic.f(values[1, j] * fewer, fewer, df)
+    sample, plain = stage.sample, _plainly_strong(stage)
+    partial, conditional = ([Statistic()] * len(stage.columns) for _ in range(2))
+    for index, each in enumerate(stage.projections):
+        (count, n_targets), df = each.loadings.shape, sample.sampling.df(len(each.predictors))
+        if sample.sampling.n_clusters and count > df:  # Their sums cannot span the instruments.
+            continue
+        kinds = [_contrasts(each, flag) for flag in (False, True)[:n_targets]]
+        contrasts = np.hstack([own for own, _ in kinds])
+        counts = [own for _, own in kinds for _ in range(n_targets)]
+        walds = _walds(stage, index, contrasts, classical=False)
+        tests = [Statistic.f(value, own, df) for value, own in zip(walds, counts, strict=True)]
+        if not plain:
+            directions = each.combinations(np.eye(len(each.predictors)), sample.width)
+            errors, coefs = stage.residuals[:, each.targets] @ contrasts, each.loadings @ contrasts
+            tests = allowing_for_leverage(tests, sample, directions, errors, coefs)
+        for place, target in enumerate(each.targets):
+            partial[target], conditional[target] = tests[place], tests[place - n_targets]
     return partial, conditional
 
 
@@ -144,20 +156,15 @@ def effective_f(stage: FirstStage) -> Floats:
 
     It is defined for a column that is alone in its first stage; others get NaN.
     """
-    values = np.full(len(stage.columns), np.nan)
-    for index, projection in enumerate(stage.projections):
-        if len(projection.targets) == 1:
-            (target,), width = projection.targets, len(projection.predictors)
-            noise = _variances(stage, instrument_directions(stage, index), target, width)
-            values[target] = np.sum(projection.loadings**2) / noise.sum()
+    sample, values = stage.sample, np.full(len(stage.columns), np.nan)
+    for index, each in enumerate(stage.projections):
+        if len(each.targets) > 1:
+            continue
+        if sample.sampling.model_based:
+            values[each.targets] = _walds(stage, index, np.eye(1), True) / len(each.loadings)
+        else:
+            parts = instrument_directions(stage, index), stage.residuals[:, each.targets]
+            factor = sample.sampling.factor(len(each.predictors)) / sample.nobs**2
+            noise = factor * sample.meat(parts, diagonal=True).sum()
+            values[each.targets] = np.sum(each.loadings**2) / noise
     return values
-
-
-def _variances(stage: FirstStage, combinations: Floats, target: int, n_params: int) -> Floats:
-    """Return the variance of the mean product of each combination and one column's residual."""
-    sample, error = stage.sample, stage.residuals[:, [target]]
-    if sample.sampling.model_based:
-        noise = np.sum(sample.values(error) ** 2) / sample.spare(n_params)
-        return noise * squared_norms(sample.values(combinations))
-    meat = sample.meat([combinations, error], diagonal=True)
-    return meat * sample.sampling.factor(n_params) / sample.nobs**2

@@ -105,6 +105,11 @@ def summarise(
             figures = np.column_stack([figures, given])
         heads = ratio or "coef", "t" if results.use_t else "z"
         tables.append(estimate_table(names, figures, alpha, *heads, origin=float(exponentiate)))
+        if np.isinf(figures[:, 4:6][np.isfinite(figures[:, 1])]).any():
+            notes.append(
+                "An infinite limit means that the data do not bound the coefficient on that side, "
+                "so do not rely on its standard error."
+            )
     if description.dropped:
         tables.append(_dropped_table(results, np.array(description.dropped), alpha, ratio))
     if description.tests:

@@ -173,3 +173,13 @@ def test_a_ridge_fit_with_more_columns_than_rows_has_a_summary():
     results = RIV(draw.endog, draw.exog, draw.mismeasured, draw.instruments).fit(penalty="ridge")
     assert "not available" in str(results.summary())
     assert results.diagnostics().loc[["Hansen", "Wu-Hausman"]].isna().all(axis=None)
+
+
+def test_infinite_limits_are_explained_though_the_f_passes_ten(read_data):
+    data = read_data("card")
+    region = data.filter(regex=r"reg66\d").idxmax(axis=1)
+    formula = "lwage ~ exper + expersq + black + smsa + south + [educ ~ nearc2 + nearc4]"
+    fit = RIV.from_formula(formula, data, groups=region).fit()
+    assert fit.first_stage.strength["partial_f"].item() > 10
+    assert "An infinite limit means" in str(fit.summary())
+    assert "An infinite limit means" not in str(fit.summary(alpha=0.5))

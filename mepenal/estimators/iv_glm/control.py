@@ -153,16 +153,16 @@ def controlled(stacked: Stacked) -> tuple[Solution, Callable[[], Working]]:
         with suppress(NoCovariance):
             if problem.options.covariance:
                 rows = block_diag(np.eye(basis.width), pull / variance)
-                cov = _with_controls(stacked, method, information).of(rows)
+                whole = _with_controls(stacked, method)
+                cov = covariance(whole, problem.sampling).of(rows)
         solution.details.structural = Structural.of(family, added, weights, cov)
     return solution, working
 
 
-def _with_controls(
-    stacked: Stacked, method: ControlFunction, information: Callable[[], Floats]
-) -> Covariance:
-    """Return the covariance of the coefficients and of lambda."""
-    stage, problem = stacked.stage, stacked.stage.problem
+def _with_controls(stacked: Stacked, method: ControlFunction) -> Equations:
+    """Return the equations of the coefficients and of lambda."""
+    stage, problem, rows = stacked.stage, stacked.stage.problem, method.problem
+    information = partial(rows.family.information, rows.predictor(stacked.solution.coef))
     whole = Equations.of_rows(stacked.parts, -stacked.linearized.jacobian)
     own = problem.in_basis(whole, stacked.basis, information)
     assert own.axes is not None
@@ -171,7 +171,7 @@ def _with_controls(
     columns = np.c_[fitted, np.pad(residuals, [(0, len(fitted) - len(residuals)), (0, 0)])]
     axes = np.r_[np.pad(own.axes, [(0, 0), (0, len(stage.scale))]), method.controls]
     regressors = replace(own.regressors, combinations=columns)
-    return covariance(replace(own, axes=axes, regressors=regressors), problem.sampling)
+    return replace(own, axes=axes, regressors=regressors)
 
 
 def omitted_causes(
@@ -197,13 +197,24 @@ def omitted_causes(
     found = method.solve(start, tolerance=1e-4)
     if not found.converged:
         return Details(tests={_TEST: Statistic()})
-    contrasts, sampling = method.excess(found.coef), default.stage.problem.sampling.robust()
+    contrasts, sampling = method.excess(found.coef), default.stage.problem.sampling
     if fit.cov is None and np.min(contrasts @ found.coef) <= 0:  # Only a warning is wanted.
         return Details()
     stacked = Stacked(default.stage, default.basis, method, found)
-    influence = stacked.influence(np.linalg.solve(stacked.linearized.jacobian.T, contrasts.T))
-    variances = sampling.meat(influence).diagonal() * sampling.factor(len(found.coef))
-    least = float(np.min(contrasts @ found.coef / np.sqrt(variances + 1e-300)))
-    tail = float(wald_pvalue(least**2, 1, sampling.df(len(found.coef)))) / 2
-    test = Statistic(least, pvalue=tail if least > 0 else 1 - tail)
+    values, count = contrasts @ found.coef, len(found.coef)
+    if sampling.n_clusters and fit.cov and (fit.cov.adjustment or fit.cov.floors):
+        # A large cluster makes the plain sandwich far too small.
+        axes = np.r_[contrasts, np.eye(count)[2:]]
+        whole = replace(_with_controls(replace(stacked, whole=True), method), axes=axes)
+        try:
+            cov = covariance(whole, sampling).take(np.arange(2))
+        except NoCovariance:
+            return Details(tests={_TEST: Statistic()})
+    else:
+        influence = stacked.influence(np.linalg.solve(stacked.linearized.jacobian.T, contrasts.T))
+        robust = sampling.robust()
+        cov = Covariance(robust.meat(influence) * robust.factor(count), df=robust.df(count))
+    each = [wald_pvalue(values**2 / (c.bse**2 + 1e-300), 1, c.df) / 2 for c in (cov, *cov.floors)]
+    pvalue = np.where(values > 0, np.max(each, axis=0), 1 - each[0]).max()
+    test = Statistic(float(np.min(values / (cov.bse + 1e-150))), pvalue=float(pvalue))
     return Details(notes=[_OMITTED] * (binary and test.pvalue < _CLEAR), tests={_TEST: test})

@@ -1,5 +1,6 @@
 import io
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,17 @@ def test_the_test_sees_both_bounds_among_several_variables(control, families):
     d = endogenous("logit", families, 5000, control=control)
     with pytest.warns(MepenalWarning, match="omitted cause"):
         RIV.from_formula(FORMULA, d, "binomial").fit(None)
+
+
+def test_the_test_holds_its_size_beside_one_large_cluster():
+    groups, rng, pvalues = np.arange(-150, 150).clip(0) % 30, np.random.default_rng(0), []
+    for _ in range(100):
+        w, v, noise = rng.normal(size=(3, 300)) + rng.normal(size=(3, 30))[:, groups]
+        model = RIV(1.0 * (0.5 * (w + v) > noise), None, w + v, w, "probit", groups=groups)
+        with warnings.catch_warnings(action="ignore"):
+            pvalues.append(model.fit(None).estimate.details.tests[ROW].pvalue)
+    # The variable is exact, which is on the test's bound.
+    assert np.mean(np.array(pvalues) < 0.05) <= 0.09
 
 
 def test_measurement_error_passes_the_test(name, draw, families):

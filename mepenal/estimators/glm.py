@@ -109,7 +109,7 @@ class MaximumLikelihood(Estimator):
         return deviance_fold(loss, held_out, test)
 
     def _loss_on(self, columns: Ints) -> GLMLoss:
-        return GLMLoss(Basis.orthonormal(self.problem.sample, columns), self.problem.outcome)
+        return GLMLoss.of_columns(self.problem.sample, columns, self.problem.outcome)
 
     def _equations(self, point: GLMPoint) -> Equations:
         problem, outcome = self.problem, self.problem.outcome

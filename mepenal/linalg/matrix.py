@@ -174,18 +174,10 @@ class RowVectors:
         """Return the squared length of each vector."""
         if not self.is_sparse:
             return squared_norms(self.take().T)
-        exog: Sparse = self.exog
-        frame, amounts = self._whole_frame, self.amounts
-        inner, counts = frame @ frame.T, np.diff(exog.indptr)
-        rows, own = np.arange(len(self)).repeat(counts), np.zeros(len(self))
-        for step in range(counts.max(initial=0)):  # Over the pairs of a row's entries.
-            left = (rows[: len(rows) - step] == rows[step:]).nonzero()[0]
-            pairs = exog.data[left] * exog.data[left + step]
-            pairs *= inner[exog.indices[left], exog.indices[left + step]]
-            own += (2 if step else 1) * np.bincount(rows[left], pairs, len(self))
-        mixed = 2 * self.level * (exog @ (frame @ self.directions.T)).T
-        mixed += self.directions @ self.directions.T @ amounts
-        return self.level**2 * own + np.einsum("mi,mi->i", mixed, amounts)
+        frame, directions, amounts = self._whole_frame, self.directions, self.amounts
+        forms = frame @ frame.T, 2 * frame @ directions.T
+        dense = np.einsum("mi,mi->i", directions @ directions.T @ amounts, amounts)
+        return dense + sparse.row_forms(self.exog, self.level, *forms, amounts)
 
     def compressed(self, rows: Ints) -> Matrix:
         """Return few rows with the cross-products of some, if `exog` is sparse."""
@@ -213,11 +205,11 @@ class RowVectors:
 
     def _summed(self, weights: Floats, values: Floats) -> Floats:
         """Return ``values @ diag(weights) @ exog``."""
+        if values.ndim == 1:
+            return values * weights @ self.exog
         if self.is_sparse:
-            found = sparse.sums(self.exog, weights, np.atleast_2d(values))
-            return found if values.ndim > 1 else found[0]
-        values = values * weights
-        return thin_product(values, self.exog) if values.ndim > 1 else values @ self.exog
+            return sparse.sums(self.exog, weights, values)
+        return thin_product(values * weights, self.exog)
 
     def _crossed(self, weights: Floats, other: RowVectors, rough: bool) -> Floats:
         """Return the weighted products of the two `exog`."""

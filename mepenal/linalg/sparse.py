@@ -39,8 +39,19 @@ def add_combinations(
     _add_combinations(_compressed(matrix), rows, _vector(weights), frame, out)
 
 
+def row_forms(
+    matrix: Sparse, weights: Floats, own: Floats, mixed: Floats, values: Floats
+) -> Floats:
+    """Return ``x @ own @ x + x @ mixed @ values[:, i]`` for each weighted row x."""
+    own, mixed, values = map(np.ascontiguousarray, (own, mixed, values))
+    _add_forms(_compressed(matrix), _vector(weights), own, mixed, values, out := 0.0 * weights)
+    return out
+
+
 def _compressed(matrix: Sparse) -> _Compressed:
-    return matrix.indptr, matrix.indices, matrix.data
+    # Unsigned positions spare the compiled loops a check for negative ones.
+    starts, columns = (part.view(f"u{part.itemsize}") for part in (matrix.indptr, matrix.indices))
+    return starts, columns, matrix.data
 
 
 def _vector(weights: Floats) -> Floats:
@@ -65,6 +76,21 @@ def _add_sums(matrix: _Compressed, weights: Floats, values: Floats, out: Floats)
             j, factor = columns[a], weights[i] * entries[a]
             for k in range(len(values)):
                 out[j, k] += factor * values[k, i]
+
+
+@compiled
+def _add_forms(
+    matrix: _Compressed, weights: Floats, own: Floats, mixed: Floats, values: Floats, out: Floats
+) -> None:
+    starts, columns, entries = matrix
+    for i in range(len(weights)):
+        for a in range(starts[i], starts[i + 1]):
+            j, total = columns[a], 0.0
+            for b in range(starts[i], starts[i + 1]):
+                total += own[j, columns[b]] * weights[i] * entries[b]
+            for k in range(len(values)):
+                total += mixed[j, k] * values[k, i]
+            out[i] += weights[i] * entries[a] * total
 
 
 @compiled

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mepenal.least_squares.moments import SampleMoments
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import cholesky, occupied
 from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, combined, stored_cells
@@ -41,6 +42,18 @@ class GLMLoss(SmoothLoss):
         self.least_effect = 1.0 if self.family.binary or self.family.survival else 0.0
         self.least_loss = self.mean(self.outcome.least_loss())
         self._gathered = (b"", np.empty((len(outcome.endog), 0)))
+
+    @classmethod
+    def of_columns(cls, sample: SampleMoments, columns: Ints, outcome: Outcome) -> GLMLoss:
+        """Return the loss in orthonormal coordinates for some columns."""
+        loss = cls(Basis.orthonormal(sample, columns), outcome)
+        loss.products = np.eye(len(columns))
+        return loss
+
+    @cached_property
+    def products(self) -> Floats:
+        """The mean products of the coordinates."""
+        return self.basis.products()
 
     def mean(self, values: Floats) -> Floats:
         """Average over the rows, with their weights."""
@@ -86,7 +99,7 @@ class GLMLoss(SmoothLoss):
         assert isinstance(point, GLMPoint)
         if len(coordinates) < self.basis.width or point.coef[1:].any():
             return point.hessian()
-        return self.mean(point.rows.curvature) * self.basis.products()
+        return self.mean(point.rows.curvature) * self.products
 
     def eigenvalues(self, coef: Floats) -> Floats:
         curvature = self.mean(self.outcome.loss(self.predictor(coef)).curvature)

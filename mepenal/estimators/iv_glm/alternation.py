@@ -127,11 +127,12 @@ class Method:
         for _ in range(_MOST_ROUNDS):
             # The coefficients need be no more settled than the state.
             within = max(tolerance, size) if size <= _SETTLING else tolerance
-            coef, solved = root(self.family(state), coef, within)
+            before, (coef, solved) = coef, root(self.family(state), coef, within)
             if not solved:
                 break
             change = np.arcsinh(self.update(coef, state)) - np.arcsinh(state)
-            if (size := np.abs(change).max()) < tolerance and within == tolerance:
+            exact = within == tolerance or np.linalg.norm(coef - before) < tolerance
+            if (size := np.abs(change).max()) < tolerance and exact:
                 return Iterate(coef, state, True)
             if last is not None:  # Aitken's rule damps a swing and hastens a crawl.
                 turn = last - change

@@ -81,6 +81,21 @@ def survey(kind, late=False):
     return make
 
 
+def yearly(kind, skewed):
+    """Everyone is seen at ten visits, which alone date the events."""
+
+    def make(rng):
+        data, truth = cohort(rng, 2000, 0.7, 1, skewed)
+        return (
+            build(kind, data.assign(time=np.ceil(10 * data.time)), truth),
+            {"penalty": None},
+            truth,
+            "x1",
+        )
+
+    return make
+
+
 def few_clusters(rng):
     draw = sim.design("cox", n=600, error_var=0, clusters=12)(rng)
     model = PenalizedGLM(draw.endog, draw.observed, "cox", groups=draw.groups)
@@ -104,6 +119,10 @@ DESIGNS = {
 DESIGNS |= {f"cox {name}, selection": selection(kind) for name, kind in MODELS.items()}
 DESIGNS |= {f"cox {name}, strata and weights": survey(kind) for name, kind in MODELS.items()}
 DESIGNS |= {f"cox {k.__name__}, delayed entry": survey(k, True) for k in (RIV, CorrectedGLM)}
+DESIGNS |= {
+    f"cox {name}, ten distinct times, {law}": yearly(kind, law == "skewed")
+    for (name, kind), law in product(MODELS.items(), ("normal", "skewed"))
+}
 DESIGNS |= {"cox exact, 12 clusters": few_clusters, "cox exact, rare dummy": rare_dummy}
 
 

@@ -40,13 +40,11 @@ class Wald(Quadratic):
         sampling = sampling.robust() if sampling.leverage_power else sampling
         with suppress(NoCovariance):
             equations, back = replace(problem.in_basis(solution), axes=None), solution.from_fitted
-            inner = covariance(equations, sampling, definite=True).matrix
-            self._cov = back @ inner @ back.T
-            if equations.outside is not None:
-                # That doubt does not shrink as the rows grow, and would drop true confounders in a
-                # fixed share of samples. So terms are selected given the outside numbers.
-                equations = replace(equations, outside=None)
-                inner = covariance(equations, sampling, definite=True).matrix
+            # Outside doubt does not shrink as the rows grow, and would drop true confounders in a
+            # fixed share of samples. So terms are selected given the outside numbers.
+            inner = covariance(replace(equations, outside=None), sampling, definite=True).matrix
+            bread = back @ np.linalg.inv(equations.jacobian)
+            self._cov = back @ inner @ back.T + bread @ equations.outside_variance @ bread.T
             cov = back @ _filled(equations, inner, sampling) @ back.T
         factor, tested = None, len(problem.columns)
         if cov is not None and tested >= (n_groups or np.inf):

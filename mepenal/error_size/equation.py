@@ -151,11 +151,11 @@ class CalibrationEquation:
         numbers = inside[:0] if self.size.outside is None else self.size.outside @ by_size
         return inside, np.concatenate([people, numbers])
 
-    def standard_errors(self, by_source: list[Floats]) -> Floats:
-        """Return those of some figures."""
+    def variances(self, by_source: list[Floats], rows: Flags | bool = True) -> Floats:
+        """Return those of some figures, from any outside sources and the `rows` that are marked."""
         inside, outside = self.influence(by_source)
-        variances = self.sampling.factor(self.first) * self.sampling.meat(inside, diagonal=True)
-        return np.sqrt(variances + (outside**2).sum(axis=0))
+        inside = self.sampling.meat((inside.T * rows).T, diagonal=True)
+        return self.sampling.factor(self.first) * inside + (outside**2).sum(axis=0)
 
     def most_scatter(self) -> Floats:
         """Return the covariance left if the single references had no error of their own."""
@@ -175,7 +175,7 @@ class CalibrationEquation:
             slopes[j, column] = 1.0
             by_source = [np.zeros((*value.shape, 1)) for value in self.values.values()]
             by_source[list(self.sources).index("references")] = slopes
-            variance = self.standard_errors(by_source).item() ** 2
+            variance = self.variances(by_source).item()
             if (square := estimate.coef[j, column] ** 2) < CRITICAL_VALUE * variance:
                 raise IdentificationError(
                     f"In the substudy, the reference's slope on {self.size.names[place]} is only "

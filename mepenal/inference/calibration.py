@@ -1,5 +1,8 @@
 """The first stage of a model with ``errors=``: how the true values follow from the readings."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +11,15 @@ import pandas as pd
 from mepenal.display.tables import Printable, Report, TextTable, number
 from mepenal.error_size.equation import CalibrationEquation, Source
 from mepenal.error_size.regression import Regression
+from mepenal.exceptions import FAILURES
 from mepenal.formula.coding import INTERCEPT
 from mepenal.inference.coefficients import Coefficients
-from mepenal.linalg.arrays import Floats
+from mepenal.linalg.arrays import Floats, Ints
 
 # Each variable has an equation in all the others, and each row an influence on every coefficient.
 _MOST_VARIABLES = 10
+# The share of the weight that makes a row or cluster heavy. It bounds the number of refits.
+_HEAVY = 0.01
 
 
 class CalibrationResults(Printable):
@@ -43,9 +49,10 @@ class CalibrationResults(Printable):
             )
         same = model.exog_names == list(model.design.names)
         columns = results.estimate.support if same else np.arange(len(model.design.names))
-        equation = model.linear_calibration(columns, results.options)
+        calibrate = partial(model.linear_calibration, columns, results.options)
+        equation = calibrate()
         k, predictors = len(names), [INTERCEPT, *equation.names]
-        figures = np.array(_figures(equation))
+        figures = np.array(_with_errors(equation, calibrate if results.sampling.adjusts else None))
         self.params, self.bse = (
             pd.DataFrame(each[k:].reshape(k, -1).T, predictors, names) for each in figures
         )
@@ -79,8 +86,30 @@ class CalibrationResults(Printable):
         return Report("First stage: the calibration equation", [table], notes)
 
 
-def _figures(equation: CalibrationEquation) -> tuple[Floats, Floats]:
-    """Return the reliabilities and then the equations in the user's units, and their errors."""
+def _with_errors(
+    equation: CalibrationEquation, refit: Callable[[Ints], CalibrationEquation] | None
+) -> tuple[Floats, Floats]:
+    """Return the figures and their standard errors.
+
+    A heavy row or cluster draws the fit to itself, which hides its influence. So, given `refit`,
+    the change on leaving it out takes the place of that influence, as in the jackknife.
+    """
+    value, by_source = equation.slopes(_figures(equation))
+    design, light, squares = equation.design, np.ones(equation.design.nobs, dtype=bool), 0.0
+    if refit is not None and not equation.sampling.is_conventional:
+        units = np.arange(design.nobs) if design.groups is None else design.groups
+        for unit in np.flatnonzero(np.bincount(units, equation.weights) > _HEAVY * design.nobs):
+            with suppress(*FAILURES):
+                rest = refit(np.flatnonzero(units != unit))
+                squares += (_figures(rest)(rest.values) - value) ** 2
+                light &= units != unit
+    errors = np.sqrt(equation.variances(by_source, light) + squares)
+    # What the user gave as exact is left with a rounding error.
+    return value, np.where(errors < 1e-10 * np.abs(value), 0.0, errors)
+
+
+def _figures(equation: CalibrationEquation) -> Callable[[dict[str, Any]], Floats]:
+    """Return what finds the reliabilities, and then the equations in the user's units."""
     columns, first, k = equation.columns, equation.first, len(equation.size.names)
     centre, scale, weights = equation.centre, equation.scale, equation.weights
     fitted = equation.law(equation.values)[0]
@@ -102,7 +131,4 @@ def _figures(equation: CalibrationEquation) -> tuple[Floats, Floats]:
         coef[:, 0] += centre[first:] - coef[:, 1:] @ centre[1:]
         return np.append(np.where(referenced, general, additive), coef)
 
-    value, by_source = equation.slopes(figures)
-    errors = equation.standard_errors(by_source)
-    # What the user gave as exact is left with a rounding error.
-    return value, np.where(errors < 1e-10 * np.abs(value), 0.0, errors)
+    return figures

@@ -88,10 +88,12 @@ def _require_even_error(results: Coefficients, name: str) -> None:
     errors, design = model.errors.parts[0], model.design
     if isinstance(errors, Replicates):
         readings = by_occasion(errors.readings, errors.outside or design.extra)[:, 0]
-        readings = readings[:, np.isfinite(readings).sum(axis=0) > 1]
+        readings = readings[:, paired := np.isfinite(readings).sum(axis=0) > 1]
         levels, spread = np.nanmean(readings, axis=0), np.nanvar(readings, axis=0, ddof=1)
         products = (levels - levels.mean()) * (spread - spread.mean())
-        revealed = products.sum() ** 2 > CRITICAL_VALUE * products @ products
+        alone = errors.outside or design.groups is None
+        sums = products if alone else np.bincount(design.groups[paired], products)
+        revealed = sums.sum() ** 2 > CRITICAL_VALUE * sums @ sums
         if revealed and abs(products.mean()) > _MOST_GROWTH * levels.std() * spread.mean():
             cause = "the scatter of its repeated readings changes with their mean"
     elif LINEAR_WINS in results.estimate.details.notes:

@@ -187,14 +187,19 @@ class KnownErrorModel(Model):
         """The references of the variables that have any, and have not been given a reliability."""
         return reference_in(self.errors)
 
-    def linear_calibration(self, columns: Ints, options: Options) -> CalibrationEquation:
-        """Return the true values' regression on the readings and the exact ones of some columns."""
+    def linear_calibration(
+        self, columns: Ints, options: Options, rows: Ints | None = None
+    ) -> CalibrationEquation:
+        """Return the true values' regression on the readings and the exact ones of some columns.
+
+        `rows` keeps some of those that it would rest on.
+        """
         design, reference, noisy = self.design, self.reference, True
         design.require_rows("The first stage")
         self.require_additive("a calibration equation")
         if self.label_method is not None:
             design = Phases(design, self.family).weighted(design)
-        design = self.without_drift(design)
+        design = self.without_drift(design if rows is None else design.take(rows))
         if reference is None and self.regresses_on_truth(options):
             reference, noisy = Reference(self.errors.truth), False
         size = self.measure(design) if noisy else no_error(self.errors)

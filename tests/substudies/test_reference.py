@@ -181,6 +181,15 @@ def test_the_first_stage_of_classical_error_and_of_validation_rows():
     assert_allclose(stage.params["q"], smf.ols("true ~ z + q", data).fit().params)
 
 
+def test_the_first_stage_of_few_clusters_has_the_errors_of_their_jackknife():
+    data = diet(400).assign(g=np.arange(400) // 20 % 13 % 8)
+    model = Calibration.from_formula("y ~ q + z", data, Validation({"q": "x"}), groups="g")
+    stage, plain = (model.fit(None, cov_type=kind).first_stage for kind in (None, "cluster"))
+    parts = [smf.ols("x ~ z + q", data[data.g != g]).fit().params for g in range(8)]
+    assert_allclose(stage.bse["q"], np.sqrt(((parts - stage.params["q"].to_numpy()) ** 2).sum(0)))
+    assert (plain.bse < stage.bse).all(axis=None)
+
+
 def test_what_references_cannot_do_is_refused():
     data = diet(500)
     with pytest.raises(ValueError, match="Use Calibration"):

@@ -144,7 +144,8 @@ class Leverage:
         if self._combinations.shape[1] > most * units:  # The leverages add up to the former.
             return False
         sample = self.sample
-        if self.sampling.n_clusters or self.rows.is_sparse or not sample.well_conditioned:
+        few = 4 * self._combinations.shape[1] < sample.width  # A bound would then cost more.
+        if few or self.sampling.n_clusters or self.rows.is_sparse or not sample.well_conditioned:
             return self._largest <= most
         return not self._any_row_exceeds(most)
 

@@ -186,7 +186,12 @@ def overidentification(fit: Coefficients) -> Statistic:
         value = _distance(stage, outcome, family.linear and fit.sampling.model_based)
     except EstimationError:
         return Statistic(df=df)
-    return Statistic(value, df, np.nan, float(wald_pvalue(value, df)))
+    kept = 1.0
+    if (sampling := fit.sampling).leverage_power:
+        # Other columns shrink the residuals, by half if they are the effects of pairs of rows.
+        rows = stage.sample.nobs if sampling.n_clusters else stage.sample.room
+        kept -= (len(stage.exact) + sampling.unnested * bool(sampling.n_clusters)) / rows
+    return Statistic(value, df, np.nan, float(wald_pvalue(kept * value, df)))
 
 
 def wu_hausman(fit: Coefficients) -> Statistic:

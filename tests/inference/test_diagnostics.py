@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from mepenal import RIV, PenalizedGLM, simulate
+from mepenal.inference.diagnostics import overidentification
 
 pytestmark = pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
 
@@ -116,6 +117,19 @@ def test_few_clusters_do_not_make_noise_significant(family):
     textbook, *ours = np.mean(np.array(rejected) < 0.05, axis=0)
     assert textbook > 0.15
     assert max(ours) < 0.08
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(120) % 40])
+def test_many_exact_columns_do_not_discredit_valid_instruments(groups):
+    rng, tests = np.random.default_rng(0), []
+    for _ in range(60):
+        w, z = rng.normal(size=(120, 4)), rng.normal(size=(120, 60))
+        x = 3 * w.sum(axis=1) + rng.normal(size=120)
+        fit = RIV(x + rng.normal(size=120), z, x, w, groups=groups).fit(None)
+        tests.append(overidentification(fit))
+    statistics, df, _, pvalues = np.array(tests).T
+    assert np.mean(stats.chi2.sf(statistics, df) < 0.05) > 0.15
+    assert np.mean(pvalues < 0.05) < 0.1
 
 
 def test_wu_hausman_matches_aer(read_data):

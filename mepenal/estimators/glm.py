@@ -1,9 +1,11 @@
 """Least squares and maximum likelihood, for columns that are taken as exact."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from mepenal.estimators.ties import shrinkage, tie_doubts
 from mepenal.exceptions import ConvergenceWarning, CovarianceWarning, Note
 from mepenal.fitting.estimate import Details
 from mepenal.fitting.estimator import Estimator, Solution
@@ -15,10 +17,11 @@ from mepenal.outcomes.cox import CoxOutcome
 from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis, root_columns
 from mepenal.selection.blocks import Blocks
-from mepenal.selection.glm import GLMLoss, GLMPoint
+from mepenal.selection.glm import GLMLoss
 from mepenal.selection.linear import LeastSquares, linear_equations
 from mepenal.selection.loss import Loss
 from mepenal.selection.select import Selection
+from mepenal.selection.smooth import Point
 from mepenal.selection.validation import Fold, deviance_fold, partial_likelihood_fold, squares_fold
 from mepenal.variance.equations import Equations
 
@@ -77,12 +80,13 @@ class MaximumLikelihood(Estimator):
         start = loss.origin() if selection is None else loss.basis.coordinates(selection.params)
         minimum = loss.minimize(np.arange(len(columns)), start)
         point = loss.at(np.arange(len(columns)), minimum.coef)
-        solution = self.solution(
-            columns,
-            loss.basis.params(minimum.coef),
-            equations=lambda: self._equations(point),
-            converged=minimum.converged,
-        )
+        solution = self.solution(columns, loss.basis.params(minimum.coef))
+        solution.converged, bias = minimum.converged, 0.0
+        adjusted = sampling.adjusts and self.problem.options.covariance and minimum.converged
+        if adjusted and isinstance(loss.outcome, CoxOutcome):
+            bias = shrinkage(loss.outcome, point.values @ minimum.coef)
+        solution.equations = partial(self._equations, point, bias)
+        solution.details.notes += tie_doubts(bias)
         if minimum.runaway is not None:
             solution.separating = loss.columns_along(minimum.runaway)
         elif not minimum.converged:
@@ -109,9 +113,10 @@ class MaximumLikelihood(Estimator):
         return deviance_fold(loss, held_out, test)
 
     def _loss_on(self, columns: Ints) -> GLMLoss:
-        return GLMLoss.of_columns(self.problem.sample, columns, self.problem.outcome)
+        return GLMLoss(Basis.orthonormal(self.problem.sample, columns), self.problem.outcome)
 
-    def _equations(self, point: GLMPoint) -> Equations:
+    def _equations(self, point: Point, bias: float = 0.0) -> Equations:
+        """Return the equations, allowing for a `bias` of that share of the coefficients."""
         problem, outcome = self.problem, self.problem.outcome
         if problem.sampling.model_based:
             weights = weights_of(problem.sampling)
@@ -120,6 +125,8 @@ class MaximumLikelihood(Estimator):
         else:
             hessian = outcome.hessian(point.rows, point.swept, problem.sampling.weights)
             equations = Equations.of_rows([outcome.scores(point.rows, point.swept)], hessian)
+            if bias:
+                equations = replace(equations, outside=bias * (hessian @ point.coef)[None])
         return problem.in_basis(
             equations, point.loss.basis, partial(outcome.family.information, point.eta)
         )

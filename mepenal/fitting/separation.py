@@ -12,6 +12,7 @@ from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.fit import estimate
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats, Ints
+from mepenal.selection.basis import Basis
 from mepenal.selection.glm import GLMLoss
 from mepenal.selection.select import MANY_COLUMNS
 
@@ -59,7 +60,7 @@ def unseparated(problem: Problem, among: Ints) -> Unseparated:
     columns, directions = among[:0], np.empty((0, len(problem.design.names)))
     while family.binary or family.counts:
         design, used = problem.design, np.intersect1d(among, problem.regressors)
-        loss = GLMLoss.of_columns(problem.sample, used, problem.outcome)
+        loss = GLMLoss(Basis.orthonormal(problem.sample, used), problem.outcome)
         minimum = loss.minimize(np.arange(len(used)), loss.origin())
         if (runaway := minimum.runaway) is None:
             break

@@ -201,7 +201,8 @@ class RowVectors:
 
     @property
     def _whole_frame(self) -> Floats:
-        return np.eye(self.width) if self.frame is None else _dense(self.frame)
+        frame = np.eye(self.width) if self.frame is None else self.frame
+        return frame if isinstance(frame, np.ndarray) else frame.toarray()
 
     def _summed(self, weights: Floats, values: Floats) -> Floats:
         """Return ``values @ diag(weights) @ exog``."""
@@ -228,10 +229,6 @@ class RowVectors:
 
 def _some_rows(matrix: Floats | Sparse, rows: Ints | slice) -> Any:
     return matrix if isinstance(rows, slice) and rows == _ALL else matrix[rows]
-
-
-def _dense(matrix: Floats | Sparse) -> Floats:
-    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
 
 #: An array, or `RowVectors` where the data hold a large factor.

@@ -63,6 +63,9 @@ class Averaged(Family):
         part.s2 = self.s2[index] if np.ndim(self.s2) else self.s2
         return part
 
+    def variance(self, mean: Floats) -> Floats:
+        return self.family.variance(mean)
+
     def gain(self, eta: Floats) -> Floats:
         """Return a, the multiplier of the residual in the score."""
         raise NotImplementedError
@@ -88,9 +91,6 @@ class AveragedBinomial(Averaged):
     def slope(self, eta: Floats) -> Floats:
         level, first = self.log_mean(eta, 1)
         return np.exp(level) * first
-
-    def variance(self, mean: Floats) -> Floats:
-        return self.family.variance(mean)
 
     def predictor(self, mean: Any) -> Any:
         """Return the linear predictor at a mean; for the logit, only nearly."""
@@ -204,9 +204,6 @@ class AveragedPoisson(AveragedLogLink):
 
 class AveragedGamma(AveragedLogLink):
     """Positive outcomes, whose variance stays proportional to the squared mean."""
-
-    def variance(self, mean: Floats) -> Floats:
-        return mean**2
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
         return self.family.loss(y, eta + self.s2 / 2)

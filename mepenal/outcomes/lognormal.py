@@ -18,9 +18,6 @@ _TILE = 2048
 class PoissonLognormal(AveragedLogLink):
     """Counts whose log mean is ``eta + sqrt(s2) N``."""
 
-    def variance(self, mean: Floats) -> Floats:
-        return mean * (1 + np.expm1(self.s2) * mean)
-
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
         return poisson_lognormal(y, eta, self.s2)
 
@@ -35,9 +32,6 @@ class GammaLognormal(AveragedLogLink):
     def __init__(self, family: Family, s2: Any, shape: float) -> None:
         super().__init__(family, s2)
         self.shape = shape
-
-    def variance(self, mean: Floats) -> Floats:
-        return mean**2 * ((1 + 1 / self.shape) * np.exp(self.s2) - 1)
 
     def loss(self, y: Floats, eta: Floats) -> RowLoss:
         # As a function of eta, the gamma density is that of a Poisson count equal to the shape.

@@ -1,13 +1,11 @@
 """An outcome's values with their distribution: all that an estimator may ask about it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.matrix import Matrix, RowVectors, cross_products
-from mepenal.outcomes.averaged import average
 from mepenal.outcomes.families import Family, RowLoss
 
 
@@ -51,10 +49,6 @@ class Outcome:
         if self.family.binary:
             return min(self.endog.sum(), nobs - self.endog.sum()) / 5
         return nobs / (2 if self.family.linear else 10)
-
-    def averaged(self, variance: Any) -> Outcome:
-        """Return the outcome whose mean is averaged over a normal error in the predictor."""
-        return replace(self, family=average(self.family, variance))
 
     def take(self, rows: Ints) -> Outcome:
         """Keep the rows at some positions."""

@@ -1,23 +1,19 @@
-"""Any smooth loss: its path by the kernel on a quadratic model, and its refits by Newton."""
+"""An outcome's loss: its path by the kernel on a quadratic model, and its refits by Newton."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.dense import cholesky, occupied
+from mepenal.linalg.matrix import Matrix, stored_cells
+from mepenal.outcomes.outcome import Outcome
+from mepenal.selection.basis import Basis
 from mepenal.selection.blocks import Terms
 from mepenal.selection.loss import Levels, Loss, Minima, Shrinkage, largest_eigenvalues
 from mepenal.solvers import kernel
-from mepenal.solvers.newton import (
-    GOOD_PROGRESS,
-    MOST_HALVINGS,
-    MOST_STEPS,
-    Point,
-    newton_step,
-    no_worse,
-    secant,
-)
+from mepenal.solvers.newton import GOOD_PROGRESS, MOST_HALVINGS, MOST_STEPS, newton_step, secant
 
 # Falls in the deviance that count as nothing: for a reported fit, and for a candidate.
 EXACT, ENOUGH = 1e-14, 1e-3
@@ -26,6 +22,8 @@ _RUNAWAY_STEP, _FLAT = 0.05, 1e-9
 _SATURATED, _STALLED = 1e-3, 1e-5
 # A quadratic expansion is a good start this far off, in standard deviations of the predictor.
 _NEAR = 0.5
+# Measured: a Hessian takes as long as one evaluation for each so many numbers in a row.
+_CELLS_PER_EVALUATION = 20
 
 
 class Minimum(NamedTuple):
@@ -39,6 +37,36 @@ class Minimum(NamedTuple):
     converged: bool
     runaway: Floats | None = None
     hessian: Floats | None = None
+
+
+class Point:
+    """A mean loss and its score, where some columns have these coefficients and the rest none."""
+
+    def __init__(self, loss: SmoothLoss, values: Matrix, coef: Floats) -> None:
+        self.loss, self.values, self.coef = loss, values, coef
+        self.eta = loss.outcome.predictor(values @ coef)
+        self.rows = loss.outcome.loss(self.eta)
+        self.value = float(loss.mean(self.rows.value) - loss.least_loss)
+        self.score = self.score_of(values)
+
+    def score_of(self, columns: Matrix) -> Floats:
+        """Return minus the gradient in the coefficients of any columns."""
+        return self.loss.weigh(self.rows.score) @ columns / self.loss.nobs
+
+    @cached_property
+    def swept(self) -> Matrix:
+        """The columns, less any absorbed effects."""
+        return self.loss.outcome.swept(self.rows, self.values)
+
+    def hessian(self) -> Floats:
+        """Return the second derivatives, to a few digits."""
+        loss = self.loss
+        return loss.outcome.hessian(self.rows, self.swept, loss.weights, rough=True) / loss.nobs
+
+    def no_worse(self, start: Point, added_penalty: float = 0.0) -> bool:
+        """Whether a step to here lowered the objective, or stayed within its rounding error."""
+        rise = self.value - start.value + added_penalty
+        return rise <= 1e-13 * (abs(start.value) + abs(float(self.loss.least_loss)))
 
 
 class _Expansion:
@@ -57,15 +85,61 @@ class _Expansion:
 
 
 class SmoothLoss(Loss):
-    """A loss given by `at`."""
+    """Half the mean deviance, with the weights and clusters of the basis's sample.
+
+    Parameters
+    ----------
+    basis : Basis
+        The regressors.
+    outcome : Outcome
+        What they predict.
+    matrix : ndarray or RowVectors, optional
+        The standardised rows, if not ``basis.matrix()``.
+    """
+
+    def __init__(self, basis: Basis, outcome: Outcome, matrix: Matrix | None = None) -> None:
+        self.basis, self.outcome = basis, outcome.weighted(basis.sample.sampling.weights)
+        self.family = self.outcome.family
+        self.matrix = basis.matrix() if matrix is None else matrix
+        self.weights = self.sampling.weights
+        self.least_effect = 1.0 if self.family.binary or self.family.survival else 0.0
+        self.least_loss = self.mean(self.outcome.least_loss())
+        self._gathered = (b"", np.empty((len(outcome.endog), 0)))
+
+    def mean(self, values: Floats) -> Floats:
+        """Average over the rows, with their weights."""
+        return (values.sum(axis=0) if self.weights is None else self.weights @ values) / self.nobs
+
+    def weigh(self, values: Floats) -> Floats:
+        """Multiply each row's value by its weight."""
+        return values if self.weights is None else self.weights * values
+
+    def values(self, coordinates: Ints) -> Matrix:
+        """Return the rows of some coordinates, given in order."""
+        if len(coordinates) == self.basis.width:
+            return self.matrix
+        if coordinates.tobytes() != self._gathered[0]:
+            self._gathered = (coordinates.tobytes(), self.matrix[:, coordinates])
+        return self._gathered[1]
+
+    def predictor(self, coef: Floats) -> Floats:
+        """Return each row's linear predictor, the offset included."""
+        used = coef.nonzero()[0]
+        return self.outcome.predictor(self.values(used) @ coef[used])
 
     def at(self, coordinates: Ints, coef: Floats) -> Point:
         """Evaluate the loss where some coordinates take these values and the others are zero."""
-        raise NotImplementedError
+        return Point(self, self.values(coordinates), coef)
 
     def origin(self) -> Floats:
         """Return the coordinates from which a fit starts when nothing better is known."""
-        return np.zeros(self.basis.width)
+        return np.append(self._level, np.zeros(self.basis.width))[: self.basis.width]
+
+    @cached_property
+    def _level(self) -> float:
+        if not self.basis.sample.intercept:
+            return 0.0
+        return self.outcome.null_predictor(self.weights) / self.matrix[:1, :1].item()
 
     def check_penalty(self, code: int, label: str) -> None:
         if code > kernel.BRIDGE:
@@ -76,14 +150,19 @@ class SmoothLoss(Loss):
 
     def score(self, coef: Floats) -> Floats:
         used = coef.nonzero()[0]
-        return self.at(used, coef[used]).full_score()
+        return self.at(used, coef[used]).score_of(self.matrix)
 
     def hessian(self, coordinates: Ints, coef: Floats) -> Floats:
         return self.at(coordinates, coef[coordinates]).hessian()
 
-    def first_hessian(self, coordinates: Ints, point: Point) -> Floats:
-        """Return the Hessian with which to begin; a cheap guess will do."""
-        return point.hessian()
+    def _first_hessian(self, point: Point) -> Floats:
+        """Return the Hessian with which to begin. Where the slopes are zero, it needs no rows."""
+        basis = self.basis
+        if len(point.coef) < basis.width or point.coef[1:].any():
+            return point.hessian()
+        orthonormal = basis.covers is None and not basis.scale.any()
+        products = np.eye(basis.width) if orthonormal else basis.products()
+        return self.mean(point.rows.curvature) * products
 
     def minimize(
         self,
@@ -95,23 +174,24 @@ class SmoothLoss(Loss):
         """Descend by Newton's method, with secant updates while they make good progress."""
         point, fresh, last_gain = self.at(coordinates, start), False, np.inf
         if hessian is None:
-            hessian, origin = self.first_hessian(coordinates, point), self.origin()[coordinates]
+            hessian, origin = self._first_hessian(point), self.origin()[coordinates]
             floor = _FLAT * hessian.diagonal().max(initial=0.0) * np.eye(len(start))
             # A start that has run off until the loss is flat would pass for a minimum.
             if (start != origin).any() and cholesky(hessian - floor) is None:
                 return self.minimize(coordinates, origin, tolerance)
+        cost, stalled = stored_cells(point.values) / len(point.eta) / _CELLS_PER_EVALUATION, False
         for _ in range(MOST_STEPS):
             step = newton_step(hessian, point.score)
             gain = self.nobs * (step @ point.score)
             progress = gain / last_gain if gain < last_gain else 1.0
-            soon = gain * progress**point.hessian_cost < tolerance < gain
+            soon = gain * progress**cost < tolerance < gain  # Sooner than a new Hessian is made.
             if not (fresh or soon or progress < GOOD_PROGRESS**2):
                 hessian, fresh = point.hessian(), True
                 continue
             scale = hessian.diagonal().max(initial=1.0)
             if gain < max(tolerance, _FLAT * scale):
                 end = point.coef + step, point.value - gain / (2 * self.nobs)
-                far = point.reach(step) > _RUNAWAY_STEP
+                far = np.abs(self.weigh(point.values @ step)).max() > _RUNAWAY_STEP
                 if far and gain < _FLAT * scale:
                     return Minimum(*end, False, step)
                 if not far and gain < max(tolerance, EXACT * scale):
@@ -119,12 +199,15 @@ class SmoothLoss(Loss):
             reached = self._line_search(coordinates, point, step)
             if reached is None:
                 if fresh:
-                    return Minimum(point.coef, point.value, bool(gain < _STALLED))
+                    stalled = bool(gain < _STALLED)
+                    break
                 last_gain = 0.0
                 continue
-            hessian = secant(hessian, point, reached)
+            hessian = secant(hessian, reached.coef - point.coef, point.score - reached.score)
             point, fresh, last_gain = reached, False, gain
-        return Minimum(point.coef, point.value, False)
+        # Cox's loss is convex, but hazards that run off can underflow before it is flat.
+        runaway = point.coef if self.family.survival and not stalled else None
+        return Minimum(point.coef, point.value, stalled, runaway)
 
     def refit(self, supports: Flags, starts: Floats | None = None) -> Minima:
         coefs, minima = np.zeros(supports.shape), []
@@ -148,7 +231,7 @@ class SmoothLoss(Loss):
         working = (blocks.norms(start) > 0) | (shrinkage.weights == 0)
         descent = Descent(self, shrinkage, working, start)
         steps: list[tuple[Floats, float, bool]] = []
-        checked_alpha, floor = alphas[0], _SATURATED * self.null_value
+        checked_alpha = alphas[0]
         for alpha, tolerance in zip(alphas.tolist(), tolerances.tolist(), strict=True):
             while True:
                 if descent.next_entry > alpha:
@@ -164,21 +247,23 @@ class SmoothLoss(Loss):
             coef = descent.coef
             if not steps or coef.tobytes() != steps[-1][0].tobytes():
                 size = np.count_nonzero(blocks.supports(coef))
-                ends = descent.point.value < floor or size > most_columns
+                ends = descent.point.value < self._saturated or size > most_columns
             steps.append((coef, 2 * self.nobs * descent.point.value, solved))
             if ends or not solved:
                 break
         return Minima(*map(np.array, zip(*steps, strict=True)))
 
-    @property
-    def null_value(self) -> float:
-        """The loss of the null model, if a fit is saturated when its own is a speck of that."""
-        return -np.inf
+    @cached_property
+    def _saturated(self) -> float:
+        """The loss below which a path ends: a speck of the null model's."""
+        if not (self.family.binary or self.family.survival):
+            return -np.inf
+        return _SATURATED * self.at(np.arange(1), self.origin()[:1]).value
 
     def _line_search(self, coordinates: Ints, point: Point, step: Floats) -> Point | None:
         for _ in range(MOST_HALVINGS):
             reached = self.at(coordinates, point.coef + step)
-            if no_worse(reached, point, 0.0):
+            if reached.no_worse(point):
                 return reached
             step = step / 2
         return None
@@ -219,7 +304,7 @@ class Descent:
         """Find the level at which each block outside the working set would leave zero."""
         self.checked, self._entries = self.point, np.full(len(self.working), -1.0)
         if not self.working.all():
-            scores = self.loss.basis.blocks.norms(self.point.full_score())
+            scores = self.loss.basis.blocks.norms(self.point.score_of(self.loss.matrix))
             eigenvalues = self.eigenvalues.mean() if len(self.eigenvalues) else 1.0
             self._entries = np.where(
                 self.working, -1, self.shrinkage.entry_level(scores, eigenvalues)
@@ -265,13 +350,14 @@ class Descent:
                     return True
                 reached = self.loss.at(self.used, coef)
                 added = kernel.total_penalty(coef, bounds, levels, code, shape) - before
-                if no_worse(reached, point, added):
+                if reached.no_worse(point, added):
                     break
             else:
                 return False
             stiffness = max(stiffness, damping)  # A bridge's block enters only where that pays.
-            self.hessian, self.point = secant(self.hessian, point, reached), reached
-            self.eigenvalues, self._latest = largest_eigenvalues(self.hessian, self.terms), coef
+            self.point, self._latest = reached, coef
+            self.hessian = secant(self.hessian, coef - point.coef, point.score - reached.score)
+            self.eigenvalues = largest_eigenvalues(self.hessian, self.terms)
         return False
 
     def _work_on(self, working: Flags, coef: Floats) -> None:

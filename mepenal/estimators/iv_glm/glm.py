@@ -166,7 +166,8 @@ class InstrumentedGLM(Estimator):
 
         # A fit at the pilot's s2 is the start, and also shows any separation.
         s2 = FIRST_GUESS if pilot is None else pilot.method.mean_s2(pilot.solution)
-        loss = GLMLoss(basis, self.problem.outcome.averaged(s2), latent.exog)
+        outcome = replace(self.problem.outcome, family=average(latent.family, s2))
+        loss = GLMLoss(basis, outcome, latent.exog)
         start = loss.origin()
         if selection is not None and selection.converged and iterated:
             start = basis.coordinates(selection.params)

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mepenal import PenalizedGLM, Surv, criteria, simulate
-from mepenal.exceptions import DataError, EstimationError, FormulaError
+from mepenal.exceptions import DataError, EstimationError, FormulaError, UnstableEstimateWarning
 
 FORMULA = "Surv(time, event) ~ x1 + z1 + z2 + z3"
 
@@ -150,3 +150,13 @@ def test_a_stratum_with_no_events_is_refused_but_not_in_a_resample(cohort):
     fit = cox(formula, cohort).fit(criterion="cv")
     assert fit.converged
     assert fit.bootstrap(10, progress=False).n_failed == 0
+
+
+def test_the_default_interval_allows_for_grouped_times():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=8000)
+    time = np.ceil(2 * rng.exponential(np.exp(-x)))
+    model = PenalizedGLM(Surv(time.clip(max=4), time <= 4), x, "cox")
+    with pytest.warns(UnstableEstimateWarning, match="events are tied"):
+        fit = model.fit(None)
+    assert model.fit(None, cov_type="HC0").conf_int().iloc[0, 1] < 1 < fit.conf_int().iloc[0, 1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from mepenal.exceptions import EstimationError
 from mepenal.linalg.arrays import Floats, Ints, Sparse
-from mepenal.linalg.codes import add_effects, sums_by
+from mepenal.linalg.codes import add_effects
 from mepenal.linalg.table import Table, require_room
 
 # The normal equations are solved to this share of a column's length.
@@ -74,7 +74,7 @@ class Sweep:
     def sums(self, values: Floats) -> Floats:
         """Add up values in each level of the factors after the first."""
         factors = zip(self.codes[1:], self._totals[1:], strict=True)
-        return np.concatenate([sums_by(each, values, len(totals)) for each, totals in factors])
+        return np.concatenate([np.bincount(each, values, len(totals)) for each, totals in factors])
 
     def spread(self, effects: Floats, onto: Floats | None = None) -> Floats:
         """Return each row's total of the effects of those levels, added in place to any `onto`."""
@@ -129,7 +129,7 @@ class Sweep:
     def centred(self, values: Floats, out: Floats | None = None) -> tuple[Floats, Floats]:
         """Return a column's means in the levels of the first factor, and what they leave."""
         left = np.positive(values, out, dtype=float)
-        means = sums_by(self.codes[0], self._weighted(left), len(self._inverse)) * self._inverse
+        means = np.bincount(self.codes[0], self._weighted(left), len(self._inverse)) * self._inverse
         add_effects(left, -means, self.codes[0])
         return means, left
 

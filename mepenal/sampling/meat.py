@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mepenal.linalg.arrays import Floats, Ints
-from mepenal.linalg.codes import renumbered, sums_by
+from mepenal.linalg.codes import renumbered
 from mepenal.linalg.dense import squared_norms
 from mepenal.linalg.matrix import FEW_COLUMNS, Matrix, RowVectors, laid_out, quickest
 from mepenal.linalg.products import thin_product
@@ -108,7 +108,7 @@ def cluster_sums(values: Matrix, groups: Ints) -> tuple[Ints, Matrix]:
     """Return the clusters that occur, and the sum of the rows in each."""
     codes, position = renumbered(groups)
     if isinstance(values, np.ndarray) and 0 < values.shape[1] <= FEW_COLUMNS:
-        return codes, np.array([sums_by(position, column, len(codes)) for column in values.T]).T
+        return codes, np.array([np.bincount(position, column) for column in values.T]).T
     from scipy.sparse import csr_array
 
     count = len(groups)

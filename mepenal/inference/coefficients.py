@@ -319,6 +319,16 @@ def need_one_fit(results: Coefficients, purpose: str) -> None:
         )
 
 
+def need_all_terms(results: Coefficients, purpose: str) -> None:
+    """Refuse errors for what depends on every term, if they rest on double selection."""
+    if results.estimate.reported.separate:
+        raise ValueError(
+            f"{purpose} has no interval here: it depends on the dropped terms too, and no fit with "
+            "all the terms could bound their effects. Fit fewer terms or, if you know those "
+            "effects to be zero, use given_selection()."
+        )
+
+
 def need_converged(results: Coefficients, purpose: str) -> None:
     """Refuse coefficients that do not solve the equations of one model."""
     need_one_fit(results, purpose)

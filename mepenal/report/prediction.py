@@ -11,7 +11,7 @@ import pandas as pd
 
 from mepenal.exceptions import ConvergenceWarning
 from mepenal.fitting.estimate import Estimate
-from mepenal.inference.coefficients import Coefficients, need_one_fit, need_rows
+from mepenal.inference.coefficients import Coefficients, need_all_terms, need_one_fit, need_rows
 from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Flags, Floats
 from mepenal.linalg.table import Table
@@ -118,6 +118,7 @@ def _tiles(results: Coefficients, regressors: Table, offset: Floats) -> Iterator
             "Absorbed effects have no standard errors, so neither has a predicted mean. Use "
             "predict(), or C() in place of absorb=."
         )
+    need_all_terms(results, "A predicted mean")
     for start in range(0, regressors.nobs, _TILE_ROWS):
         rows = slice(start, start + _TILE_ROWS)
         yield Contrasts.of(

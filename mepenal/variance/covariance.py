@@ -42,6 +42,18 @@ class Adjustment(NamedTuple):
     df: Floats
     n_units: int
 
+    def df_of(self, directions: Floats) -> Floats:
+        """Estimate the degrees of freedom of some directions, one a row, without the data.
+
+        The start is the harmonic mean of their coordinates', which follow the order of the terms
+        and so depend on no unit or origin. A direction that rests on m equal units has m - 1, and
+        an inflation of 1 + 1 / (m - 1). So inflation beyond its coordinates' is added to 1 / df.
+        """
+        directions = directions / (np.sqrt(row_squares(directions)) + 1e-300)[:, None]
+        shares, own = directions**2, np.einsum("ij,ij->i", directions @ self.inflation, directions)
+        excess = np.maximum(own - shares @ self.inflation.diagonal(), 0.0)
+        return 1 / np.clip(shares @ (1 / self.df) + excess, 1e-300, 1.0)
+
 
 @dataclass(frozen=True)
 class Covariance:
@@ -108,11 +120,7 @@ class Covariance:
             inner, contrasts = np.diag(inner[used]), contrasts[:, used]
         axes = contrasts if self.axes is None else contrasts @ self.axes
         if self.adjustment is not None:
-            # The rows are gone, so a combination takes the harmonic mean of its coordinates' df.
-            # Those follow the order of the terms, and so depend on no unit or origin.
-            squares = axes**2 + 1e-300
-            mixed = squares.sum(axis=1) / (squares @ (1 / self.adjustment.df) + 1e-300)
-            df = np.where(np.count_nonzero(contrasts, axis=1) == 1, df, mixed)
+            df = np.where(np.count_nonzero(contrasts, axis=1) == 1, df, self.adjustment.df_of(axes))
         floors = tuple(each.of(contrasts) for each in self.floors)
         return Covariance(inner, axes, df, self.adjustment, floors)
 

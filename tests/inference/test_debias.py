@@ -86,3 +86,14 @@ def test_a_ridge_fit_can_be_debiased():
 def test_an_unknown_term_is_named():
     with pytest.raises(ValueError, match="'zz'"):
         fit(0, 8).debiased("zz")
+
+
+def test_double_selection_gives_predictions_but_no_intervals_for_them():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(80, 120))
+    fit = PenalizedGLM(x[:, 0] + rng.normal(size=80), x).fit()
+    with pytest.raises(ValueError, match="given_selection"):
+        fit.get_prediction(x[:2]).conf_int()
+    given = fit.given_selection().get_prediction(x[:2]).summary_frame()
+    assert_allclose(given["mean"], fit.predict(x[:2]))
+    assert (given["mean_se"] > 0).all()

@@ -50,6 +50,14 @@ def test_matches_its_definition(clustered, weighted):
     assert_allclose(fit.t_test([[1.0, 2.0, -1.0]]).sd, error, rtol=1e-6)
 
 
+def test_the_mean_of_three_clusters_has_about_their_degrees_of_freedom():
+    groups = np.arange(120) // 6
+    arms = 1.0 * np.column_stack([groups < 3, (groups >= 3) & (groups < 6)])
+    fit = PenalizedGLM(np.random.default_rng(0).normal(size=120), arms, groups=groups).fit(None)
+    means = np.array([[1.0, 1, 0], [1, 0, 1]])
+    assert_allclose(fit.estimate.reported.cov.of(means).df, 2, atol=0.4)
+
+
 def test_matches_clubsandwich(data_file):
     cases = json.loads(data_file("panels/reference.json").read_text(encoding="utf-8"))["leverage"]
     families = {"logit": "binomial", "Poisson": "poisson"}

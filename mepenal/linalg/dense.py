@@ -31,8 +31,8 @@ def invert_upper(factor: Floats) -> Floats:
 
 def invert(matrix: Floats) -> Floats | None:
     """Invert a square matrix, or return None if it is singular."""
-    if not len(matrix):
-        return matrix
+    if np.count_nonzero(matrix) == np.count_nonzero(diagonal := matrix.diagonal()):
+        return np.diag(1 / diagonal) if diagonal.all() else None  # As for orthonormal regressors.
     _, _, inverse, failed = lapack.dgesv(matrix, np.eye(len(matrix)))
     return None if failed else inverse
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from mepenal.linalg.arrays import Floats
+from mepenal.linalg.dense import invert
 from mepenal.linalg.matrix import Matrix, RowVectors
 from mepenal.sampling.design import Sampling
 from mepenal.sampling.meat import Meat
@@ -108,6 +110,11 @@ class Equations:
             fold = elimination(jacobian, count)
             parts, jacobian = [part @ fold for part in parts], fold.T @ jacobian[:, :count]
         return cls.of_rows(parts, jacobian, expected)
+
+    @cached_property
+    def bread(self) -> Floats | None:
+        """The inverse of the Jacobian; None if it is singular."""
+        return invert(self.jacobian)
 
     @property
     def outside_variance(self) -> Floats:

@@ -34,7 +34,7 @@ def regression_covariances(
         return Equations(nobs * identity, meat, lambda: variance * identity, None, axes, regressors)
 
     alike = [equations(residual) for residual in residuals.T]
-    return covariances(alike, identity / nobs, sample.sampling, sample.sampling.df(width))
+    return covariances(alike, sample.sampling, sample.sampling.df(width))
 
 
 def allowing_for_leverage(

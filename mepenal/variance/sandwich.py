@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mepenal.linalg.arrays import Floats
-from mepenal.linalg.dense import cholesky, invert
+from mepenal.linalg.dense import cholesky
 from mepenal.sampling.clusters import Strata
 from mepenal.sampling.design import Sampling
 from mepenal.variance.absorbed import HEAVY, allow_for_effects
@@ -38,26 +38,27 @@ def covariance(
     definite : bool
         Whether it will be inverted, so that a two-way V may be negative in no direction.
     """
-    jacobian, axes = equations.jacobian, equations.axes
+    axes = equations.axes
     if penalty is not None and penalty.any():
         assert axes is not None
-        jacobian = jacobian + sampling.nobs * axes.T @ penalty @ axes
+        jacobian = equations.jacobian + sampling.nobs * axes.T @ penalty @ axes
         convex = cholesky(jacobian + jacobian.T) is not None
         if not (convex or np.linalg.eigvals(jacobian).real.min() > 0):
             raise NoCovariance(
                 "the penalised objective is not convex at this estimate. Use refit=True"
             )
-    if (bread := invert(jacobian)) is None:
-        raise NoCovariance("the fit is singular")
-    df = sampling.df(len(jacobian) if axes is None else len(axes), has_dispersion)
-    return covariances([equations], bread, sampling, df, definite)[0]
+        equations = replace(equations, jacobian=jacobian)
+    df = sampling.df(len(equations.jacobian if axes is None else axes), has_dispersion)
+    return covariances([equations], sampling, df, definite)[0]
 
 
 def covariances(
-    alike: Sequence[Equations], bread: Floats, sampling: Sampling, df: float, definite: bool = False
+    alike: Sequence[Equations], sampling: Sampling, df: float, definite: bool = False
 ) -> list[Covariance]:
-    """Return the sandwiches of equations that differ only in their scores, given ``inv(J)``."""
-    regressors = alike[0].regressors
+    """Return the sandwiches of equations that differ only in their scores."""
+    bread, regressors = alike[0].bread, alike[0].regressors
+    if bread is None:
+        raise NoCovariance("the fit is singular")
     judged = regressors is not None and alike[0].meat is not None and sampling.leverage_power
     if sampling.leverage_power and not sampling.adjusts:
         if regressors is None or not judged:

@@ -89,11 +89,14 @@ class FirstStageResults(Printable):
         """Return every test, as `Results.diagnostics` describes them."""
         partial, conditional = self._f_tests
         effective = [Statistic(value) for value in self.strength["effective_f"]]
+        rank = cragg_donald(self._stage)
+        if self.results.sampling.leverage_power:  # Its null implies some conditional F's.
+            rank = rank._replace(pvalue=np.max([test.pvalue for test in (rank, *conditional)]))
         tests = {
             **self._by_target("Partial F", partial),
             **self._by_target("Conditional F", conditional),
             **self._by_target("Effective F", effective),
-            "Cragg-Donald": cragg_donald(self._stage),
+            "Cragg-Donald": rank,
             self._overidentification_name: self._overidentification,
             "Wu-Hausman": wu_hausman(self.results),
             **self.results.estimate.details.tests,

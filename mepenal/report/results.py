@@ -150,8 +150,8 @@ class Results(TableAdapters, Plotting, Effects, SurvivalResults):
         DataFrame
             One row a test, with its ``statistic``, ``df``, ``df_denom`` and ``pvalue``: each
             mismeasured variable's partial, conditional and effective F, then Cragg-Donald, Sargan
-            or Hansen, and Wu-Hausman. All but Cragg-Donald are robust if the fit's errors are. By
-            default, their p-values also allow for leverage and few clusters.
+            or Hansen, and Wu-Hausman. All but Cragg-Donald's are robust if the fit's errors are.
+            By default, the p-values also allow for leverage and few clusters.
         """
         with self.model.design.threads():
             return self._instrumented("diagnostics()").diagnostics()

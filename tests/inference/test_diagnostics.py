@@ -111,8 +111,9 @@ def test_few_clusters_do_not_make_noise_significant(family):
         x, noise, *w = rng.normal(size=(5, 160)) + rng.normal(size=(5, 8))[:, groups]
         y = noise if family == "gaussian" else rng.poisson(np.exp(noise / 3))
         fit = RIV(y, None, x, np.array(w).T, family, groups=groups).fit(None)
-        f, count, df, pvalue = fit.diagnostics().loc["Partial F (x1)"]
-        rejected.append([stats.f.sf(f, count, df), pvalue, fit.anderson_rubin().pvalue])
+        f, count, df, pvalue = (table := fit.diagnostics()).loc["Partial F (x1)"]
+        others = table.pvalue["Cragg-Donald"], fit.anderson_rubin().pvalue
+        rejected.append([stats.f.sf(f, count, df), pvalue, *others])
         assert ("overstates" in str(fit.summary())) == (rejected[-1][0] < 0.05 <= pvalue)
     textbook, *ours = np.mean(np.array(rejected) < 0.05, axis=0)
     assert textbook > 0.15

@@ -117,8 +117,10 @@ def check_spread(
             exact = orthonormalize(sample.root[:, regression.exact(regression.regressors)])[0]
             left = sample.root[:, places[used]]
             left = left - exact @ (exact.T @ left)
-            share = size_left(regression, size, regression.regressors).params[used] / error[used]
-            left /= np.sqrt(share)
+            # The exact columns take up some of the error, which matters only if the whole fails.
+            if cholesky(left.T @ left - size.subset(used).mean) is None:
+                taken = size_left(regression, size, regression.regressors)
+                left /= np.sqrt(taken.params[used] / error[used])
             _require_variance(size.subset(used), squared_norms(left), " given the exact columns")
             if len(used) > 1 and not (sparse and len(used) >= _MANY_VARIABLES):
                 _require_joint_variance(size.subset(used), left)

@@ -137,14 +137,14 @@ class CalibrationEquation:
     def influence(self, by_source: list[Floats]) -> tuple[Floats, Floats]:
         """Return the influence on some figures of the design's rows, and of outside sources."""
         *slopes, by_size = by_source
-        inside, outside = np.zeros((self.design.nobs, by_size.shape[1])), []
+        inside, outside = np.zeros((by_size.shape[1], self.design.nobs)), []
         for (estimate, rows), own in zip(self.sources.values(), slopes, strict=True):
-            if not own.any():
-                continue
-            if rows is None:
+            if own.any() and rows is None:
                 outside.append(estimate.influence(own))
-            else:
-                inside[rows] += estimate.influence(own)
+            elif own.any():
+                for total, added in zip(inside, estimate.influence(own).T, strict=True):
+                    total[rows] += added
+        inside = inside.T
         if self.size.influence is not None:
             inside += self.size.influence @ by_size
         people = np.sum(outside, axis=0) if outside else inside[:0]

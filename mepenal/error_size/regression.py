@@ -1,6 +1,7 @@
 """Small estimates from some rows, and each row's influence on any smooth function of them."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -60,11 +61,15 @@ class Regression:
     def influence(self, slopes: Floats) -> Floats:
         """Return each row's influence on some figures (last axis), from their slopes in `value`."""
         by_coef, by_cov = self.split(slopes)
-        rows = np.zeros((len(self.columns), slopes.shape[2]))
-        for j, residual in enumerate(self.residual):
-            rows += self.columns @ (self.inverse @ by_coef[j]) * residual[:, None]
-            rows += (self.residual.T * residual[:, None] - self.cov[j]) @ (by_cov[j] / self.total)
-        return rows
+
+        def of_target(j: int) -> Floats:
+            rows = (self.inverse @ by_coef[j]).T @ self.columns.T
+            rows *= self.residual[j]
+            squares = self.residual * self.residual[j] - self.cov[j, :, None]
+            rows += np.dot(by_cov[j].T / self.total, squares)
+            return rows.T
+
+        return reduce(np.add, map(of_target, range(len(self.residual))))
 
 
 class Ratio:
@@ -77,7 +82,7 @@ class Ratio:
 
     def influence(self, slopes: Floats) -> Floats:
         """As in `Regression`."""
-        return self._rows @ slopes
+        return np.dot(slopes.T, self._rows.T).T
 
 
 def linearised(function: Callable[..., Any], at: Sequence[Floats]) -> tuple[Floats, list[Floats]]:

@@ -82,7 +82,9 @@ def calibration_doubts(problem: Problem, measured: Floats, truth: Floats) -> lis
     targets = np.column_stack([measured, design.endog])
     residuals, given = np.full(targets.shape, np.nan), given - given.mean(axis=0)
     given /= np.abs(given).max(axis=0) + 1e-300
-    residuals[known] = targets[known] - given @ np.linalg.lstsq(given, targets[known])[0]
+    residuals[known] = (
+        targets[known] - given @ np.linalg.lstsq(given.T @ given, given.T @ targets[known])[0]
+    )
     chosen = np.broadcast_to(1.0 * known[:, None], measured.shape)
     pairs = [(residuals[:, :-1], residuals[:, -1:]), (chosen, design.endog[:, None])]
     related = _related(design, lambda _: pairs).sum(axis=1)

@@ -89,13 +89,16 @@ class ErrorSums:
                 sparse = whole and isinstance(values, RowVectors)
                 scores = values @ along if sparse else combined(values, along)
                 scores *= combined(values, residuals)
-                if fixed is not None:
-                    scores = with_multiples(scores, entries, fixed)
-                else:
+                added = [] if fixed is None else [(entries, fixed)]
+                if fixed is None:
                     products = loadings.products(own_modifiers.T, left, right)
                     scores += (products * entries.T[:, :, None]).sum(axis=1)
                 if effect is not None and len(influence):
-                    scores = with_multiples(scores, influence, effect)
+                    added.append((influence, effect))
+                if added:
+                    amounts, along_each = zip(*added, strict=True)
+                    amounts = [np.broadcast_to(a, (len(a), len(scores))) for a in amounts]
+                    scores = with_multiples(scores, np.vstack(amounts), np.vstack(along_each))
                 return Meat(scores, tile.weights, tile.groups, diagonal)
 
             table = Table(part.nobs, [*rows.table.blocks, *by_row])

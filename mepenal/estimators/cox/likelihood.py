@@ -96,12 +96,19 @@ class MixedLikelihood:
     @cached_property
     def scores(self) -> Floats:
         """Each row's profile score."""
-        return self._profiled(self)
+        own, pull = self._response
+        rows = self.rows.take() - (1 + self.early[:, None]) * own
+        return rows + self.risk[:, None] * pull
 
     def change(self, nodes: Nodes) -> RowVectors:
         """Return the change in `scores` under other nodes, with the baseline's response held."""
         moved = MixedLikelihood(self.sets, self.others, nodes, self.coef, self.hazard)
-        return RowVectors.of(self._profiled(moved) - self.scores)
+        (own, pull), new, old = self._response, moved.rows, self.rows
+        rows = replace(old, level=new.level - old.level, amounts=new.amounts - old.amounts).take()
+        rows += (moved.risk - self.risk)[:, None] * pull
+        if self.others is not None:
+            rows -= (moved.early - self.early)[:, None] * own
+        return RowVectors.of(rows)
 
     def details(self) -> Details:
         """Give the baseline each row's mean hazard, and warn of an estimate that has run away."""
@@ -116,10 +123,6 @@ class MixedLikelihood:
             )
             details.notes.append(Note(text, UnstableEstimateWarning))
         return details
-
-    def _profiled(self, point: MixedLikelihood) -> Floats:
-        own, pull = self._response
-        return point.rows.take() - (1 + point.early[:, None]) * own + point.risk[:, None] * pull
 
     @cached_property
     def _response(self) -> tuple[Floats, Floats]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from mepenal.selection.loss import Loss
 from mepenal.selection.select import MANY_COLUMNS, Selection
 from mepenal.selection.validation import Fold
 from mepenal.variance.equations import Equations
+from mepenal.variance.leverage import Leverage
 
 # For a method that needs no size of error.
 _NO_SIZE = ErrorSize((), np.empty(0, int), np.empty(0, int), np.empty(0))
@@ -94,9 +95,24 @@ class CorrectedEstimator(Estimator):
         return self.method.solve(self.full)
 
     @cached_property
+    def equations(self) -> Equations:
+        """Its equations, which both the selection and the default errors need.
+
+        Where leverages do not matter the two take the same sandwich, so its meat is passed on.
+        """
+        found, sampling = self.full.in_basis(self.correction), self.problem.sampling
+        if not sampling.adjusts or sampling.is_conventional or found.meat is None:
+            return found
+        assert found.regressors is not None
+        if not Leverage(found.regressors, sampling).is_negligible():
+            return found
+        meat = found.meat(sampling)
+        return replace(found, meat=lambda _: meat, regressors=None)
+
+    @cached_property
     def wald(self) -> Wald:
         """The distance from it."""
-        return Wald(self.full, self.correction)
+        return Wald(self.full, self.correction, self.equations)
 
     def loss(self) -> Loss:
         return self.wald
@@ -113,7 +129,13 @@ class CorrectedEstimator(Estimator):
         found = self.correction if part is self.full else self.method.solve(part)
         if self.problem.sampling.adjusts:
             found = _with_ties(part, found if found.bias is None else found.allowing(found.bias))
-        params, equations = part.basis.params(found.coef), partial(part.in_basis, found)
+
+        def equations() -> Equations:
+            if part is not self.full:
+                return part.in_basis(found)
+            return replace(self.equations, outside=found.solved.outside)
+
+        params = part.basis.params(found.coef)
         return self.solution(columns, params, equations=equations, details=found.details)
 
     def penalised(self, selection: Selection) -> Solution:
@@ -131,7 +153,7 @@ class CorrectedEstimator(Estimator):
         method, full, whole = self.method, self.full, self.wald
         train = method.without(self.problem, held_out)
         found = method.solve(train)
-        loss, weight = Wald(train, found), full.weights[held_out].sum()
+        loss, weight = Wald(train, found, train.in_basis(found)), full.weights[held_out].sum()
 
         def place(params: Floats) -> Floats:
             moved, params = train.sample.shift - full.sample.shift, params.copy()

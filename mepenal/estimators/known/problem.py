@@ -16,8 +16,7 @@ from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import cholesky, cholesky_solve
 from mepenal.linalg.matrix import Matrix, RowVectors
-from mepenal.sampling.design import Sampling, weights_of
-from mepenal.sampling.meat import Meat
+from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis
 from mepenal.selection.glm import GLMLoss
 from mepenal.selection.smooth import Minimum
@@ -74,18 +73,8 @@ class Correction:
 
     @cached_property
     def solved(self) -> Equations:
-        """The equations. Selection and the report both need their meat, so it is kept."""
-        found = self.equations()
-        kept: list[Any] = []
-
-        def meat(sampling: Sampling) -> Meat:
-            assert found.meat is not None
-            rows = sampling.weights, sampling.clusters
-            if not (kept and rows[0] is kept[0] and rows[1] is kept[1]):
-                kept[:] = *rows, found.meat(sampling)
-            return kept[-1]
-
-        return found if found.meat is None else replace(found, meat=meat)
+        """The equations."""
+        return self.equations()
 
     @cached_property
     def from_fitted(self) -> Floats:
@@ -249,6 +238,9 @@ class ErrorProblem:
         """Return the equations that the naive coefficients solve."""
         outcome = self.whole.outcome
         rows = outcome.loss(self.predictor(self.naive))
+        if self.family.linear:  # The working columns are orthogonal.
+            scores = RowVectors.of(self.exog).times(rows.score)
+            return Equations.of_rows([scores], self.design.nobs * np.eye(len(self.columns)))
         hessian = outcome.hessian(rows, self.exog, self.weights)
         return Equations.of_rows([outcome.scores(rows, self.exog)], hessian)
 

@@ -34,12 +34,12 @@ class Wald(Quadratic):
 
     profiled = True
 
-    def __init__(self, problem: ErrorProblem, solution: Correction) -> None:
+    def __init__(self, problem: ErrorProblem, solution: Correction, equations: Equations) -> None:
         basis, n_groups, cov = problem.whole.basis(), problem.whole.sampling.n_clusters, None
         sampling = problem.whole.sampling
         sampling = sampling.robust() if sampling.leverage_power else sampling
         with suppress(NoCovariance):
-            equations, back = replace(problem.in_basis(solution), axes=None), solution.from_fitted
+            equations, back = replace(equations, axes=None), solution.from_fitted
             # Outside doubt does not shrink as the rows grow, and would drop true confounders in a
             # fixed share of samples. So terms are selected given the outside numbers.
             inner = covariance(replace(equations, outside=None), sampling, definite=True).matrix

@@ -55,8 +55,9 @@ class Chances:
                 "or fit fewer terms."
             )
         self._hessian = self._information()
-        self._read(features, problem.weights, evidence)
-        self._evaluate(params)
+        if matrix is None:
+            self._read(features, problem.weights, evidence)
+            self._evaluate(params)
 
     def _read(self, features: RowVectors, weights: Floats, evidence: Floats) -> None:
         self.features, self.weights, self._evidence = features, weights, evidence

@@ -14,6 +14,7 @@ from mepenal.estimators.known.roots import stable_root
 from mepenal.estimators.labels.phases import ENOUGH, TRUE, VALIDATED, Phases, means_by
 from mepenal.exceptions import EstimationError, Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details
+from mepenal.least_squares.factoring import trusted_factor
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import combined, cross_products, laid_out
 from mepenal.outcomes.cox import CoxOutcome
@@ -36,14 +37,17 @@ def solve_raking(problem: ErrorProblem) -> Correction:
     raked = _Weights(phases, naive, problem.weights)
     weights = problem.weights[rows] * raked.factors[rows]
 
-    true = measured = exog[rows]
+    measured, moves = _some(exog, rows), np.empty((len(rows), 0))
     if len(problem.mixing):
-        values = design.extra[TRUE + "regressors"][rows][:, problem.involved[1]]
-        values = values - design.exog.take(problem.columns[problem.involved[0]])[rows]
-        true = measured + values @ problem.mixing
+        moves = design.extra[TRUE + "regressors"][rows][:, problem.involved[1]]
+        moves -= design.exog.take(problem.columns[problem.involved[0]])[rows]
+    true = measured + np.dot(problem.mixing.T, moves.T).T
     # True values may have other units than the readings, so they get a basis of their own.
     shares = weights / weights.sum()
-    upper: Any = np.linalg.qr(true * np.sqrt(shares)[:, None], "r")
+    gram = cross_products(true, shares)
+    upper: Any = trusted_factor(gram, gram.diagonal())
+    if upper is None:
+        upper = np.linalg.qr(true * np.sqrt(shares)[:, None], "r")
     if len(rows) <= len(problem.columns):
         raise EstimationError(f"The {len(rows):,} validated rows are too few. {_REMEDY}")
     if (lost := np.abs(upper.diagonal()) <= 1e-7 * np.linalg.norm(upper, axis=0)).any():
@@ -51,7 +55,7 @@ def solve_raking(problem: ErrorProblem) -> Correction:
             f"The validated rows do not vary in {problem.whole.listing(problem.columns[lost])}, "
             f"given the other columns. {_REMEDY}"
         )
-    basis, outcome = true @ np.linalg.inv(upper), _true_outcome(problem, rows, weights)
+    basis, outcome = combined(true, np.linalg.inv(upper)), _true_outcome(problem, rows, weights)
     offset = np.broadcast_to(problem.offset, design.nobs)[rows]
 
     def evaluate(coef: Floats) -> Evaluation:
@@ -74,7 +78,8 @@ def solve_raking(problem: ErrorProblem) -> Correction:
         return Equations.of_rows([scores], outcome.hessian(loss, basis, weights) @ upper)
 
     def fitted() -> Floats:
-        return np.linalg.lstsq(measured, true)[0]
+        moved = np.linalg.lstsq(measured.T @ measured, measured.T @ moves)[0]
+        return np.eye(len(moved)) + moved @ problem.mixing
 
     dispersion = shares @ loss.score**2 if linear else 1.0
     details = Details(notes=_few_rows(problem, outcome))
@@ -101,12 +106,15 @@ class _Weights:
         self.factors, self._strata = 1.0 * phases.validated, phases.strata[drawn]
         inside = weights * phases.sampled
         sizes, base = np.bincount(phases.strata, inside), weights[drawn] / phases.chance[drawn]
-        within = scores[drawn] - means_by(self._strata, scores[drawn], base)[self._strata]
-        values, vectors = np.linalg.eigh(cross_products(within, base))
+        own = _some(scores, drawn)
+        centres = means_by(self._strata, own, base)
+        own -= _some(centres, self._strata)
+        values, vectors = np.linalg.eigh(cross_products(own, base))
         kept = values > 1e-12 * values[-1]
-        self._whitener = vectors[:, kept] * np.sqrt(base.sum() / values[kept])
-        self._own = own = scores[drawn] @ self._whitener
-        wanted = inside @ scores @ self._whitener
+        whitener = vectors[:, kept] * np.sqrt(base.sum() / values[kept])
+        self._whitener, self._centres = whitener, centres @ whitener
+        self._own = own = combined(own, whitener)
+        wanted = inside @ scores @ whitener - sizes[: len(centres)] @ self._centres
 
         def tilted(tilt: Floats) -> Floats:
             raw = base * np.exp(own @ tilt)
@@ -114,7 +122,7 @@ class _Weights:
 
         def evaluate(tilt: Floats) -> Evaluation:
             raked = tilted(tilt)
-            return wanted - raked @ own, lambda: cross_products(self._within(own, raked), raked)
+            return wanted - raked @ own, lambda: cross_products(self._within(raked), raked)
 
         tilt: Any = np.zeros(own.shape[1])
         if len(drawn):
@@ -133,22 +141,32 @@ class _Weights:
         phases, raked, strata = self.phases, self._raked, self._strata
         if not len(strata):
             return scores
-        own, within = scores[phases.sampled[phases.validated]], self._within(self._own, raked)
-        dual = within @ np.linalg.inv(cross_products(within, raked)) * raked[:, None]
-        slopes = dual.T @ own
-        left = own - self._own @ slopes
+        places, within = phases.sampled[phases.validated].nonzero()[0], self._within(raked)
+        dual = combined(within, np.linalg.inv(cross_products(within, raked)))
+        dual *= raked[:, None]
+        left = _some(scores, places)
+        slopes = dual.T @ left
+        left -= combined(self._own, slopes)
         levels = means_by(strata, left, raked)
-        rows = combined(self._scores, self._whitener @ slopes)
-        rows += levels if len(levels) == 1 else levels.T.take(phases.strata, 1, mode="clip").T
         leverage = np.einsum("ij,ij->i", dual, within) + raked / np.bincount(strata, raked)[strata]
-        gain = (self.factors[self.drawn] - 1) / np.maximum(1 - leverage, 1e-6)
-        scores = scores.copy()
-        scores[phases.sampled[phases.validated]] += (left - levels[strata]) * gain[:, None]
-        rows[phases.validated.nonzero()] = scores
+        left -= _some(levels, strata)
+        left *= ((self.factors[self.drawn] - 1) / np.maximum(1 - leverage, 1e-6))[:, None]
+        rows = combined(self._scores, self._whitener @ slopes)
+        levels -= self._centres @ slopes
+        rows += levels if len(levels) == 1 else _some(levels, phases.strata)
+        validated = phases.validated.nonzero()
+        for column, own, added in zip(rows.T, scores.T, left.T, strict=True):
+            column[validated] = own
+            column[self.drawn] += added
         return rows
 
-    def _within(self, values: Floats, weights: Floats) -> Floats:
-        return values - means_by(self._strata, values, weights)[self._strata]
+    def _within(self, weights: Floats) -> Floats:
+        return self._own - _some(means_by(self._strata, self._own, weights), self._strata)
+
+
+def _some(values: Floats, rows: Ints) -> Floats:
+    """Keep some rows, column by column; the last stands for any beyond it."""
+    return values.T.take(rows, 1, mode="clip").T
 
 
 def _true_outcome(problem: ErrorProblem, rows: Ints, weights: Floats) -> Outcome:

@@ -9,7 +9,7 @@ from mepenal.design.design import Design
 from mepenal.least_squares.absorbed import Absorbed
 from mepenal.least_squares.sweeping import Sweep
 from mepenal.linalg.arrays import Floats
-from mepenal.linalg.codes import add_effects, sums_by
+from mepenal.linalg.codes import add_effects
 from mepenal.linalg.elementary import LARGEST_EXPONENT, capped_exp
 from mepenal.linalg.matrix import Matrix, laid_out
 from mepenal.outcomes.families import Family, RowLoss
@@ -97,7 +97,7 @@ class ProfiledCounts(Outcome):
         """Fit the first factor's totals, in place. Return the predictor, and the weighted means."""
         codes = self.absorbed.codes[self.absorbed.order[0]]
         means = self._weighted(capped_exp(np.maximum(eta, -LARGEST_EXPONENT)))
-        ratios = self._totals / np.maximum(sums_by(codes, means, len(self._totals)), 1e-200)
+        ratios = self._totals / np.maximum(np.bincount(codes, means, len(self._totals)), 1e-200)
         means *= ratios.take(codes)
         add_effects(eta, np.log(ratios), codes)
         return eta, means

@@ -15,18 +15,6 @@ def renumbered(codes: Ints) -> tuple[Ints, Ints]:
     return occurs.nonzero()[0], codes if occurs.all() else (occurs.cumsum() - 1).take(codes)
 
 
-def sums_by(codes: Ints, values: Floats, count: int) -> Floats:
-    """Add up values for each of `count` codes, in a third of the time of `numpy.bincount`."""
-    _add_by(codes, np.ascontiguousarray(values), sums := np.zeros(count))
-    return sums
-
-
-@compiled
-def _add_by(codes: Ints, values: Floats, sums: Floats) -> None:
-    for i in range(len(codes)):
-        sums[np.uintp(codes[i])] += values[i]
-
-
 @compiled
 def add_effects(values: Floats, effects: Floats, codes: Ints) -> None:
     """Add to each row's value, in place, the effect of its code."""

@@ -119,7 +119,7 @@ class RiskSets:
 
     def risk(self, values: Floats, factor: Floats | None = None) -> Floats:
         """Sum values, times a factor for each row, over each slot's risk set."""
-        factor = self._ones if factor is None else factor
+        factor = np.ones(len(self.events)) if factor is None else factor
         sums = _sum_at_risk(_by_column(values), factor, self._last, self._before, self._opens)
         sums = sums.reshape(*values.shape[1:], sums.shape[1])
         if self._efron:
@@ -150,10 +150,6 @@ class RiskSets:
         every = np.arange(len(self.rows), dtype=np.uint32)
         sums = _sum_while_at_risk(_by_column(values), every, every[:0], self._opens)
         return sums.reshape(values.T.shape).T
-
-    @cached_property
-    def _ones(self) -> Floats:
-        return np.ones(len(self.events))
 
     def _means(self, values: Floats) -> Floats:
         """Replace values, along the last axis, by their means among tied slots."""

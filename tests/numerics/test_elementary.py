@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mepenal.linalg.codes import renumbered, sums_by
+from mepenal.linalg.codes import renumbered
 from mepenal.linalg.elementary import capped_exp, positive_log
 
 
@@ -25,4 +25,3 @@ def test_codes_agree_with_numpy(codes):
     found, places = renumbered(np.array(codes))
     assert_array_equal(found, np.unique(codes))
     assert_array_equal(found[places], codes)
-    assert_array_equal(sums_by(places, np.arange(4.0), 3), np.bincount(places, np.arange(4.0)))

@@ -12,7 +12,7 @@ from mepenal.estimators.weak.review import Working
 from mepenal.estimators.weak.strength import (
     effective_f,
     f_tests,
-    first_stage_errors,
+    first_stage_covariances,
 )
 from mepenal.exceptions import EstimationError
 from mepenal.inference.coefficients import Coefficients
@@ -21,6 +21,7 @@ from mepenal.least_squares.first_stage import FirstStage, instrument_directions
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import independent, orthonormalize, squared_norms
 from mepenal.linalg.table import Table, ones
+from mepenal.variance.covariance import Covariance
 from mepenal.variance.regression import allowing_for_leverage, holding_under
 from mepenal.variance.wald import Statistic, wald, wald_pvalue
 
@@ -52,7 +53,15 @@ class FirstStageResults(Printable):
     @cached_property
     def bse(self) -> pd.DataFrame:
         """Their standard errors, of the same kind as the fit's."""
-        return self._frame(first_stage_errors(self._stage))
+        errors = np.full(self._stage.fitted.shape, np.nan)
+        for target, (predictors, cov) in self._covariances.items():
+            errors[predictors, target] = cov.bse
+        return self._frame(errors)
+
+    def equation(self, name: str) -> tuple[pd.Series, Covariance]:
+        """Return one column's coefficients on its own predictors, and their covariance."""
+        predictors, cov = self._covariances[self._targets.index(name)]
+        return self.params[name][np.isin(self._predictors, predictors)], cov
 
     @cached_property
     def strength(self) -> pd.DataFrame:
@@ -74,9 +83,8 @@ class FirstStageResults(Printable):
         """Print the coefficients, with standard errors in parentheses, and the tests."""
         rows = []
         for (name, *params), errors in zip(self.params.itertuples(), self.bse.values, strict=True):
-            shown = ~np.isnan(errors)
-            rows.append([name, *np.where(shown, [number(value) for value in params], "")])
-            rows.append(["", *np.where(shown, [f"({number(error)})" for error in errors], "")])
+            rows.append([name, *(number(value) if value else "" for value in params)])
+            rows.append(["", *("" if np.isnan(each) else f"({number(each)})" for each in errors)])
         rows.append(["Partial R-squared", *(f"{r2:.3f}" for r2 in self.strength["partial_r2"])])
         tables = [
             TextTable(rows, ["", *self._targets], rule_after=len(rows) - 1),
@@ -131,6 +139,10 @@ class FirstStageResults(Printable):
                 "clusters. Its p-value allows for that."
             )
         return notes
+
+    @cached_property
+    def _covariances(self) -> dict[int, tuple[Ints, Covariance]]:
+        return first_stage_covariances(self._stage)
 
     @cached_property
     def _f_tests(self) -> tuple[list[Statistic], list[Statistic]]:

@@ -12,7 +12,8 @@ from mepenal.inference.calibration import CalibrationResults
 from mepenal.inference.diagnostics import FirstStageResults
 from mepenal.report.adapters import STATISTICS
 from mepenal.report.results import Results
-from mepenal.variance.wald import critical_value, wald_pvalue
+from mepenal.variance.covariance import Covariance
+from mepenal.variance.intervals import Claim
 
 
 def compare(
@@ -171,18 +172,21 @@ def _of_results(fit: Results, alpha: float, exponentiate: bool) -> _Column:
 
 def _of_stage(stage: FirstStageResults | CalibrationResults, name: str, alpha: float) -> _Column:
     fit: Any = stage.results
-    known, sampling = stage.bse[name].notna(), fit.sampling.textbook()
-    coef, se = stage.params[name][known], stage.bse[name][known]
-    df = sampling.df(len(coef))
-    margin, pvalues = critical_value(alpha, df) * se, wald_pvalue((coef / se).values ** 2, 1, df)
-    figures = {"coef": coef, "std_err": se, "statistic": coef / se, "pvalue": pvalues}
-    frame = pd.DataFrame(figures | {"lower": coef - margin, "upper": coef + margin})
+    if isinstance(stage, FirstStageResults):
+        coef, cov = stage.equation(name)
+    else:
+        coef = stage.params[name]
+        cov = Covariance(stage.bse[name].to_numpy() ** 2, df=fit.sampling.df(len(coef)))
+    claim = Claim(coef.to_numpy(), cov, np.eye(len(coef)))
+    (lower, upper), pvalues = claim.limits(alpha), claim.wald_pvalues(0.0)
+    figures = {"coef": coef, "std_err": cov.bse, "statistic": coef / cov.bse, "pvalue": pvalues}
+    frame = pd.DataFrame(figures | {"lower": lower, "upper": upper})
     # A calibration equation rests on a substudy, and not on the fit's rows and clusters.
     statistics, outcome, errors = dict.fromkeys(STATISTICS, ""), f"true {name}", ""
     if isinstance(stage, FirstStageResults):
         strength = f"{stage.strength.at[name, 'partial_f']:.1f}".replace("nan", "")
         statistics = fit.table_statistics() | {"rsquared": "", "first_stage_f": strength}
-        outcome, errors = name, sampling.cov_type
+        outcome, errors = name, fit.cov_type
     facts = {
         "Model": "First stage",
         "Outcome": outcome,

@@ -6,7 +6,7 @@ from linearmodels.iv import IV2SLS, IVGMM
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from mepenal import RIV, PenalizedGLM, simulate
+from mepenal import RIV, PenalizedGLM, compare, simulate
 from mepenal.inference.diagnostics import overidentification
 
 pytestmark = pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
@@ -89,6 +89,8 @@ def test_the_first_stage_has_the_errors_and_tests_of_a_fit_of_its_own(clustered)
     for name, target in zip(["x1", "x2"], x.T, strict=True):
         own = PenalizedGLM(target, np.c_[z, w], groups=groups).fit(None)
         assert_allclose(results.first_stage.bse[name], own.bse)
+        table = compare({"first": results.first_stage}).summary_frame()[f"first ({name})"]
+        assert_allclose(table, own.summary_frame(), rtol=1e-6)
         pvalue = results.diagnostics().pvalue[f"Partial F ({name})"]
         assert_allclose(pvalue, own.f_test(np.eye(5)[2:]).pvalue)
 
@@ -228,3 +230,13 @@ def test_a_cox_model_has_the_tests_of_strength_alone():
     assert statistics["Partial F (x1)"] == pytest.approx(linear["Partial F (x1)"])
     assert statistics[["Hansen", "Wu-Hausman"]].isna().all()
     assert "not available" in str(results.summary())
+
+
+def test_an_instrument_that_rests_on_one_row_keeps_its_coefficient_but_has_no_test():
+    rng = np.random.default_rng(0)
+    w, noise, e = rng.normal(size=(3, 80))
+    x, rare = w + noise, 1.0 * (np.arange(80) == 0)
+    first = RIV(x + e, None, x, np.c_[w, rare]).fit(None).first_stage
+    assert np.isnan(first.bse.at["w2", "x1"])
+    assert f"{first.params.at['w2', 'x1']:.4f}" in str(first)
+    assert np.isnan(first.diagnostics().pvalue["Partial F (x1)"])

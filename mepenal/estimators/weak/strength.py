@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from mepenal.least_squares.first_stage import FirstStage, Projection, instrument_directions
-from mepenal.linalg.arrays import Flags, Floats
+from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.dense import invert, squared_norms
+from mepenal.variance.covariance import Covariance
 from mepenal.variance.regression import allowing_for_leverage, regression_covariances
 from mepenal.variance.wald import Statistic, wald
 
@@ -117,16 +118,16 @@ def _walds(stage: FirstStage, index: int, contrasts: Floats, classical: bool) ->
     return np.array([wald(own, cov) for own, cov in zip(loadings.T, covs, strict=True)]) / factor
 
 
-def first_stage_errors(stage: FirstStage) -> Floats:
-    """Return the standard errors of `stage.params`; NaN where a column is no predictor."""
-    sample = stage.sample
-    errors = np.full((sample.width, len(stage.columns)), np.nan)
+def first_stage_covariances(stage: FirstStage) -> dict[int, tuple[Ints, Covariance]]:
+    """Return, by the place of each column, its predictors and their coefficients' covariance."""
+    sample, found = stage.sample, {}
     for each in stage.projections:
         directions = each.combinations(np.eye(len(each.predictors)), sample.width)
         axes = sample.unshift(directions.T)[:, each.predictors].T
         covs = regression_covariances(sample, directions, stage.residuals[:, each.targets], axes)
-        errors[each.predictors[:, None], each.targets] = np.array([cov.bse for cov in covs]).T
-    return errors
+        for target, cov in zip(each.targets.tolist(), covs, strict=True):
+            found[target] = each.predictors, cov
+    return found
 
 
 def f_tests(stage: FirstStage) -> tuple[list[Statistic], list[Statistic]]:

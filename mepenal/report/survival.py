@@ -12,7 +12,13 @@ import pandas as pd
 
 from mepenal.display.axes import axes, plain
 from mepenal.fitting.estimate import Estimate
-from mepenal.inference.coefficients import Coefficients, kept, need_converged, need_estimator
+from mepenal.inference.coefficients import (
+    Coefficients,
+    kept,
+    need_all_terms,
+    need_converged,
+    need_estimator,
+)
 from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.outcomes.risk_sets import RiskSets
@@ -42,6 +48,7 @@ class SurvivalCurves:
 
     probabilities: pd.DataFrame
     _logs: Callable[[], Contrasts]
+    _banded: bool
 
     def __repr__(self) -> str:
         return repr(self.probabilities)
@@ -62,11 +69,15 @@ class SurvivalCurves:
         """Draw each row's curve with its band, on new axes or on `ax`, and return the axes."""
         ax, table = axes(ax), self.probabilities
         order = np.argsort(table.columns)
-        figures = self.summary_frame(alpha).to_numpy().reshape(*table.shape, -1)[:, order]
-        times = table.columns[order]
-        for label, (chances, _, *ends) in zip(table.index, figures.swapaxes(1, 2), strict=True):
-            (line,) = ax.step(times, chances, where="post", label=plain(label))
-            ax.fill_between(times, *ends, step="post", color=line.get_color(), alpha=0.2, lw=0)
+        times, chances = table.columns[order], table.to_numpy()[:, order]
+        lines = [
+            ax.step(times, own, where="post", label=plain(label))[0]
+            for label, own in zip(table.index, chances, strict=True)
+        ]
+        if self._banded:
+            ends = self.summary_frame(alpha)[["lower", "upper"]].to_numpy().reshape(*table.shape, 2)
+            for line, own in zip(lines, ends[:, order], strict=True):
+                ax.fill_between(times, *own.T, step="post", color=line.get_color(), alpha=0.2, lw=0)
         ax.set(xlabel="time", ylabel="chance of no event")
         ax.legend()
         return ax
@@ -123,6 +134,7 @@ class SurvivalResults(Coefficients):
 
         @cache
         def contrasts() -> Contrasts:
+            need_all_terms(self, "A survival curve")
             claims = []
             for fit in estimate.fits if self.model.can_fit and estimate.reported.cov else ():
                 hazards = self._hazards(fit)
@@ -133,7 +145,8 @@ class SurvivalResults(Coefficients):
 
         own = logs(estimate.params, baseline)
         chances = np.exp(-_hazards(own)).reshape(shape)
-        return SurvivalCurves(pd.DataFrame(chances, index, pd.Index(times, name="time")), contrasts)
+        table = pd.DataFrame(chances, index, pd.Index(times, name="time"))
+        return SurvivalCurves(table, contrasts, not estimate.reported.separate)
 
     def concordance(self) -> float:
         """Return Harrell's C for a Cox model: how well the covariates as measured order the events.

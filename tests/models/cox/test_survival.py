@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mepenal
-from mepenal import CorrectedGLM, PenalizedGLM, Surv, errors
+from mepenal import CorrectedGLM, PenalizedGLM, Surv, errors, simulate
 
 FORMULA = "Surv(time, event) ~ x1 + z1 + strata(site)"
 NEW = pd.DataFrame({"x1": [0.0, 1.0], "z1": [0.5, -1.0], "site": [0, 2]}, ["low", "high"])
@@ -99,3 +99,14 @@ def test_hazards_that_cross_are_found():
         pvalues.append(fit.test_proportional_hazards().pvalue["x1"])
     assert 0.4 < np.mean(pvalues[:-1]) < 0.65
     assert pvalues[-1] < 1e-6
+
+
+def test_curves_have_no_intervals_after_double_selection():
+    draw = simulate.design("cox", n=100, n_exact=60)(rng=0)
+    fit = PenalizedGLM(draw.endog, draw.observed, "cox").fit()
+    curves, given = (each.survival(draw.observed[:2], 0.1) for each in (fit, fit.given_selection()))
+    with pytest.raises(ValueError, match="dropped terms"):
+        curves.summary_frame()
+    assert_allclose(given.summary_frame().survival, curves.probabilities[0.1])
+    pytest.importorskip("matplotlib")
+    assert [len(each.plot().collections) for each in (curves, given)] == [0, 2]

@@ -113,7 +113,8 @@ class Stacked:
             return Details()
         scores, jacobian, *_, s2, gradient, floor = self.linearized
         k, equations, sampling = self.basis.width, self.equations, self.stage.problem.sampling
-        bread, rate = np.linalg.inv(equations.jacobian), 1 / (1 / (flattening or 1.0) + s2)
+        bread, rate = equations.bread, 1 / (1 / (flattening or 1.0) + s2)
+        assert bread is not None
         through = gradient[k:] @ np.linalg.pinv(jacobian[k:, k:], 1e-13)
         # These combinations of the turned equations are the coordinates' errors, and r's share.
         errors = np.zeros((len(jacobian), k + 1))

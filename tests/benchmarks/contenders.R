@@ -73,10 +73,13 @@ svyglm <- function() {
 # Quadratic SIMEX with what its jackknife needs: 100 refits at each of four levels of added noise.
 simex_loop <- function() {
   frame <- as.data.frame(table[, c("y", x, z)])
+  if (job$family == "cox") frame$y <- survival::Surv(frame$y, extra)
   levels <- c(0, 0.5, 1, 1.5, 2)
   refit <- function(level) {
     frame$x1 <- frame$x1 + rnorm(job$n, sd = sqrt(level * job$error_var))
-    fit <- if (job$family == "gaussian") lm(y ~ ., frame) else glm(y ~ ., job$family, frame)
+    fit <- switch(job$family,
+      gaussian = lm(y ~ ., frame), cox = survival::coxph(y ~ ., frame), glm(y ~ ., job$family, frame)
+    )
     c(coef(fit), vcov(fit))
   }
   function() {

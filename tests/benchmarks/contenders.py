@@ -98,7 +98,10 @@ def simex(job):
 
     frame, x, z, _ = frame_and_terms(job)
     errors = Known(var={x: job.error_var})
-    return lambda: fitted(job, SIMEX.from_formula(f"y ~ {x} + {z}", frame, errors, **keywords(job)))
+    formula = f"y ~ {x} + {z}"
+    if job.family == "cox":
+        frame["event"], formula = job.extra, f"Surv(y, event) ~ {x} + {z}"
+    return lambda: fitted(job, SIMEX.from_formula(formula, frame, errors, **keywords(job)))
 
 
 def riv_bootstrap(job):

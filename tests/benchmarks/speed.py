@@ -105,8 +105,8 @@ def fixed_effects(title, family, call, absorbs):
     return sized(f"Factors, {title}", *rest, (200_000, 7), family, "unpenalised", factors=(500, 20))
 
 
-def simex(title, family):
-    rest = {"simex": 15}, ("simex_loop",), (2000, 5), family, "simex"
+def simex(title, family, shape=(2000, 5), target=15):
+    rest = {"simex": target}, ("simex_loop",), shape, family, "simex"
     return sized(f"SIMEX, {title}", *rest, mismeasured=1)
 
 
@@ -147,6 +147,7 @@ JOBS = {
     "factors-poisson": fixed_effects("Poisson", "poisson", "glm_formula", absorbs=False),
     "simex-gaussian": simex("Gaussian", "gaussian"),
     "simex-logit": simex("logit", "binomial"),
+    "simex-cox": simex("Cox", "cox", (5000, 50), 50),
     "start": Job(
         "New process", ONE_CALL, ("linearmodels",), SMALL, task="default", measure="process"
     ),

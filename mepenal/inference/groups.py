@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mepenal.design.design import Design
-from mepenal.error_size.occasions import CRITICAL_VALUE, by_occasion
+from mepenal.error_size.occasions import CRITICAL_VALUE, TOLERABLE_BIAS, by_occasion
 from mepenal.errors import Replicates
-from mepenal.estimators.calibration.fit import LINEAR_WINS
+from mepenal.estimators.calibration.fit import CLEAR_WIN
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Estimate
 from mepenal.formula.factors import Factor, learn_factor
@@ -32,9 +32,9 @@ _KNOTS = np.array([0.005, 0.15, 0.5, 0.85, 0.995])
 _CELLS, _SHORT_CELLS, _MOST_STEPS = 80, 25, 50
 # So many rows place a quantile to within 0.1% of the rows.
 _TYPICAL = 500
-# If the error's variance changes by this share for each standard deviation, the first quartile
-# contrast moves by about 5%.
-_MOST_GROWTH = 0.1
+# The mixture takes a growing error for skew. In simulations, that moved a contrast by up to this
+# share of the contrasts' range, times the growth, times the error's share of the variance.
+_BIAS_PER_GROWTH = 2 / 3
 
 
 class Grouping(NamedTuple):
@@ -72,38 +72,39 @@ def group(inputs: Inputs, name: str, levels: Floats | None, cuts: Floats | None)
         )
     if results.model.family.survival:
         raise ValueError(f"A corrected Cox model has no risk to average. Use effect({name!r}).")
-    _require_even_error(results, name)
+    growth, cause = _growth(results)
+    uneven = EstimationError(
+        f"The groups need an error of one size at all values of {name}, but {cause}. Put the "
+        "readings on a scale where it is even, such as their logs: the quantiles hold the same "
+        "people on any scale."
+    )
     try:
-        return _by_true_value(results, exact, TrueLaw(results, [name]), levels, cuts)
+        found = _by_true_value(results, exact, TrueLaw(results, [name]), levels, cuts)
     except UnknownLaw as reason:
         raise ValueError(f"The groups are of true values, and {reason}. Use effect().") from None
+    except EstimationError as error:
+        raise (uneven if growth else error) from None
+    share = _BIAS_PER_GROWTH * growth * (1 - results.estimate.details.reliability[name])
+    if (share * np.ptp(found.contrasts.effect) > TOLERABLE_BIAS * found.contrasts.bse[1:]).any():
+        raise uneven
+    return found
 
 
-def _require_even_error(results: Coefficients, name: str) -> None:
-    """Refuse an error that visibly changes with the true value.
-
-    The mixture takes that for a skew of the true values, and shares out the contrasts wrongly.
-    """
-    model, cause = results.model, None
-    errors, design = model.errors.parts[0], model.design
-    if isinstance(errors, Replicates):
-        readings = by_occasion(errors.readings, errors.outside or design.extra)[:, 0]
-        readings = readings[:, paired := np.isfinite(readings).sum(axis=0) > 1]
-        levels, spread = np.nanmean(readings, axis=0), np.nanvar(readings, axis=0, ddof=1)
-        products = (levels - levels.mean()) * (spread - spread.mean())
-        alone = errors.outside or design.groups is None
-        sums = products if alone else np.bincount(design.groups[paired], products)
-        revealed = sums.sum() ** 2 > CRITICAL_VALUE * sums @ sums
-        if revealed and abs(products.mean()) > _MOST_GROWTH * levels.std() * spread.mean():
-            cause = "the scatter of its repeated readings changes with their mean"
-    elif LINEAR_WINS in results.estimate.details.notes:
+def _growth(results: Coefficients) -> tuple[float, str]:
+    """Return the share by which the error's variance visibly changes over a standard deviation."""
+    errors, design = results.model.errors.parts[0], results.model.design
+    if not isinstance(errors, Replicates):  # A proportional error in a skewed variable has about 1.
         cause = "the outcome suggests that it grows (if it does not, fit with method='mixture')"
-    if cause:
-        raise EstimationError(
-            f"The groups need an error of one size at all values of {name}, and {cause}. Put the "
-            "readings on a scale where it is even, such as their logs: the quantiles hold the "
-            "same people on any scale."
-        )
+        return float(CLEAR_WIN in results.estimate.details.notes), cause
+    readings = by_occasion(errors.readings, errors.outside or design.extra)[:, 0]
+    readings = readings[:, paired := np.isfinite(readings).sum(axis=0) > 1]
+    levels, spread = np.nanmean(readings, axis=0), np.nanvar(readings, axis=0, ddof=1)
+    products = (levels - levels.mean()) * (spread - spread.mean())
+    alone = errors.outside or design.groups is None
+    sums = products if alone else np.bincount(design.groups[paired], products)
+    revealed = sums.sum() ** 2 > CRITICAL_VALUE * sums @ sums
+    growth = abs(products.mean()) / levels.std() / spread.mean() if revealed else 0.0
+    return growth, "the scatter of its repeated readings changes with their mean"
 
 
 def _as_measured(results: Coefficients, exact: Floats, values: Floats, cuts: Floats) -> Grouping:

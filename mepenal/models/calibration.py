@@ -13,7 +13,7 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.errors import ErrorModel, Validation
 from mepenal.errors.composite import reference_in
 from mepenal.estimators.calibration.density import KnownStage, MixtureStage
-from mepenal.estimators.calibration.fit import LINEAR_WINS, best_fit
+from mepenal.estimators.calibration.fit import best_fit
 from mepenal.estimators.calibration.mean import CURVED_NODES
 from mepenal.estimators.calibration.normal import (
     MOST_LAPLACE_ERRORS,
@@ -162,8 +162,6 @@ def calibrate(problem: ErrorProblem, errors: ErrorModel) -> Correction:
         stages.append(NormalStage(stage.readings))
     best, solution = best_fit(stages, integrate)
     solution.details.facts["Calibration"] = best.label + how
-    if best is not stage:
-        solution.details.notes.append(LINEAR_WINS)
     solution.details.notes += best.review(solution.coef)
     return solution
 

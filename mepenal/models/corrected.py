@@ -1,19 +1,32 @@
 """The corrected model, and its choice of method."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from mepenal.design.design import Design
+from mepenal.error_size.checks import refuse_curved
 from mepenal.error_size.loadings import rows_alike
 from mepenal.error_size.size import ErrorSize
+from mepenal.estimators.corrected import scores
 from mepenal.estimators.corrected.least_squares import CorrectedLeastSquares
-from mepenal.estimators.corrected.methods import METHODS, check_method, choose_method, solve_by
-from mepenal.estimators.corrected.semiparametric import POSITED
+from mepenal.estimators.corrected.semiparametric import POSITED, solve_semiparametric
+from mepenal.estimators.cox.scores import solve_cox_score
 from mepenal.estimators.known.problem import Correction, ErrorProblem
+from mepenal.estimators.known.roots import solve_score
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
 from mepenal.models.known_error import KnownErrorModel, check_choice
+from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
+
+# What the summary calls each method, and the families (or, for binary outcomes, links) it serves.
+_METHODS = {
+    "least_squares": ("corrected least squares", ("gaussian",)),
+    "corrected_score": ("corrected score", ("gaussian", "poisson", "gamma", "cox")),
+    "conditional_score": ("conditional score", ("gaussian", "logit", "cox")),
+    "semiparametric": ("semiparametric score", ("logit", "probit")),
+}
 
 
 class CorrectedGLM(KnownErrorModel):
@@ -81,7 +94,7 @@ class CorrectedGLM(KnownErrorModel):
         return self.family.linear
 
     def check(self, design: Design, size: ErrorSize, options: Options) -> None:
-        check_choice(options.settings, "method", (None, *METHODS))
+        check_choice(options.settings, "method", (None, *_METHODS))
         check_choice(options.settings, "posited", tuple(POSITED))
         method = self._method(design, size, options)
         if design.absorbed is not None and method != "least_squares":
@@ -90,7 +103,7 @@ class CorrectedGLM(KnownErrorModel):
         modelled = method == "least_squares" and rows_alike(design, size)
         modelled |= method == "conditional_score" and self.family.link == "logit"
         if not modelled:
-            label = METHODS[method][0]
+            label = _METHODS[method][0]
             reason = f"Here the variance of this method ({label}) depends on the true values"
             options.sampling(design).require_robust(reason)
 
@@ -99,9 +112,9 @@ class CorrectedGLM(KnownErrorModel):
         if method == "least_squares":
             estimator: Estimator = CorrectedLeastSquares(problem, size, self.measure)
         else:
-            problem.design.require_rows(f"The {METHODS[method][0]}")
+            problem.design.require_rows(f"The {_METHODS[method][0]}")
             estimator = super().correct(problem, size)
-        estimator.details.facts["Method"] = METHODS[method][0]
+        estimator.details.facts["Method"] = _METHODS[method][0]
         return estimator
 
     def needs_full_fit(self, problem: Problem, size: ErrorSize) -> bool:
@@ -114,3 +127,49 @@ class CorrectedGLM(KnownErrorModel):
 
     def _method(self, design: Design, size: ErrorSize, options: Options) -> str:
         return choose_method(design, size, self.family, options.settings["method"])
+
+
+def choose_method(design: Design, size: ErrorSize, family: Family, method: str | None) -> str:
+    """Return the method that a user names, or else the first that applies."""
+    normal = size.dist == "normal"
+    coincides = method == "conditional_score" and normal and rows_alike(design, size)
+    if family.linear and (method in (None, "corrected_score") or coincides):
+        return "least_squares"
+    if method is not None:
+        return method
+    if family.binary:
+        plain = family.link == "logit" and normal and not design.curved_terms
+        return "conditional_score" if plain else "semiparametric"
+    return "conditional_score" if family.survival and normal else "corrected_score"
+
+
+def check_method(design: Design, size: ErrorSize, family: Family, method: str) -> None:
+    """Refuse a family, terms or an error that a method cannot correct."""
+    (label, kinds), kind = _METHODS[method], family.link if family.binary else family.name
+    if kind not in kinds:
+        raise ValueError(
+            f"{method!r} is for {' or '.join(kinds)} models, and this one is {kind}. "
+            "Leave out method=."
+        )
+    if method != "semiparametric":
+        refuse_curved(design, f"This method ({label})")
+    elif len(size.names) > 1:
+        raise ValueError(
+            "With a probit link, Laplace errors or nonlinear terms, a binary outcome needs the "
+            f"semiparametric score. It takes one mismeasured variable, not {len(size.names)}. "
+            "Use SIMEX or Calibration."
+        )
+    if method == "conditional_score" and size.dist != "normal":
+        raise ValueError("The conditional score needs normal errors. Leave out method=.")
+
+
+def solve_by(problem: ErrorProblem, method: str, posited: str = "normal") -> Correction:
+    """Solve the equations of any method but least squares."""
+    if problem.family.linear:
+        return scores.solve_gaussian_conditional(problem)
+    if problem.family.survival:
+        return solve_cox_score(problem, method == "conditional_score")
+    if method == "semiparametric":
+        return solve_semiparametric(problem, posited)
+    score = scores.corrected_score if method == "corrected_score" else scores.conditional_score
+    return solve_score(partial(score, problem), _METHODS[method][0], problem)

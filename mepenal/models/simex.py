@@ -11,7 +11,6 @@ import numpy as np
 from mepenal.design.design import Design
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors import ErrorModel
-from mepenal.estimators.corrected.methods import check_method, choose_method, solve_by
 from mepenal.estimators.cox.baseline import Inflation
 from mepenal.estimators.cox.simex import CoxSimulation
 from mepenal.estimators.known.problem import Correction, ErrorProblem
@@ -21,6 +20,7 @@ from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Details, SimexCurve
 from mepenal.linalg.arrays import Floats
 from mepenal.models.calibration import Calibration, calibrate, check_integrable
+from mepenal.models.corrected import check_method, choose_method, solve_by
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options

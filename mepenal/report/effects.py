@@ -196,7 +196,7 @@ class Effects(Coefficients):
         if inputs.design.mismeasured.names:
             texts.append(
                 f"The groups are of the true {column}. Their contrasts average a smooth curve, "
-                "and would blur a real step. They assume that the error does not grow with it."
+                "and would blur a real step."
             )
         return self._curve(
             contrasts, pd.Index(labels, name=column), "the lowest group", texts, shares

@@ -217,6 +217,8 @@ def test_groups_refuse_an_error_that_grows_and_take_its_log():
         Calibration.from_formula("b ~ x", rows, Known({"x": 0.5}), family="binomial").fit().grouped(
             "x"
         )
+    # A small study's intervals are so wide that the growth does not matter.
+    Calibration.from_formula("b ~ x", rows[:600], twice, family="binomial").fit().grouped("x")
     logs = rows.assign(x=np.log(x), w=np.log(w))
     found = Calibration.from_formula("y ~ x", logs, twice).fit().grouped("x").summary_frame(0.002)
     means = rows.y.groupby(pd.qcut(true, 4), observed=True).mean().to_numpy()

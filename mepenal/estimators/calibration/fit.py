@@ -20,10 +20,12 @@ from mepenal.variance.equations import Equations
 _MOST_STEPS = 100
 # The fit stops once its next step is shorter than this many standard errors.
 _TOLERANCE = 1e-5
-LINEAR_WINS = Note(
-    "The readings are not normal, yet the linear first stage fits the outcome better than a "
+_WINS = (
+    "The readings are not normal, yet the linear first stage fits the outcome {}better than a "
     "mixture. Their error may grow with their size; if so, describe it on a log scale."
 )
+#: The note for a gain in deviance that would be significant at 5%.
+CLEAR_WIN, _CLEAR_GAIN = Note(_WINS.format("clearly ")), 3.84
 
 
 class ScoringState(NamedTuple):
@@ -229,9 +231,13 @@ def best_fit(stages: list[TrueValues], integrate: bool) -> tuple[TrueValues, Cor
             failures.append(error)
     if not fits:
         raise failures[0]
-    if len(fits) == 1:
-        return fits[0][0].stage, fits[0][1]
-    (fit, solution), (other, _) = sorted(fits, key=lambda each: each[0].misfit())
-    odds = np.exp((fit.misfit() - other.misfit()) / fit.dispersion(fit.point))
-    change = np.sqrt(odds / (1 + odds)) * (other.point.coef - solution.coef)
-    return fit.stage, solution.allowing(lambda: change[:, None])
+    (fit, solution), gain = fits[0], np.inf
+    if len(fits) > 1:
+        (fit, solution), (other, _) = sorted(fits, key=lambda each: each[0].misfit())
+        gain = 2 * (other.misfit() - fit.misfit()) / fit.dispersion(fit.point)
+        odds = np.exp(-gain / 2)
+        change = np.sqrt(odds / (1 + odds)) * (other.point.coef - solution.coef)
+        solution = solution.allowing(lambda: change[:, None])
+    if fit.stage is not stages[0]:
+        solution.details.notes.append(CLEAR_WIN if gain > _CLEAR_GAIN else Note(_WINS.format("")))
+    return fit.stage, solution

@@ -25,13 +25,6 @@ class Source(NamedTuple):
     rows: Ints | slice | None
 
 
-class Sensitivities(NamedTuple):
-    """Some figures, and their slopes in each source of a `CalibrationEquation`."""
-
-    value: Floats
-    by_source: list[Floats]
-
-
 class CalibrationEquation:
     """The linear law of the true values, as a function of a few regressions and of the size.
 
@@ -127,12 +120,10 @@ class CalibrationEquation:
         found = {name: source.estimate.value for name, source in self.sources.items()}
         return found | {"size": self.size.params}
 
-    def slopes(self, figures: Callable[[dict[str, Any]], Floats]) -> Sensitivities:
-        """Linearise a vector of figures that are a function of `values`."""
-        values = self.values
-        return Sensitivities(
-            *linearised(lambda *at: figures(dict(zip(values, at, strict=True))), [*values.values()])
-        )
+    def slopes(self, figures: Callable[[dict[str, Any]], Floats]) -> tuple[Floats, list[Floats]]:
+        """Return some figures that are a function of `values`, and their slopes in each."""
+        names, values = zip(*self.values.items(), strict=True)
+        return linearised(lambda *at: figures(dict(zip(names, at, strict=True))), values)
 
     def influence(self, by_source: list[Floats]) -> tuple[Floats, Floats]:
         """Return the influence on some figures of the design's rows, and of outside sources."""

@@ -155,9 +155,8 @@ class Hazards:
             Problem.of(self.design, options.unpenalised(cov_type="HC0"), model.family)
         )
         equations = estimator.solve(self.fit.support, None).solved
-        rows = equations.meat(Sampling(nobs, None, np.arange(nobs), nobs, "cluster")).by_cluster()[
-            1
-        ]
+        alone = Sampling(nobs, None, np.arange(nobs), nobs, "cluster")
+        rows = equations.meat(alone).by_cluster()[1]
         return laid_out(rows) @ np.linalg.solve(equations.jacobian.T, equations.axes.T)
 
     def _noise(self, slots: Ints) -> Iterator[tuple[Floats, Floats]]:

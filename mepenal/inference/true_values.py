@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -113,6 +112,8 @@ class TrueLaw:
 
     def nodes(self, scale: float = 1.0) -> Iterator[tuple[Floats, Floats]]:
         """Yield weights and values for each row given its readings, at a multiple of the error."""
+        from mepenal.tweedie.quadrature import normal_rule
+
         count, parts, logs = len(self.names), [], []
         for share, centre, cov in self.components:
             mean, log = self.fitted, np.zeros(len(self.fitted))
@@ -126,10 +127,9 @@ class TrueLaw:
             parts.append((mean, vectors * np.sqrt(values.clip(0))[:, None]))
             logs.append(log)
         shares = np.exp(logs - np.max(logs, axis=0))
-        points, weights = np.polynomial.hermite_e.hermegauss(_NODES[count])
         for posterior, (mean, root) in zip(shares / shares.sum(axis=0), parts, strict=True):
-            for node in map(list, product(range(len(points)), repeat=count)):
-                yield posterior * np.prod(weights[node] / weights.sum()), mean + root @ points[node]
+            for share, node in zip(*normal_rule(_NODES[count], count), strict=True):
+                yield posterior * share, mean + root @ node
 
     def below(self, value: Any, rows: Any) -> Floats:
         """Return the chance that one variable is below a value, given some rows' exact columns."""

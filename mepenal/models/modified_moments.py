@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -141,7 +140,7 @@ class ModifiedMoments(KnownErrorModel):
 
     def with_reliability(self, reliability: Mapping[str, float]) -> ModifiedMoments:
         """Return the model with the errors of some variables fixed at these reliabilities."""
-        model = copy.copy(super().with_reliability(reliability))
+        model = super().with_reliability(reliability)
         model.estimate_error = False
         return model
 

@@ -20,7 +20,6 @@ from mepenal.inference.coefficients import (
     need_estimator,
     need_rows,
 )
-from mepenal.inference.groups import group
 from mepenal.inference.margins import Averager, derivative, difference
 from mepenal.inference.scenarios import Inputs, Scenarios
 from mepenal.inference.true_values import UnknownLaw, require_unbiased
@@ -174,6 +173,8 @@ class Effects(Coefficients):
         cuts : sequence of float, optional
             The borders between the groups, in place of quantiles.
         """
+        from mepenal.inference.groups import group
+
         need_estimator(self, "grouped()")
         inputs, levels = self._inputs("grouped()"), None
         inputs.check([column])

@@ -24,6 +24,7 @@ from mepenal.linalg.arrays import Floats, Ints
 from mepenal.outcomes.risk_sets import RiskSets
 from mepenal.variance.covariance import Covariance
 from mepenal.variance.intervals import Claim
+from mepenal.variance.wald import wald_pvalue
 
 if TYPE_CHECKING:
     from mepenal.inference.hazards import Baseline, Hazards
@@ -172,8 +173,6 @@ class SurvivalResults(Coefficients):
             of them as ``"(global)"``. Each is the smaller of the robust score test and the
             model's, which is that of Grambsch and Therneau (1994).
         """
-        from scipy.special import chdtrc
-
         self._need_cox("test_proportional_hazards()")
         need_estimator(self, "test_proportional_hazards()")
         hazards, terms = self._hazards(self.estimate), self.model.design.terms
@@ -189,7 +188,7 @@ class SurvivalResults(Coefficients):
         for name, part in (parts | {"(global)": owner >= 0}).items():
             own, blocks = scores[part], [variance[np.ix_(part, part)] for variance in variances]
             statistic = min(_squared_length(own, block) for block in blocks)
-            tests[name] = (statistic, len(own), chdtrc(len(own), statistic))
+            tests[name] = (statistic, len(own), wald_pvalue(statistic, len(own)))
         return pd.DataFrame.from_dict(tests, "index", columns=["statistic", "df", "pvalue"])
 
     @cached_property

@@ -16,6 +16,14 @@ _BETWEEN = np.array([0.2, 0.35, 0.5, 0.65, 0.8])
 _legendre = cache(np.polynomial.legendre.leggauss)
 
 
+@cache
+def normal_rule(size: int, count: int = 1) -> tuple[Floats, Floats]:
+    """Return the weights and nodes (rows) of a product Gauss rule for some standard normals."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(size)
+    choices = np.indices((size,) * count).reshape(count, -1).T
+    return (weights / weights.sum())[choices].prod(axis=1), nodes[choices]
+
+
 def posterior_rule(
     logpdf: Callable[[Floats], Floats], breaks: Floats, noise: Noise, z: Floats, order: int = 7
 ) -> tuple[Floats, Floats]:

@@ -1,7 +1,6 @@
 """The outcome's mean under a law of the true values given the readings."""
 
 from collections.abc import Callable
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from mepenal.exceptions import DataError
 from mepenal.linalg.arrays import Floats
 from mepenal.outcomes.averaged import AveragedBinomial, average
 from mepenal.outcomes.families import Family
+from mepenal.tweedie.quadrature import normal_rule
 
 #: By the number of variables, the nodes for each in integrating terms that are not linear.
 CURVED_NODES = {1: 24, 2: 8, 3: 5}
@@ -99,12 +99,10 @@ def _points(part: Part) -> list[Part]:
     if part.cov is None:
         return [part]
     k = len(part.move)
-    nodes, weights = np.polynomial.hermite_e.hermegauss(CURVED_NODES[k])
     values, vectors = np.linalg.eigh(np.array([part.cov(unit[:, None]) for unit in np.eye(k)]).T)
     root = (vectors * np.sqrt(values.clip(0))[:, None]) @ vectors.swapaxes(1, 2)
-    choices = map(list, product(range(len(nodes)), repeat=k))
-    weights = weights / weights.sum()
-    return [Part(part.share * weights[c].prod(), part.move + (root @ nodes[c]).T) for c in choices]
+    rule = zip(*normal_rule(CURVED_NODES[k], k), strict=True)
+    return [Part(part.share * share, part.move + (root @ node).T) for share, node in rule]
 
 
 def _averaged(family: Family, eta: Floats, variance: Floats, tilt: int) -> tuple[Any, Any, Any]:

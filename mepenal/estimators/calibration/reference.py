@@ -92,7 +92,7 @@ class ReferenceStage(TrueValues):
 
         of_fits, of_params = self.effects(change, len(jacobian))
         effect = np.concatenate([*of_fits, of_params])
-        by_source = [slopes @ effect for slopes in self.equation.slopes(figures).by_source]
+        by_source = [slopes @ effect for slopes in self.equation.slopes(figures)[1]]
         inside, outside = self.equation.influence(by_source)
         return replace(Equations.of_rows([scores, inside], jacobian), outside=outside)
 

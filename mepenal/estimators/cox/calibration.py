@@ -19,9 +19,10 @@ from mepenal.exceptions import DataError, IdentificationError
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors
+from mepenal.tweedie.quadrature import normal_rule
 from mepenal.variance.equations import Equations
 
-_POINTS, _SHARES = np.polynomial.hermite_e.hermegauss(12)
+_SHARES, _POINTS = normal_rule(12)
 # Time grows with the cube of their number, and memory with its square.
 _MOST_STRATA = 5000
 
@@ -53,13 +54,12 @@ def calibrate_cox(
         return stage.equations(RowVectors.of(point.scores), point.jacobian, change)
 
     how = ", integrated" if integrate else ", plugged in"
-    details = Details({"Calibration": stage.label + how}, stage.review(point.coef))
+    found = point.correction(equations)
+    found.details |= Details({"Calibration": stage.label + how}, stage.review(point.coef))
     if isinstance(stage, NormalStage | DensityStage):
         # A classical error's factor gives a baseline with a standard error.
-        details.risk = Inflation.of_error(problem, point.coef)
-    return Correction(
-        point.coef, equations, details=point.details() | details, grouped=point.others is not None
-    )
+        found.details.risk = Inflation.of_error(problem, point.coef) or found.details.risk
+    return found
 
 
 def _nodes(mean: CalibratedMean, coef: Floats) -> Nodes:
@@ -73,8 +73,8 @@ def _nodes(mean: CalibratedMean, coef: Floats) -> Nodes:
             continue
         spread, variance = mean.along(cov, coef)
         unit = problem.change_by(spread / np.sqrt(np.maximum(variance, 1e-300)))
-        shares.append(np.outer(_SHARES / _SHARES.sum(), share * ones))
-        changes.append(move + _POINTS[:, None, None] * unit)
+        shares.append(np.outer(_SHARES, share * ones))
+        changes.append(move + _POINTS[:, None] * unit)
     return Nodes(problem, np.concatenate(changes), np.concatenate(shares))
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from mepenal.estimators.cox.baseline import Inflation, outcome_of
 from mepenal.estimators.known.nodes import Nodes
-from mepenal.estimators.known.problem import ErrorProblem
+from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.exceptions import EstimationError, Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors
 from mepenal.outcomes.risk_sets import RiskSets
 from mepenal.solvers.newton import MOST_HALVINGS, MOST_STEPS, newton_step
+from mepenal.variance.equations import Equations
 
 # The most that one step moves the working coefficients, and the log of a baseline hazard.
 _LONGEST_STEP, _LONGEST_BASELINE_STEP = 0.5, 1.5
@@ -110,8 +111,8 @@ class MixedLikelihood:
             rows -= (moved.early - self.early)[:, None] * own
         return RowVectors.of(rows)
 
-    def details(self) -> Details:
-        """Give the baseline each row's mean hazard, and warn of an estimate that has run away."""
+    def correction(self, equations: Callable[[], Equations]) -> Correction:
+        """Report the fit with each row's mean hazard, and warn if it has run away."""
         problem, shares, eta = self.nodes.problem, self.nodes.shares, np.log(self.relative)
         inflation = problem.predictor(self.coef) - np.log(self.risk)
         details = Details(risk=Inflation(problem.params(self.coef), inflation))
@@ -122,7 +123,7 @@ class MixedLikelihood:
                 f"only {len(self.hazard):,} events, this estimate can be far too large."
             )
             details.notes.append(Note(text, UnstableEstimateWarning))
-        return details
+        return Correction(self.coef, equations, details=details, grouped=self.others is not None)
 
     @cached_property
     def _response(self) -> tuple[Floats, Floats]:

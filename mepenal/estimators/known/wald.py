@@ -35,8 +35,8 @@ class Wald(Quadratic):
     profiled = True
 
     def __init__(self, problem: ErrorProblem, solution: Correction, equations: Equations) -> None:
-        basis, n_groups, cov = problem.whole.basis(), problem.whole.sampling.n_clusters, None
-        sampling = problem.whole.sampling
+        basis, sampling, cov = problem.whole.basis(), problem.whole.sampling, None
+        n_groups = sampling.n_clusters
         sampling = sampling.robust() if sampling.leverage_power else sampling
         with suppress(NoCovariance):
             equations, back = replace(equations, axes=None), solution.from_fitted

@@ -144,6 +144,4 @@ def _cox(levels: Nodes, chances: Chances) -> Correction:
         slopes = [point.change(nodes).times(1 / _STEP) for nodes in moved]
         return Equations.of_rows(stacked(point.scores, chances.nuisances(slopes)), point.jacobian)
 
-    return Correction(
-        point.coef, equations, details=point.details(), grouped=point.others is not None
-    )
+    return point.correction(equations)

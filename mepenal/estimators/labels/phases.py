@@ -9,6 +9,7 @@ from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import cross_products, laid_out
 from mepenal.outcomes.families import Family
 from mepenal.sampling.meat import cluster_sums
+from mepenal.variance.wald import wald_pvalue
 
 #: Keys of `Design.extra`. The true ``regressors``, ``endog``, ``exit`` and ``entry`` follow TRUE.
 VALIDATED, STRATUM, CHANCE, TRUE = (
@@ -91,16 +92,11 @@ class Phases:
         total = values @ residual
         statistic, df = np.sum((total @ whitener) ** 2), int(kept.sum())
         if df and design.groups is not None:  # Whole clusters may have been validated.
-            sums = cluster_sums(
-                (values.T - means[strata]) * residual[:, None], design.groups[rows]
-            )[1]
-            shares = np.linalg.eigvalsh(
-                whitener.T @ np.cov(laid_out(sums).T) @ whitener * len(sums)
-            )
+            scores = (values.T - means[strata]) * residual[:, None]
+            sums = laid_out(cluster_sums(scores, design.groups[rows])[1])
+            shares = np.linalg.eigvalsh(whitener.T @ np.cov(sums.T) @ whitener * len(sums))
             statistic /= max(shares[-1], 1.0)
-        from scipy.special import chdtrc
-
-        if df and chdtrc(df, statistic) < _LEVEL:
+        if df and wald_pvalue(statistic, df) < _LEVEL:
             names = [design.names[column] for column in columns] + ["the outcome"] * len(outcome)
             names += [name for name, squared in zip(names, curved, strict=True) if squared]
             worst = np.argmax(total**2 / (variance.diagonal() + 1e-9))

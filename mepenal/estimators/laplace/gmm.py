@@ -19,6 +19,7 @@ from mepenal.selection.options import Options
 from mepenal.solvers.roots import differences
 from mepenal.variance.equations import Equations
 from mepenal.variance.sandwich import covariance
+from mepenal.variance.wald import wald_pvalue
 
 #: From parameters and regressors to the moments, one row an observation.
 MomentFunction = Callable[[Floats, Floats], Floats]
@@ -179,9 +180,7 @@ class GMM:
         return start + scale * found.x
 
     def _report_spare(self, solution: Correction, statistic: float, spare: int) -> None:
-        from scipy.special import chdtrc
-
-        pvalue = chdtrc(spare, statistic)
+        pvalue = wald_pvalue(statistic, spare)
         solution.details.facts["Hansen's J"] = f"{statistic:.3g} on {spare} df, p = {pvalue:.3f}"
         solution.details.extras["j_test"] = {"statistic": statistic, "df": spare, "pvalue": pvalue}
 
@@ -196,10 +195,7 @@ class GMM:
                 "readings. These moments say too little about it; give its size instead."
             )
         ratios = dict(zip(names, (1 - entries[:k] / variances).tolist(), strict=True))
-        solution.details.extras |= {
-            "error_cov": error,
-            "error_se": self.size.matrix(se),
-        }
+        solution.details.extras |= {"error_cov": error, "error_se": self.size.matrix(se)}
         solution.details.reliability = ratios
         solution.details.facts |= {
             "Error": "classical, Laplace, estimated jointly",

@@ -19,6 +19,7 @@ from mepenal.linalg.matrix import Matrix, RowVectors
 from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis
 from mepenal.selection.glm import GLMLoss
+from mepenal.selection.linear import linear_equations
 from mepenal.selection.smooth import Minimum
 from mepenal.variance.equations import Equations
 from mepenal.variance.sandwich import covariance
@@ -236,11 +237,10 @@ class ErrorProblem:
 
     def naive_equations(self) -> Equations:
         """Return the equations that the naive coefficients solve."""
+        if self.family.linear:
+            return linear_equations(self.basis, self.whole.response, self.basis.params(self.naive))
         outcome = self.whole.outcome
         rows = outcome.loss(self.predictor(self.naive))
-        if self.family.linear:  # The working columns are orthogonal.
-            scores = RowVectors.of(self.exog).times(rows.score)
-            return Equations.of_rows([scores], self.design.nobs * np.eye(len(self.columns)))
         hessian = outcome.hessian(rows, self.exog, self.weights)
         return Equations.of_rows([outcome.scores(rows, self.exog)], hessian)
 

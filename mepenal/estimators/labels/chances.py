@@ -47,7 +47,11 @@ class Chances:
         else:
             evidence, features = matrix.T[:, labels], exact.beside(np.ones((1, 1)))
             self._read(features, problem.weights, evidence)
-        params = stable_root(self._evaluate, np.zeros((count - 1) * features.width))
+        start = np.zeros((count - 1, features.width))
+        if matrix is not None:  # The last feature is constant, and the labels imply the shares.
+            logs = np.log(np.linalg.solve(matrix, np.bincount(labels, None, count)).clip(1))
+            start[:, -1] = logs[1:] - logs[0]
+        params = stable_root(self._evaluate, start.ravel())
         if params is None:
             raise EstimationError(
                 "The true levels' chances have no estimate: the rates imply more mistakes than "

@@ -82,7 +82,7 @@ class GLMLoss(SmoothLoss):
         """
         return None
 
-    def score_covariance(self, coef: Floats) -> Floats:
+    def score_covariance(self) -> Floats:
         columns = self.outcome.swept(self.full_rows, self.matrix)
         return self.outcome.score_products(self.full_rows, columns, self.weights) / self.nobs
 

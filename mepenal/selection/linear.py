@@ -51,8 +51,8 @@ class LeastSquares(Quadratic):
     def deviances(self, squares: Floats) -> Floats:
         return self.nobs * np.maximum(squares, _PERFECT_FIT * self.total + 1e-300)
 
-    def score_covariance(self, coef: Floats) -> Floats:
-        params = self.basis.params(coef)  # A design effect needs few digits.
+    def score_covariance(self) -> Floats:
+        params = self.basis.params(self.full_fit.coefs[0])  # A design effect needs few digits.
         meat = _meat(self.basis, self.outcome, params[:, None], np.float32, self.sampling.by_row())
         return meat.squares / self.nobs
 

@@ -176,7 +176,7 @@ class Loss:
         fit, width, intercept = self.full_fit, self.basis.width, self.basis.sample.intercept
         if not fit.converged[0]:
             return None
-        covariance = self.score_covariance(fit.coefs[0])
+        covariance = self.score_covariance()
         if covariance is None:
             return 1.0
         if (factor := self.full_factor) is None:
@@ -227,8 +227,8 @@ class Loss:
         """Add to the support of a refit the blocks that the path may have overlooked, if any."""
         return None
 
-    def score_covariance(self, coef: Floats) -> Floats | None:
-        """Return the mean square of the rows' scores; None if the Hessian is exactly that."""
+    def score_covariance(self) -> Floats | None:
+        """Return the mean square of the rows' scores at `full_fit`; None if that is the Hessian."""
         return None
 
     def variance_ratios(

@@ -114,9 +114,9 @@ class CorrectedSquares(LeastSquares):
         added = blocks.spread_over(np.isin(np.arange(len(ranks)), ranks[-_WIDENING:]))
         return blocks.supports(1.0 * (support | added))
 
-    def score_covariance(self, coef: Floats) -> Floats:
+    def score_covariance(self) -> Floats:
         directions = self.basis.params(np.eye(self.basis.width))
-        meat = self.sums.meat(directions, self.basis.params(coef[None]), self.sampling)
+        meat = self.sums.meat(directions, self.basis.params(self.full_fit.coefs), self.sampling)
         return self.sampling.total(meat) / self.nobs
 
     def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:

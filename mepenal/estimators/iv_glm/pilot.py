@@ -48,9 +48,9 @@ class StagedLoss(GLMLoss):
         total = reduce(add, (errors @ loadings for errors, loadings in pairs))
         return total if isinstance(values, RowVectors) else total.take()
 
-    def score_covariance(self, coef: Floats) -> Floats:
+    def score_covariance(self) -> Floats:
         # The share has a low rank, so it is never formed.
-        eta, score = self.predictor(coef), self.full_rows.score
+        eta, score = self.predictor(self.full_fit.coefs[0]), self.full_rows.score
         squares = weights_of(self.basis.sample.rows) ** 2
         factors = list(self.stage.shares(self.matrix, -self.family.information(eta), self.slopes))
         half = cross_products(self.matrix, squares * score**2 / 2, rough=True)

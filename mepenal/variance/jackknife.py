@@ -57,12 +57,15 @@ def jackknife(
         inflation += cross_products(rows, np.maximum(gain - 1, 0))
         if (lost := gain == 0).any():
             hidden += cross_products(rows[lost], np.ones(lost.sum()))
-        if not small:
-            _add_floors_of(units.above(NEGLIGIBLE) if large else units, contrasts, floors)
-        for run, tile, bounds in units.tiles() if units.codes is not None else ():
-            places = codes.searchsorted(units.codes[run])
+        read = units.above(NEGLIGIBLE) if large else units
+        gain, heavy = _gain(read.leverages), _heavy(read)
+        for run, tile, bounds in () if small else read.tiles(contrasts):
+            _add_floors(tile, bounds, gain, heavy[run], floors[0])
+        for run, tile, bounds in read.tiles():
+            if not small:
+                _add_floors(tile, bounds, gain, heavy[run], floors[1])
             for influence in influences:
-                own = influence[places]
+                own = influence[places := codes.searchsorted(read.codes[run])]
                 _leave_out(tile, bounds, gain, own.copy(), own)
                 influence[places] = own
         batches = [] if work else [units]
@@ -107,14 +110,6 @@ def _satterthwaite(traces: Floats, squares: Floats) -> Floats:
 
 def _heavy(units: Units) -> Flags:
     return units.sums(_gain(units.leverages) > 1 / (1 - _HEAVY)) > 0
-
-
-def _add_floors_of(units: Units, contrasts: Floats, floors: tuple[Floats, Floats]) -> None:
-    """Add to the sums for the contrasts, and to those for the coordinates."""
-    gain, heavy = _gain(units.leverages), _heavy(units)
-    for directions, out in zip((contrasts, None), floors, strict=True):
-        for run, tile, bounds in units.tiles(directions):
-            _add_floors(tile, bounds, gain, heavy[run], out)
 
 
 @compiled

@@ -42,8 +42,10 @@ class Wald(Quadratic):
             equations, back = replace(equations, axes=None), solution.from_fitted
             # Outside doubt does not shrink as the rows grow, and would drop true confounders in a
             # fixed share of samples. So terms are selected given the outside numbers.
-            inner = covariance(replace(equations, outside=None), sampling, definite=True).matrix
-            bread = back @ np.linalg.inv(equations.jacobian)
+            inside = replace(equations, outside=None)
+            inner = covariance(inside, sampling, definite=True).matrix
+            assert inside.bread is not None
+            bread = back @ inside.bread
             self._cov = back @ inner @ back.T + bread @ equations.outside_variance @ bread.T
             cov = back @ _filled(equations, inner, sampling) @ back.T
         factor, tested = None, len(problem.columns)

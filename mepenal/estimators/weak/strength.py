@@ -106,9 +106,9 @@ def _contrasts(projection: Projection, conditional: bool) -> tuple[Floats, int]:
 def _walds(stage: FirstStage, index: int, contrasts: Floats, classical: bool) -> Floats:
     """Return the instruments' Wald statistics for some contrasts of one projection's targets."""
     sample, projection = stage.sample, stage.projections[index]
-    loadings = projection.loadings @ contrasts
-    errors, width = stage.residuals[:, projection.targets] @ contrasts, len(projection.predictors)
+    loadings, width = projection.loadings @ contrasts, len(projection.predictors)
     if classical or sample.sampling.model_based:
+        errors = stage.residuals[:, projection.targets] @ contrasts
         return squared_norms(loadings) * sample.spare(width) / squared_norms(sample.values(errors))
     count, factor = len(loadings), sample.sampling.factor(width) / sample.nobs**2
     covs = stage.instrument_meats(index, contrasts)

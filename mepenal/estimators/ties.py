@@ -38,7 +38,7 @@ def shrinkage(outcome: CoxOutcome, eta: Floats, variance: float = 0.0) -> float:
     sums = sets.risk(np.vander(along, 3, True), sets.weights * rows.relative)[first].T
     centre, square = sums[1:] / sums[0]
     ratio = np.ones(len(events))
-    for _ in range(_MOST_ROUNDS):  # As in `MixedLikelihood`, u is the hazard over the other slots.
+    for _ in range(_MOST_ROUNDS):  # u is a row's hazard over the tie's other slots.
         u = rows.relative[events] * (sizes - 1) * mean(ratio) / sums[0] + 1e-300
         before, ratio = ratio, u / -np.expm1(-u)
         if np.allclose(ratio, before, _SETTLED):

@@ -61,6 +61,8 @@ class Details:
         The final first stage, for a model with instruments.
     reliability : dict
         That of each mismeasured variable, for an error of known size.
+    error_grows : bool or None
+        Whether the outcome clearly suggests that the error grows with the true value, if known.
     simex : SimexCurve or None
     knots : Knots or None
     sets : list of RobustSet
@@ -79,6 +81,7 @@ class Details:
     notes: list[Note] = field(default_factory=list)
     first_stage: FirstStage | None = None
     reliability: dict[str, float] = field(default_factory=dict)
+    error_grows: bool | None = None
     simex: SimexCurve | None = None
     knots: Knots | None = None
     sets: list[RobustSet] = field(default_factory=list)

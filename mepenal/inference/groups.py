@@ -9,7 +9,6 @@ import pandas as pd
 from mepenal.design.design import Design
 from mepenal.error_size.occasions import CRITICAL_VALUE, TOLERABLE_BIAS, by_occasion
 from mepenal.errors import Replicates
-from mepenal.estimators.calibration.fit import CLEAR_WIN
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Estimate
 from mepenal.formula.factors import Factor, learn_factor
@@ -95,7 +94,7 @@ def _growth(results: Coefficients) -> tuple[float, str]:
     errors, design = results.model.errors.parts[0], results.model.design
     if not isinstance(errors, Replicates):  # A proportional error in a skewed variable has about 1.
         cause = "the outcome suggests that it grows (if it does not, fit with method='mixture')"
-        return float(CLEAR_WIN in results.estimate.details.notes), cause
+        return 1.0 if results.estimate.details.error_grows else 0.0, cause
     readings = by_occasion(errors.readings, errors.outside or design.extra)[:, 0]
     readings = readings[:, paired := np.isfinite(readings).sum(axis=0) > 1]
     levels, spread = np.nanmean(readings, axis=0), np.nanvar(readings, axis=0, ddof=1)

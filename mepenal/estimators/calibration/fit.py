@@ -24,8 +24,8 @@ _WINS = (
     "The readings are not normal, yet the linear first stage fits the outcome {}better than a "
     "mixture. Their error may grow with their size; if so, describe it on a log scale."
 )
-#: The note for a gain in deviance that would be significant at 5%.
-CLEAR_WIN, _CLEAR_GAIN = Note(_WINS.format("clearly ")), 3.84
+# A gain in deviance that would be significant at 5%.
+_CLEAR_GAIN = 3.84
 
 
 class ScoringState(NamedTuple):
@@ -239,5 +239,6 @@ def best_fit(stages: list[TrueValues], integrate: bool) -> tuple[TrueValues, Cor
         change = np.sqrt(odds / (1 + odds)) * (other.point.coef - solution.coef)
         solution = solution.allowing(lambda: change[:, None])
     if fit.stage is not stages[0]:
-        solution.details.notes.append(CLEAR_WIN if gain > _CLEAR_GAIN else Note(_WINS.format("")))
+        solution.details.error_grows = clear = bool(gain > _CLEAR_GAIN)
+        solution.details.notes.append(Note(_WINS.format("clearly " * clear)))
     return fit.stage, solution

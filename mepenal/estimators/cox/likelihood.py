@@ -35,8 +35,8 @@ class MixedLikelihood:
     Efron's rule takes tied events as spread evenly through their interval. Over a row's nodes that
     would shrink the slopes, as high hazards fail early in it. So an event counts as the chance of
     one in the interval (Prentice and Gloeckler 1978): Breslow's term times ``expm1(u) / u``, where
-    u is the row's hazard over the tie's other slots. `sets` must then follow Breslow's rule, and
-    `others` counts those slots by row; it is None for the plain likelihood.
+    u is the row's hazard over nearly all the tie's slots. `sets` must then follow Breslow's rule,
+    and `others` counts those slots by row; it is None for the plain likelihood.
 
     Attributes
     ----------
@@ -187,7 +187,9 @@ def maximise(problem: ErrorProblem, nodes_at: Callable[[Floats], Nodes]) -> Mixe
     sets, others, nodes = outcome_of(problem).sets, None, nodes_at(problem.guess)
     if len(nodes.shares) > 1 and sets.fraction.any():
         sets = RiskSets(replace(sets.follow_up, ties="breslow"), sets.events, sets.weights)
-        others = sets.own(sets.sizes - 1.0)
+        # What is left of an event's own slot counts against a very high hazard without bound. So
+        # an untied event keeps all of it, and a whole tie keeps one between them.
+        others = sets.own(sets.sizes - 1 / sets.sizes)
     means = nodes.vectors(nodes.shares).take()
     coef = problem.glm(means, problem.guess).coef
     with np.errstate(all="ignore"):

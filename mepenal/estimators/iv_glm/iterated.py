@@ -7,7 +7,7 @@ error, the equations are sums of ``a X (y - M0)`` and of ``a ((y - M0) v - M1 S 
 from functools import partial
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import eigh
 
 from mepenal.estimators.iv_glm.alternation import Iterate, Method
 from mepenal.estimators.iv_glm.problem import LatentProblem, Linearized
@@ -25,7 +25,7 @@ class Iterated(Method):
         That part is ``S b`` for every row's ``b``, which without interactions is one vector.
         """
         spread = self.problem.correlation
-        sizes, axes, _ = lapack.dsygvd(spread @ slopes.T @ slopes @ spread, spread)
+        sizes, axes = eigh(spread @ slopes.T @ slopes @ spread, spread, check_finite=False)
         axes = (spread @ axes).T[::-1]
         rank = max(int((sizes > 1e-10 * sizes[-1]).sum()), 1)
         halves = [np.outer(axes[i], other) for i in range(rank) for other in axes[i:]]

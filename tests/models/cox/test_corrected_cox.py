@@ -189,6 +189,18 @@ def test_calibration_is_right_when_times_are_grouped():
     assert_allclose(whole.bse, np.sqrt(np.sum(np.square(moves)) * 10 / 9) / 0.01, rtol=0.02)
 
 
+def test_calibration_of_grouped_times_is_a_cloglog_fit_even_with_very_high_hazards():
+    rng = np.random.default_rng(0)
+    x = rng.exponential(size=500)
+    event = 1.0 * (rng.exponential(5 * np.exp(-x)) < 1)
+    data = {"time": np.ones(500), "event": event, "x1": x}
+    known = errors.Known(var={"x1": 1e-6})
+    fit = Calibration.from_formula("Surv(time, event) ~ x1", data, known, family="cox").fit(None)
+    family = sm.families.Binomial(sm.families.links.CLogLog())
+    grouped = sm.GLM(event, sm.add_constant(x), family).fit().params[1]
+    assert fit.params["x1"] == pytest.approx(grouped, rel=0.02)
+
+
 @pytest.mark.parametrize("kind", [RIV, CorrectedGLM, SIMEX])
 @pytest.mark.parametrize("law", ["normal", "skewed"])
 def test_the_other_intervals_allow_for_grouped_times(kind, law):

@@ -98,10 +98,11 @@ class CorrectedEstimator(Estimator):
     def equations(self) -> Equations:
         """Its equations, which both the selection and the default errors need.
 
-        Where leverages do not matter the two take the same sandwich, so its meat is passed on.
+        Without clusters or leverage the two take the same sandwich, so its meat is passed on.
         """
         found, sampling = self.full.in_basis(self.correction), self.problem.sampling
-        if not sampling.adjusts or sampling.is_conventional or found.meat is None:
+        plain = sampling.adjusts and not (sampling.is_conventional or sampling.n_clusters)
+        if not plain or found.meat is None:
             return found
         assert found.regressors is not None
         if not Leverage(found.regressors, sampling).is_negligible():

@@ -30,42 +30,44 @@ class Wald(Quadratic):
     It is scaled by the dispersion over the number of rows, so that a penalty level means what it
     does in least squares (Wang and Leng 2007; Yi, Tan and Li 2015). The deviance is like a
     residual sum of squares: the dispersion times the number of rows plus the Wald statistic.
+
+    The distance takes the rows as independent, since a few clusters give no matrix to invert. They
+    enter through each term's `variance_ratios`, as they do for other losses.
     """
 
     profiled = True
 
     def __init__(self, problem: ErrorProblem, solution: Correction, equations: Equations) -> None:
-        basis, sampling, cov = problem.whole.basis(), problem.whole.sampling, None
-        n_groups = sampling.n_clusters
+        basis, sampling, factor = problem.whole.basis(), problem.whole.sampling, None
         sampling = sampling.robust() if sampling.leverage_power else sampling
-        with suppress(NoCovariance):
-            equations, back = replace(equations, axes=None), solution.from_fitted
-            # Outside doubt does not shrink as the rows grow, and would drop true confounders in a
-            # fixed share of samples. So terms are selected given the outside numbers.
-            inside = replace(equations, outside=None)
+        by_row = sampling.by_row() if sampling.n_clusters else sampling
+        equations, back = replace(equations, axes=None), solution.from_fitted
+        # Outside doubt does not shrink as the rows grow, and would drop true confounders in a
+        # fixed share of samples. So terms are selected given the outside numbers.
+        inside = replace(equations, outside=None)
+
+        def covariances(sampling: Sampling) -> Floats:
             inner = covariance(inside, sampling, definite=True).matrix
+            return back @ np.array([inner, _filled(equations, inner, sampling)]) @ back.T
+
+        with suppress(NoCovariance):
+            plain, self._sampled = covariances(sampling)
+            self._by_row = cov = self._sampled if by_row is sampling else covariances(by_row)[1]
             assert inside.bread is not None
             bread = back @ inside.bread
-            self._cov = back @ inner @ back.T + bread @ equations.outside_variance @ bread.T
-            cov = back @ _filled(equations, inner, sampling) @ back.T
-        factor, tested = None, len(problem.columns)
-        if cov is not None and tested >= (n_groups or np.inf):
-            penalised = np.isin(problem.columns, basis.blocks.columns[~basis.blocks.free])
-            cov, tested = _padded(cov, problem.whiten[penalised]), int(penalised.sum()) + 1
-        if cov is not None and tested < (n_groups or np.inf) and cholesky(cov) is not None:
-            narrowed = problem.options.refit and not solution.differential
-            factor = cholesky(_for_testing(problem, solution.coef, cov) if narrowed else cov)
+            self._cov = plain + bread @ equations.outside_variance @ bread.T
+            if (factor := cholesky(cov)) is not None and problem.options.refit:
+                factor = cholesky(_for_testing(problem, solution, cov, by_row.robust()))
         if factor is None:
             raise EstimationError(
-                "Selection needs the covariance of the fit with all the terms, which is singular"
-                + (f" with only {n_groups} clusters" if n_groups else "")
-                + ". Fit fewer terms, name fixed effects in keep=, or use penalty=None."
+                "Selection needs the covariance of the fit with all the terms, which is singular. "
+                "Fit fewer terms, or use penalty=None."
             )
         self.problem, self.dispersion = problem, solution.dispersion
         self.whiten = invert_upper(factor)
         self.whiten *= np.sqrt(self.dispersion / basis.sample.nobs)
         self.target = solution.coef @ self.whiten
-        root = self.root(basis.params(np.eye(basis.width)))
+        self._root = root = self.root(basis.params(np.eye(basis.width)))
         gram = Gram.whole(root @ root.T, basis)
         super().__init__(
             basis, gram, root @ self.target, self.target @ self.target + self.dispersion
@@ -91,16 +93,10 @@ class Wald(Quadratic):
         return self.nobs * np.maximum(squares, self.dispersion)
 
     def variance_ratios(self, used: Ints, directions: Floats, coefs: Floats) -> VarianceRatios:
-        return VarianceRatios(*np.full((3, len(directions)), self.dispersion))
-
-
-def _padded(cov: Floats, penalised: Floats) -> Floats:
-    """Add variance to the kept coefficients alone, which changes no test of the others.
-
-    Clusters say nothing of the variance of their own fixed effects.
-    """
-    kept = np.linalg.qr(penalised.T, "complete")[0][:, len(penalised) :]
-    return cov + np.linalg.norm(cov, 2) * kept @ kept.T
+        contrasts = directions @ self._root[used] @ self.whiten.T
+        sampled, by_row = np.vecdot(contrasts @ [self._sampled, self._by_row], contrasts)
+        usual = np.full(len(directions), self.dispersion)
+        return VarianceRatios(usual, usual, usual * sampled / by_row)
 
 
 def _filled(equations: Equations, cov: Floats, sampling: Sampling) -> Floats:
@@ -122,7 +118,7 @@ def _filled(equations: Equations, cov: Floats, sampling: Sampling) -> Floats:
     return cov + np.median(ratios[left >= left.max() / 2]) * axes @ lost @ axes.T
 
 
-def _for_testing(problem: ErrorProblem, coef: Floats, cov: Floats) -> Floats:
+def _for_testing(problem: ErrorProblem, fit: Correction, cov: Floats, sampling: Sampling) -> Floats:
     """Narrow a covariance where doubt of the correction's size would pass for doubt of an effect.
 
     A large correction has a large standard error, so a Wald test can accept a zero that the data
@@ -130,15 +126,17 @@ def _for_testing(problem: ErrorProblem, coef: Floats, cov: Floats) -> Floats:
     error does not matter under them: that all slopes are zero, and that all mismeasured ones are.
     The first matters for binary outcomes, whose correction scales every slope.
     """
-    hypotheses = []
-    if problem.family.binary and len(coef) < (problem.whole.sampling.n_clusters or np.inf):
+    if fit.differential:
+        return cov
+    coef, hypotheses = fit.coef, []
+    if problem.family.binary:
         hypotheses.append((np.eye(len(coef))[int(problem.design.intercept) :], np.inf))
     mismeasured = problem.span[1]
     hypotheses.append((mismeasured, _DECISIVE * len(mismeasured) * np.log(problem.design.nobs)))
     for rows, enough in hypotheses:
         statistic, displacement = _test(rows, coef, cov)
         if 0 < statistic < enough:
-            naive_cov = problem.sandwich(problem.naive_equations())
+            naive_cov = covariance(problem.naive_equations(), sampling).matrix
             naive = min(_test(rows, problem.naive, naive_cov)[0], enough)
             if naive > statistic:
                 cov = cov - (1 / statistic - 1 / naive) * np.outer(displacement, displacement)

@@ -214,8 +214,6 @@ def test_what_makes_no_sense_is_refused(noisy):
         build("quantile", "y ~ x", data).fit(cov_type="nonrobust")
     with pytest.raises(ValueError, match="model-based"):
         build("corrected score", "y ~ x", data).fit(cov_type="nonrobust")
-    with pytest.raises(EstimationError, match="only 6 clusters"):
-        build("linear simex", "y ~ x * z * u", data, groups=data.index % 6).fit()
     rng = np.random.default_rng(0)
     with pytest.raises(EstimationError, match="too many for 40 rows"):
         SIMEX(rng.normal(size=40), rng.normal(size=(40, 60)), Known({"x1": 0.1})).fit()
@@ -229,3 +227,26 @@ def test_a_level_with_one_row_neither_stops_selection_nor_wins_it(model):
     data["g"] = ["lone", *rng.choice(["p", "q"], 299)]
     results = model.from_formula("y ~ x + a + g", data, Known({"x": 0.25})).fit(protect=False)
     assert results.selected == ["x", "a"]
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_selects_among_more_columns_than_clusters(name, noisy):
+    data = noisy(family(name), n=2000)
+    model = build(name, "y ~ x * z * u", data, groups=data.index % 6)
+    results = model.fit()
+    assert {"x", "z"} <= set(results.selected)
+    assert_allclose(results.bse["x"], model.fit(None).bse["x"], rtol=0.2)
+
+
+def test_a_cluster_s_own_noise_does_not_win_selection():
+    chosen = []
+    for seed in range(20):
+        rng, groups = np.random.default_rng(seed), np.arange(1200) % 8
+        true, error, noise = rng.normal(size=(3, 1200))
+        shared = rng.normal(size=(8, 2))[groups]
+        columns = np.column_stack([true + error / 2, shared[:, 0], rng.normal(size=(1200, 8))])
+        model = Calibration(
+            true + shared[:, 1] + noise, columns, Known({"x1": 0.25}), groups=groups
+        )
+        chosen.append("x2" in model.fit(protect=False).selected)
+    assert np.mean(chosen) < 0.25

@@ -50,6 +50,7 @@ def absorbing(design: Design, family: Family) -> Design:
         return design
     return replace(
         design.take(rows),
+        data={name: values[rows] for name, values in design.data.items()},
         index=None if design.index is None else design.index[rows],
         positions=rows if design.positions is None else design.positions[rows],
         n_dropped=design.n_dropped + design.nobs - len(rows),

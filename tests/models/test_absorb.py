@@ -280,3 +280,11 @@ def test_counts_whose_effects_are_far_from_zero():
         for offset in (None, "shift")
     )
     assert_allclose(shifted.fittedvalues, plain.fittedvalues, rtol=1e-7)
+
+
+def test_effects_follow_a_transform_when_a_lone_row_is_dropped():
+    data = panel()
+    data.loc[0, "unit"] = 99
+    used = data[data.groupby("unit").unit.transform("size") > 1]
+    fits = (PenalizedGLM.from_formula("y ~ np.exp(z)", d, absorb="unit") for d in (data, used))
+    assert_allclose(*(model.fit(None).get_margeff().summary_frame() for model in fits))

@@ -68,7 +68,8 @@ class InstrumentedCurve(Estimator):
         fit = checked_stage(sample, names, np.array([width]), exact, problem.instruments, None)
         self.stage = StageRows(self.problem, fit, choices.mode)
         self.centre = self.stage.fit.fitted_rows(0)
-        _check_stage(self.stage, self.centre, self.name)
+        if problem.options.covariance:  # A resample is not refused for what chance adds to it.
+            _check_stage(self.stage, self.centre, self.name)
 
         self.at_centre = self.columns(np.zeros(1))
         sample = self.stage.fit.sample.extended(self.at_centre[:, 0].T)

@@ -106,3 +106,11 @@ def test_the_intercept_covers_where_the_curve_leaves_the_latent_error_unknown():
         lower, upper = results.conf_int().loc["Intercept"]
         held.append(lower < -1 < upper)
     assert np.mean(held) >= 0.9
+
+
+@pytest.mark.filterwarnings("ignore:1 of 30 replicates")
+def test_resamples_are_not_refused_for_what_chance_adds():
+    data = curved(1000, truth=lambda w, u: 0.37 * w + 0.7 * u)
+    results = RIV.from_formula(SQUARE, data, "binomial").fit(None)
+    assert results.first_stage.strength.effective_f.iloc[0] < 150
+    assert results.bootstrap(30, progress=False).n_failed <= 1

@@ -91,7 +91,9 @@ class Contrasts:
     def limits(self, alpha: float) -> Floats:
         """Return the smallest intervals that hold every fit's, one a row."""
         check_alpha(alpha)
-        ends = [claim.limits(alpha) for claim in self.claims] or [(self._unknown, self._unknown)]
+        ends: list[Any] = [claim.limits(alpha) for claim in self.claims] or [[self._unknown] * 2]
+        # A two-way variance can be negative, and the selected fit then offers just its estimate.
+        ends[:-1] = [np.where(np.isnan(own), self.effect, own) for own in ends[:-1]]
         return np.column_stack(envelope(ends))
 
     def pvalues(self, null: Any = 0.0) -> Floats:
@@ -102,12 +104,12 @@ class Contrasts:
         pvalues = [claim.pvalues(null) for claim in self.claims]
         # The effect of a dropped term is zero with no variance, which has no p-value of its own.
         opposed = (self.claims[0].effect - null) * (self.claims[-1].effect - null) <= 0
-        return np.where(opposed & ~np.isnan(pvalues[-1]), 1.0, np.max(pvalues, axis=0))
+        return np.where(np.isnan(pvalues[-1]), np.nan, np.fmax.reduce([1.0 * opposed, *pvalues]))
 
     def joint_test(self, null: Any = 0.0) -> Statistic:
         """Test all the contrasts at once, by the F test of the fit that rejects least."""
         null, tests = np.broadcast_to(null, self.effect.shape), []
-        for claim in self.claims:
+        for claim in [each for each in self.claims[:-1] if each.cov.joints] + [self.claims[-1]]:
             test = Statistic.f(*claim.joint_test(null))
             floor = max((each.joint_pvalue(claim, null) for each in claim.sets), default=0.0)
             tests.append(test._replace(pvalue=max(test.pvalue, floor)))

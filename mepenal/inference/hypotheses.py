@@ -62,7 +62,7 @@ def term_tests(
     rows = []
     for columns in terms.values():
         contrasts = Contrasts.coefficients(estimate, np.array(columns))
-        if any(claim.cov.axes is None or not claim.cov.joints for claim in contrasts.claims):
+        if (cov := contrasts.claims[-1].cov).axes is None or not cov.joints:
             rows.append([np.nan, np.nan, len(columns), np.nan])
             continue
         test = wald_test(contrasts, np.zeros(len(columns)), df_resid, use_f)

@@ -151,7 +151,7 @@ class Covariance:
         if self.floors and self.hidden.any():
             return None
         adjustment = self.adjustment
-        scale = np.sqrt(self.inner.diagonal().clip(1e-300)) if adjustment is None else 1.0
+        scale = np.sqrt(np.abs(self.inner.diagonal()) + 1e-300) if adjustment is None else 1.0
         lengths = np.sqrt(row_squares(self.axes * scale)) + 1e-300
         left, sizes, right = np.linalg.svd(self.axes * scale / lengths[:, None], False)
         kept = sizes > 1e-13 * sizes[0]

@@ -110,6 +110,7 @@ class PooledSets(RobustSet):
         cov, squares = claim.cov, np.zeros((2, len(claim.effect)))
         assert isinstance(cov, PooledCovariance)
         assert cov.axes is not None
+        alpha = np.minimum(alpha, 1 - 1e-6)  # Nearer to 1, a critical value can round to zero.
         critical = critical_value(alpha, cov.df)
         for deviation, own, sets in zip(cov.axes.T, cov.within, self._sets, strict=True):
             member = Claim(claim.effect + deviation, own, claim.rows, sets)

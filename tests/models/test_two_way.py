@@ -67,3 +67,13 @@ def test_selection_folds_and_the_bootstrap_respect_both_ways():
     whole = model.fit(penalty=None)
     assert "40 by 30" in str(whole.summary())
     assert_allclose(whole.bootstrap(200, progress=False).bse, whole.bse, rtol=0.25)
+
+
+def test_a_negative_variance_spoils_no_test_or_interval():
+    for seed in range(30):
+        data = panel(seed, firms=12, shared=0.0)
+        data["f"] = np.random.default_rng(seed).choice(list("abcd"), len(data))
+        model = PenalizedGLM.from_formula("y ~ x + f + z", data, groups=["firm", "year"])
+        results = model.fit(keep="f")
+        assert results.wald_test_terms().table.pvalue.notna().all()
+        assert results.get_prediction(data).conf_int().notna().all(axis=None)

@@ -81,3 +81,12 @@ def test_unlike_fits_are_refused():
         pool([*fits([first]), RIV.from_formula("y ~ z + [x ~ w]", second).fit()])
     with pytest.raises(ValueError, match="knots, levels or centres"):
         pool(PenalizedGLM.from_formula("y ~ center(z)", rows).fit() for rows in (first, second))
+
+
+@pytest.mark.filterwarnings("ignore::mepenal.exceptions.WeakInstrumentWarning")
+def test_a_pooled_set_has_limits_at_any_level():
+    # With four degrees of freedom, SciPy rounds a tiny critical value to zero.
+    data = [each.assign(a=each.index % 5, b=each.index % 9) for each in imputed(0, loading=0.15)]
+    models = (RIV.from_formula("y ~ z + [x ~ w]", each, groups=["a", "b"]) for each in data)
+    results = pool([model.fit(None) for model in models])
+    assert results.conf_int(1 - 1e-9).notna().all(axis=None)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mepenal.design.design import Design
 from mepenal.exceptions import Note
 from mepenal.least_squares.first_stage import FirstStage
 from mepenal.linalg.arrays import Flags, Floats, Ints
@@ -135,6 +136,8 @@ class Estimate:
         Whether the reference fit that the rows should allow could not be made.
     limit : Limit or None
         Present if separation leaves some of `params` NaN.
+    design : Design or None
+        The rows that were fitted, if separation left some out.
     finish : callable or None
         If the standard errors were put off, returns the same fit with them.
     """
@@ -152,6 +155,7 @@ class Estimate:
     comparable: Floats | None = None
     fell_back: bool = False
     limit: Limit | None = None
+    design: Design | None = None
     finish: Callable[[], Estimate] | None = None
 
     @property

@@ -246,6 +246,17 @@ class Problem:
         return columns[~np.isin(terms.of_column, exclude)] if exclude else columns
 
 
+def exact_offset(design: Design, family: Family) -> Floats | None:
+    """Return the offset, if a first stage must hold it like any exact covariate.
+
+    It cancels from a linear model. Beside counts of 0 and 1 it is a time at risk that ends with the
+    event, and so is part of the outcome.
+    """
+    if design.offset is None or family.linear or (family.counts and design.endog.max() <= 1):
+        return None
+    return design.offset
+
+
 def _beside_baseline(rows: Rows, follow_up: FollowUp, count: int) -> Rows:
     """Centre the columns, and clear those of the first `count` that the baseline hazard absorbs."""
     require_room(rows.nobs, rows.width)

@@ -43,6 +43,7 @@ def estimate_unseparated(estimator_for: Callable[[Problem], Estimator], whole: P
         f"other terms, so the fit is of the other {problem.design.nobs:,}."
     )
     rest.details.notes.insert(0, Note(text, SeparationWarning))
+    rest.design = problem.design
     if np.isin(columns, problem.regressors).all():  # The other rows determine them.
         return rest
     for fit in filter(None, (rest, rest.reference)):

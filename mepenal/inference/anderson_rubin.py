@@ -12,7 +12,7 @@ from mepenal.display.tables import Printable, Report, TextTable, degrees, number
 from mepenal.estimators.weak.reduced import Reduced, pooled_stage, with_products
 from mepenal.exceptions import EstimationError
 from mepenal.fitting.problem import Problem
-from mepenal.inference.coefficients import Coefficients
+from mepenal.inference.coefficients import Coefficients, on_fitted_rows
 from mepenal.inference.debias import double_selection
 from mepenal.inference.diagnostics import added_variable_test
 from mepenal.inputs.messages import listing
@@ -43,7 +43,7 @@ class AndersonRubin(Printable):
 
     def __init__(self, results: Coefficients, alpha: float, value: Any) -> None:
         check_alpha(alpha)
-        reduced = _reduced_form(results)
+        reduced = _reduced_form(results := on_fitted_rows(results))
         names = results.params.index[reduced.columns[1:]]
         self.alpha, self.value = alpha, _null_values(value, names)
         self._linear = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from functools import cached_property, lru_cache, wraps
 from typing import TYPE_CHECKING, Any
 
@@ -340,6 +341,15 @@ def need_solution(results: Coefficients, purpose: str) -> None:
     """Refuse a result that cannot be refitted as one model, or that did not converge."""
     need_estimator(results, purpose)
     need_converged(results, purpose)
+
+
+def on_fitted_rows(results: Coefficients) -> Coefficients:
+    """Return the same fit, with a model that lacks any rows that separation left out."""
+    if (estimate := results.estimate).design is None:
+        return results
+    model = copy(results.model)
+    model.design = estimate.design
+    return Coefficients(model, results.options, estimate.finite)
 
 
 def _spans_constant(design: Design, columns: Ints) -> bool:

@@ -15,7 +15,7 @@ from mepenal.estimators.weak.strength import (
     first_stage_covariances,
 )
 from mepenal.exceptions import EstimationError
-from mepenal.inference.coefficients import Coefficients
+from mepenal.inference.coefficients import Coefficients, on_fitted_rows
 from mepenal.inference.refit import last_columns, regress
 from mepenal.least_squares.first_stage import FirstStage, instrument_directions
 from mepenal.linalg.arrays import Floats, Ints
@@ -38,7 +38,7 @@ class FirstStageResults(Printable):
     """
 
     def __init__(self, results: Coefficients) -> None:
-        self.results = results
+        self.results, self._fit = results, on_fitted_rows(results)
         self._overidentification_name = "Sargan" if results.sampling.model_based else "Hansen"
         self._stage = stage = results.estimate.reported.first_stage
         self._targets = [stage.names[column] for column in stage.columns]
@@ -106,7 +106,7 @@ class FirstStageResults(Printable):
             **self._by_target("Effective F", effective),
             "Cragg-Donald": rank,
             self._overidentification_name: self._overidentification,
-            "Wu-Hausman": wu_hausman(self.results),
+            "Wu-Hausman": wu_hausman(self._fit),
             **self.results.estimate.details.tests,
         }
         return pd.DataFrame(list(tests.values()), list(tests), Statistic._fields, dtype=float)
@@ -150,7 +150,7 @@ class FirstStageResults(Printable):
 
     @cached_property
     def _overidentification(self) -> Statistic:
-        return overidentification(self.results)
+        return overidentification(self._fit)
 
     def _by_target(self, label: str, tests: list[Statistic]) -> dict[str, Statistic]:
         return {f"{label} ({name})": test for name, test in zip(self._targets, tests, strict=True)}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mepenal.error_size.size import ErrorSize
+from mepenal.fitting.problem import exact_offset
 from mepenal.inference.coefficients import Coefficients
 from mepenal.inputs.messages import listing
 from mepenal.linalg.arrays import Floats
@@ -63,6 +64,8 @@ class TrueLaw:
         known = np.column_stack(
             [np.ones(design.nobs), exact, *roles.modifiers.values(), design.instruments.take()]
         )
+        if (offset := exact_offset(design, model.family)) is not None:
+            known = np.column_stack([known, offset])
         self.fitted = known @ least_squares(known, readings, self.weights)
         self.residual, self.berkson = readings - self.fitted, False
         spread = self.residual.T * self.weights @ self.residual / design.nobs

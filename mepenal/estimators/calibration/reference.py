@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from mepenal.design.design import Design
 from mepenal.error_size.equation import CalibrationEquation
 from mepenal.error_size.occasions import MATERIAL
-from mepenal.error_size.regression import exact_columns
+from mepenal.error_size.regression import exact_columns, standardised
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors import Reference
 from mepenal.estimators.calibration.mean import CalibratedMean
 from mepenal.estimators.calibration.stage import Change, Part, TrueValues, symmetric
-from mepenal.estimators.known.readings import Readings
+from mepenal.estimators.known.readings import Readings, centred_basis, projection
 from mepenal.exceptions import DataError, IdentificationError, Note
-from mepenal.linalg.arrays import Floats
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import RowVectors
+from mepenal.linalg.table import Table
 from mepenal.outcomes.families import Gaussian
 from mepenal.variance.equations import Equations
 
@@ -31,8 +33,8 @@ class ReferenceStage(TrueValues):
         super().__init__(readings)
         problem, design = readings.problem, readings.problem.design
         exact, sampling = exact_columns(design, problem.columns), problem.whole.sampling.robust()
-        if design.intercept and readings.exact.width > len(exact):
-            raise DataError("With Reference, what modifies a reading needs a term of its own.")
+        if readings.exact.width > len(exact):
+            design, exact = _with_all_known(readings, exact, bool(reference.outside))
         self.equation = equation = CalibrationEquation(
             design, sampling, readings.size, exact, reference
         )
@@ -98,3 +100,25 @@ class ReferenceStage(TrueValues):
 
     def _standard(self, cov: Floats) -> Floats:
         return (cov / np.outer(self._unit, self._unit))[self._upper]
+
+
+def _with_all_known(readings: Readings, exact: Ints, outside: bool) -> tuple[Design, Ints]:
+    """Return exact columns that also hold what has no term: modifiers, strata and an offset.
+
+    An outside substudy has only the terms, so the rest must say next to nothing of the readings.
+    """
+    design, weights = readings.problem.design, readings.weights
+    if not outside:
+        known = Table(design.nobs, [readings.exact.take()])
+        names = [f"column {j}" for j in range(known.width)]
+        return replace(design, exog=known, names=names), np.arange(known.width)
+    terms = centred_basis(RowVectors.of(standardised([design.exog.take(exact)])[0]), weights)
+    left = (readings.values - projection(terms, readings.values, weights)) ** 2 @ weights
+    left /= readings.nobs - terms.width - 1
+    lost = 1 - readings.residual**2 @ weights * readings.inflation / readings.nobs / left
+    if lost.max() > MATERIAL:
+        raise DataError(
+            f"The strata, offset or modifiers explain {lost.max():.0%} of the readings' variance. "
+            "For an outside substudy to calibrate them too, write them as terms."
+        )
+    return design, exact

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mepenal.fitting.problem import Problem
+from mepenal.fitting.problem import Problem, exact_offset
 from mepenal.least_squares.first_stage import FirstStage, SharedRows
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import squared_norms
@@ -210,8 +210,8 @@ class StageRows:
     fit : FirstStage
         The variables' fits.
     mode : str
-        Unless this is ``"instruments"``, an offset joins the predictors. It is an exact covariate
-        like any other, and the latent error must be independent of it.
+        Unless this is ``"instruments"``, any `exact_offset` joins the predictors, as the latent
+        error must be independent of it.
 
     Attributes
     ----------
@@ -221,8 +221,9 @@ class StageRows:
 
     def __init__(self, problem: Problem, fit: FirstStage, mode: str) -> None:
         self.problem, self.design = problem, problem.design
-        if self.design.offset is not None and mode != "instruments":
-            sample = fit.sample.extended(self.design.offset)
+        offset = exact_offset(self.design, problem.outcome.family)
+        if offset is not None and mode != "instruments":
+            sample = fit.sample.extended(offset)
             exact = np.append(fit.exact, fit.sample.width)
             if sample.independent(np.concatenate([fit.instruments, exact]))[-1]:
                 fit = FirstStage.fit(sample, fit.names, fit.columns, exact, fit.instruments)

@@ -6,6 +6,7 @@ from mepenal.error_size.freedom import leverage
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.known.problem import NO_VARIANCE, ErrorProblem
 from mepenal.exceptions import IdentificationError
+from mepenal.fitting.problem import exact_offset
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors
 
@@ -74,6 +75,8 @@ def exact_basis(problem: ErrorProblem) -> RowVectors:
     # The modifier of an interaction is known too, even if it has no term of its own.
     modifiers = design.mismeasured.modifiers
     more = [modifiers[column] for column in problem.columns[here] if column in modifiers]
+    if (offset := exact_offset(design, problem.family)) is not None:
+        more.append(offset)
     if design.intercept and not more:
         return basis
     if more:

@@ -323,3 +323,17 @@ def test_refuses_senseless_choices(latent, settings, message, draw):
     data = draw("poisson", ONE, 50)
     with pytest.raises((ValueError, TypeError), match=message):
         RIV.from_formula("y ~ x1 | w1", data, "poisson", latent=latent).fit(**settings)
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+@pytest.mark.parametrize("lone", ["first", "last"])
+def test_diagnostics_are_those_of_the_rows_that_separation_leaves(family, lone, draw):
+    data = draw("logit", ONE, 1000).assign(site=["g", "h"] * 500)
+    data.loc[990:, ["site", "y"]] = lone, 0
+    formula = "y ~ z + site + [x1 ~ w1 + w4]"
+    with pytest.warns(SeparationWarning):
+        fit = RIV.from_formula(formula, data, family).fit()
+    rest = RIV.from_formula(formula, data[:990], family).fit(None)
+    assert "Over-identification" in str(fit.summary())
+    assert_allclose(fit.diagnostics(), rest.diagnostics(), rtol=1e-3, atol=1e-6)
+    assert fit.anderson_rubin().statistic == pytest.approx(rest.anderson_rubin().statistic)

@@ -1,6 +1,7 @@
 """The calibration model, and its choice of first stage."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -23,10 +24,15 @@ from mepenal.estimators.calibration.normal import (
 )
 from mepenal.estimators.calibration.reference import ReferenceStage
 from mepenal.estimators.calibration.stage import TrueValues
+from mepenal.estimators.corrected.least_squares import CorrectedLeastSquares
 from mepenal.estimators.cox.calibration import calibrate_cox
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.readings import Readings
 from mepenal.exceptions import DataError
+from mepenal.fitting.estimator import Estimator
+from mepenal.fitting.problem import Problem
+from mepenal.linalg.arrays import Floats
+from mepenal.models.corrected import distance_to_score
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
@@ -122,8 +128,33 @@ class Calibration(KnownErrorModel):
         alike = rows_alike(problem.design, size)
         return alike and settings["method"] in methods and settings["density"] is None
 
+    def correct(self, problem: Problem, size: ErrorSize) -> Estimator:
+        if not (self.family.linear and self._pools_groups(problem, size)):
+            return super().correct(problem, size)
+        estimator = CorrectedLeastSquares(problem, size, self.measure)
+        estimator.details.facts["Calibration"] = "best linear predictor of each column"
+        return estimator
+
     def solve(self, problem: ErrorProblem) -> Correction:
-        return calibrate(problem, self.errors)
+        found = calibrate(problem, self.errors)
+        if self._pools_groups(problem.whole, problem.size):
+            found.bias = partial(_pooling_bias, problem, found.coef)
+        return found
+
+    def _pools_groups(self, problem: Problem, size: ErrorSize) -> bool:
+        """Whether the default would give one law to all the groups of an interaction."""
+        design, settings = problem.design, problem.options.settings
+        default = all(settings[key] == value for key, value in Calibration.settings.items())
+        classical = not (size.berkson or self.regresses_on_truth(problem.options))
+        straight = bool(design.mismeasured.modifiers) and not design.curved_terms
+        return default and classical and straight
+
+
+def _pooling_bias(problem: ErrorProblem, coef: Floats) -> Floats:
+    """Return the distance to an estimate that assumes no law, if there is one."""
+    with suppress(ValueError):
+        return distance_to_score(problem, coef)
+    return np.zeros((len(coef), 1))
 
 
 def check_integrable(design: Design, size: ErrorSize, family: Family, method: str) -> None:

@@ -1,6 +1,7 @@
 """The corrected model, and its choice of method."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.roots import solve_score
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
+from mepenal.linalg.arrays import Floats
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
@@ -173,3 +175,16 @@ def solve_by(problem: ErrorProblem, method: str, posited: str = "normal") -> Cor
         return solve_semiparametric(problem, posited)
     score = scores.corrected_score if method == "corrected_score" else scores.conditional_score
     return solve_score(partial(score, problem), _METHODS[method][0], problem)
+
+
+def distance_to_score(problem: ErrorProblem, coef: Floats) -> Floats:
+    """Return, as a column, the move to the default score's estimate, or raise a `ValueError`."""
+    design, size, family = problem.design, problem.size, problem.family
+    check_method(design, size, family, method := choose_method(design, size, family, None))
+    return (solve_by(unchecked(problem, coef), method).coef - coef)[:, None]
+
+
+def unchecked(problem: ErrorProblem, start: Floats, **changes: Any) -> ErrorProblem:
+    """Return the problem of a fit whose coefficients alone are wanted, under other options."""
+    options = replace(problem.options, covariance=False, **changes)
+    return replace(problem, whole=replace(problem.whole, options=options), start=start)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -20,7 +19,7 @@ from mepenal.exceptions import EstimationError
 from mepenal.fitting.estimate import Details, SimexCurve
 from mepenal.linalg.arrays import Floats
 from mepenal.models.calibration import Calibration, calibrate, check_integrable
-from mepenal.models.corrected import check_method, choose_method, solve_by
+from mepenal.models.corrected import distance_to_score, unchecked
 from mepenal.models.known_error import KnownErrorModel, check_choice
 from mepenal.outcomes.families import Family
 from mepenal.selection.options import Options
@@ -129,13 +128,11 @@ def _shortfall(problem: ErrorProblem, errors: ErrorModel, fit: Polynomial | Rati
     extrapolant, which errs further than this one.
     """
     design, size, family, coef = problem.design, problem.size, problem.family, fit.coef
-    options = replace(problem.options, settings=Calibration.settings, covariance=False)
-    same = replace(problem, whole=replace(problem.whole, options=options), start=coef)
     with suppress(ValueError):
-        check_method(design, size, family, method := choose_method(design, size, family, None))
-        return (solve_by(same, method).coef - coef)[:, None]
+        return distance_to_score(problem, coef)
     with suppress(ValueError):
         check_integrable(design, size, family, "auto")
+        same = unchecked(problem, coef, settings=Calibration.settings)
         return (calibrate(same, errors).coef - coef)[:, None]
     if family.survival:  # Its levels lie so close that the two extrapolants can err alike.
         raise NoCovariance(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mepenal.error_size.regression import standardised
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.calibration.stage import Part, TrueValues, symmetric
 from mepenal.estimators.known.readings import Readings, orthonormal, projection
@@ -96,6 +97,9 @@ class ValidationStage(TrueValues):
         count, weights = int(self.known.sum()), readings.weights * self.known
         self.gaps /= readings.scale[:, None]
         columns = readings.exact.beside(np.ones((1, 1))).beside(readings.residual)
+        if len(products := readings.interactions):
+            values = standardised([readings.problem.design.exog.take(products)])[0]
+            columns = orthonormal(columns.beside(values.T[1:]), readings.weights)
         self.basis, spare = orthonormal(columns, weights), count - columns.width
         if self.basis.width < columns.width or spare <= len(truth):
             raise IdentificationError(

@@ -1,6 +1,7 @@
 """The first stage that a calibration substudy gives."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,18 @@ class ReferenceStage(TrueValues):
         exact, sampling = exact_columns(design, problem.columns), problem.whole.sampling.robust()
         if readings.exact.width > len(exact):
             design, exact = _with_all_known(readings, exact, bool(reference.outside))
-        self.equation = equation = CalibrationEquation(
-            design, sampling, readings.size, exact, reference
-        )
+        calibrate = partial(CalibrationEquation, sampling=sampling, size=readings.size)
+        equation = calibrate(design, exact=exact, reference=reference)
         if problem.options.covariance:
             equation.require_strength()
+        direct = len(equation.own) == len(readings.values) and not equation.carries_error
+        if direct and len(products := readings.interactions):
+            names = [*design.names, *(problem.design.names[column] for column in products)]
+            exog = Table(design.nobs, [*design.exog.blocks, problem.design.exog.take(products)])
+            exact = np.append(exact, np.arange(design.exog.width, exog.width))
+            design = replace(design, exog=exog, names=names)
+            equation = calibrate(design, exact=exact, reference=reference)
+        self.equation = equation
         count = len(equation.sources["references"].estimate.columns)  # type: ignore[union-attr]
         self.label = f"references in {count:,} {'outside ' * bool(reference.outside)}rows"
         self.label += ", carrying their error" * equation.carries_error

@@ -7,7 +7,7 @@ from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.known.problem import NO_VARIANCE, ErrorProblem
 from mepenal.exceptions import IdentificationError
 from mepenal.fitting.problem import exact_offset
-from mepenal.linalg.arrays import Floats
+from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import RowVectors
 
 
@@ -43,6 +43,16 @@ class Readings:
         left = self.residual**2 @ self.weights / self.nobs * self.scale**2 * self.inflation
         if not self.size.berkson and (left < self.size.params[: len(left)]).any():
             raise IdentificationError(NO_VARIANCE)
+
+    @property
+    def interactions(self) -> Ints:
+        """The columns that are a reading times something exact.
+
+        Where the true values vary more in one group, their slope on the reading is steeper there.
+        A first stage that misses this passes it off as an interaction.
+        """
+        modified = np.fromiter(self.problem.design.mismeasured.modifiers, int)
+        return np.intersect1d(self.problem.columns, modified)
 
     def leverage(self) -> Floats:
         """Return each row's leverage on the exact columns."""

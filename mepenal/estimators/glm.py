@@ -1,6 +1,5 @@
 """Least squares and maximum likelihood, for columns that are taken as exact."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -81,12 +80,13 @@ class MaximumLikelihood(Estimator):
         minimum = loss.minimize(np.arange(len(columns)), start)
         point = loss.at(np.arange(len(columns)), minimum.coef)
         solution = self.solution(columns, loss.basis.params(minimum.coef))
-        solution.converged, bias = minimum.converged, 0.0
+        solution.converged, solution.equations = minimum.converged, partial(self._equations, point)
         adjusted = sampling.adjusts and self.problem.options.covariance and minimum.converged
         if adjusted and isinstance(loss.outcome, CoxOutcome):
-            bias = shrinkage(loss.outcome, point.values @ minimum.coef)
-        solution.equations = partial(self._equations, point, bias)
-        solution.details.notes += tie_doubts(bias)
+            share = shrinkage(loss.outcome, point.values @ minimum.coef)
+            solution.details.notes += tie_doubts(share)
+            if share:
+                solution.bias = lambda equations: share * equations.jacobian @ minimum.coef
         if minimum.runaway is not None:
             solution.separating = loss.columns_along(minimum.runaway)
         elif not minimum.converged:
@@ -115,8 +115,7 @@ class MaximumLikelihood(Estimator):
     def _loss_on(self, columns: Ints) -> GLMLoss:
         return GLMLoss(Basis.orthonormal(self.problem.sample, columns), self.problem.outcome)
 
-    def _equations(self, point: Point, bias: float = 0.0) -> Equations:
-        """Return the equations, allowing for a `bias` of that share of the coefficients."""
+    def _equations(self, point: Point) -> Equations:
         problem, outcome = self.problem, self.problem.outcome
         if problem.sampling.model_based:
             weights = weights_of(problem.sampling)
@@ -125,8 +124,6 @@ class MaximumLikelihood(Estimator):
         else:
             hessian = outcome.hessian(point.rows, point.swept, problem.sampling.weights)
             equations = Equations.of_rows([outcome.scores(point.rows, point.swept)], hessian)
-            if bias:
-                equations = replace(equations, outside=bias * (hessian @ point.coef)[None])
         return problem.in_basis(
             equations, point.loss.basis, partial(outcome.family.information, point.eta)
         )

@@ -33,6 +33,8 @@ class Solution:
     reviews : list of callable
         Each takes the fit with its covariance, and returns robust sets, facts and warnings. They
         are called for the model as written, and not for a selection from it.
+    bias : callable or None
+        From the equations to a change in their sum that the default errors must allow for.
     """
 
     params: Floats
@@ -42,6 +44,7 @@ class Solution:
     separating: Ints | None = None
     details: Details = field(default_factory=Details)
     reviews: list[Callable[[Estimate], Details]] = field(default_factory=list)
+    bias: Callable[[Equations], Floats] | None = None
 
     @cached_property
     def solved(self) -> Equations:

@@ -124,7 +124,8 @@ def _alone(
     if cov is not None and problem.options.covariance:
         result.cov = cov
     reference = _told(result, replace(result), _review(problem, result, solution))
-    if reference.cov is not None and (reference.cov.adjustment or reference.cov.floors):
+    own = reference.cov
+    if own is not None and sampling.adjusts and (own.adjustment or own.floors or solution.bias):
         result.cov = _covariance(problem, solution, selection, sampling.textbook())
     if reference.cov is not result.cov or reference.details.sets:
         result.reference = reference
@@ -215,8 +216,10 @@ def _covariance(
             raise NoCovariance("the model has more columns than the rows can support")
     if not len(solution.support):
         return Covariance(np.empty((0, 0)))
-    has_dispersion = problem.outcome.family.has_dispersion
-    return covariance(solution.solved, sampling, has_dispersion, penalty)
+    equations = solution.solved
+    if sampling.adjusts and solution.bias is not None and equations.bread is not None:
+        equations = replace(equations, outside=solution.bias(equations)[None])
+    return covariance(equations, sampling, problem.outcome.family.has_dispersion, penalty)
 
 
 def _report_separation(problem: Problem, result: Estimate, separating: Ints) -> None:

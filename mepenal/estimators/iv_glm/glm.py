@@ -12,6 +12,7 @@ from mepenal.estimators.iv.first_stage import fit_stage, opening_stage, plan, va
 from mepenal.estimators.iv_glm.alternation import UNSOLVED, Iterate, Method
 from mepenal.estimators.iv_glm.choices import Choices
 from mepenal.estimators.iv_glm.control import controlled, omitted_causes
+from mepenal.estimators.iv_glm.curvature import Curvature
 from mepenal.estimators.iv_glm.curve import InstrumentedCurve
 from mepenal.estimators.iv_glm.equations import Stacked
 from mepenal.estimators.iv_glm.iterated import Iterated
@@ -159,6 +160,9 @@ class InstrumentedGLM(Estimator):
             solution.equations, solution.converged = lambda: stacked.equations, found.converged
             solution.details.extras["latent_variance"] = source.mean_s2(found)
             solution.reviews.append(partial(omitted_causes, stacked, latent, method.inverse))
+            if isinstance(source, Iterated):
+                solution.bias = (curvature := Curvature(stacked)).bias
+                solution.reviews.append(curvature.review)
             normal = type(source) in (Iterated, Likelihood)
             if self.problem.options.robust_sets and (method.flattening or normal):
                 solution.reviews.append(partial(stacked.attenuation, method.flattening))

@@ -7,7 +7,12 @@ from scipy import optimize, stats
 from mepenal import RIV, PenalizedGLM, simulate
 from mepenal.criteria import CV
 from mepenal.estimators.iv_glm import alternation
-from mepenal.exceptions import FormulaError, SeparationWarning, WeakInstrumentWarning
+from mepenal.exceptions import (
+    FormulaError,
+    SeparationWarning,
+    UnstableEstimateWarning,
+    WeakInstrumentWarning,
+)
 
 ONE = "0.3 + 0.8 * x1 - 0.5 * z"
 CASES = {
@@ -337,3 +342,15 @@ def test_diagnostics_are_those_of_the_rows_that_separation_leaves(family, lone, 
     assert "Over-identification" in str(fit.summary())
     assert_allclose(fit.diagnostics(), rest.diagnostics(), rtol=1e-3, atol=1e-6)
     assert fit.anderson_rubin().statistic == pytest.approx(rest.anderson_rubin().statistic)
+
+
+def test_the_default_interval_allows_for_a_curved_first_stage():
+    rng = np.random.default_rng(0)
+    true = rng.gamma(4, 0.5, 30_000)
+    x, again = rng.normal(true, 0.6, (2, 30_000))
+    data = {"y": rng.poisson(np.exp(0.4 * true - 2)), "x": x, "again": again}
+    with pytest.warns(UnstableEstimateWarning, match="looks curved"):
+        fit = RIV.from_formula("y ~ [x ~ again]", data, "poisson").fit()
+    assert fit.conf_int().loc["x", 0] < 0.4 < fit.given_selection().conf_int().loc["x", 0]
+    mended = RIV.from_formula("y ~ [x ~ again + I(again ** 2)]", data, "poisson").fit()
+    assert abs(mended.params["x"] - 0.4) < 3 * mended.bse["x"] < 0.04

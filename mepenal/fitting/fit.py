@@ -124,9 +124,11 @@ def _alone(
     if cov is not None and problem.options.covariance:
         result.cov = cov
     reference = _told(result, replace(result), _review(problem, result, solution))
-    own = reference.cov
-    if own is not None and sampling.adjusts and (own.adjustment or own.floors or solution.bias):
-        result.cov = _covariance(problem, solution, selection, sampling.textbook())
+    if (own := reference.cov) is not None and sampling.adjusts:
+        if own.adjustment or solution.bias:
+            result.cov = _covariance(problem, solution, selection, sampling.textbook())
+        elif own.floors:
+            result.cov = replace(own, floors=())
     if reference.cov is not result.cov or reference.details.sets:
         result.reference = reference
     return result

@@ -173,11 +173,15 @@ def _require_joint_variance(size: ErrorSize, residuals: Floats) -> None:
 def _facts(size: ErrorSize, ratios: Floats) -> dict[str, str]:
     kind = "Berkson" if size.berkson else "classical"
     source = "given" if size.influence is None and size.outside is None else "estimated"
-    return {
+    facts = {
         "Error": f"{kind}, {_LAWS[size.dist]}, of {source} size",
         "Error variance": describe_each(size.names, size.params[: len(ratios)]),
         "Reliability": describe_each(size.names, ratios),
     }
+    if counts := sorted({each.rows for each in size.substudies.values()}):
+        span = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
+        facts["Size from"] = f"{span} rows measured again"
+    return facts
 
 
 def describe_each(names: Sequence[str], values: Floats) -> str:

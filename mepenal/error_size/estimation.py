@@ -15,6 +15,7 @@ from mepenal.design.measurement import measured_in, places_of
 from mepenal.error_size.occasions import Drift, by_occasion, scatter
 from mepenal.error_size.regression import Regression, linearised, predictors
 from mepenal.error_size.size import ErrorSize, joined
+from mepenal.error_size.substudy import substudies
 from mepenal.errors import (
     Attenuation,
     Berkson,
@@ -152,9 +153,12 @@ def _from_resurvey(errors: Resurvey, design: Design) -> Sizer:
             "above 1 on the baseline one, which implies a negative error variance. Either the "
             "error is too small for this resurvey to show, or the two are in different units."
         )
-    influence = spread.influence(by_spread)
-    influence[rows] += again.influence(by_again)
-    size = replace(unit, params=params, influence=influence)
+    influence = np.zeros((len(params), design.nobs)).T
+    influence[rows] = again.influence(by_again)
+    relative = influence[:, : len(places)] / params[: len(places)].clip(1e-300)
+    found = substudies(unit.names, design, np.full(len(places), len(rows)), lambda _: relative)
+    influence += spread.influence(by_spread)
+    size = replace(unit, params=params, influence=influence, substudies=found)
     return lambda part: size
 
 
@@ -183,7 +187,7 @@ def _from_replicates(errors: Replicates, design: Design) -> Sizer:
             return _Contributions(products, freedom)
         return _Contributions(products, freedom, overlap, counts)
 
-    sizer = _pooled(unit, study, contributions, "two or more readings")
+    sizer = _pooled(unit, study, contributions, "two or more readings", bool(errors.outside))
     if not errors.outside:
         return sizer
     found = sizer(study)
@@ -224,6 +228,7 @@ def _pooled(
     design: Design,
     contributions: Callable[[Design], _Contributions],
     source: str | None,
+    outside: bool = False,
 ) -> Sizer:
     """Pool the contributions; `source` is what a row needs to make one, unless D is given."""
 
@@ -231,9 +236,9 @@ def _pooled(
         products, freedom, pattern, _ = contributions(part)
         pattern = np.ones_like(products) if pattern is None else pattern
         totals = [_total(values, part) for values in (products, freedom, pattern, pattern**2)]
-        return np.array([*totals, np.count_nonzero(freedom, axis=0)])
+        return np.array([*totals, np.count_nonzero(freedom, axis=0), freedom.sum(axis=0)])
 
-    products, freedom, pattern, squares, informative = design.reduce(sums)
+    products, freedom, pattern, squares, informative, df = design.reduce(sums)
     for name, rows in zip(unit.names, informative, strict=False):
         if source is not None and rows < 2:
             raise IdentificationError(
@@ -254,6 +259,14 @@ def _pooled(
             return size
         return replace(size, influence=(rows.products - entries * rows.freedom) * (mean / freedom))
 
+    def relative(part: Design) -> Floats:
+        rows = contributions(part)
+        return (rows.products - entries * rows.freedom)[:, :k] / products[:k].clip(1e-300)
+
+    if source is not None:
+        k = len(unit.names)
+        found = substudies(unit.names, design, informative[:k], relative, df, outside)
+        unit = replace(unit, substudies=found)
     return sizer
 
 
@@ -284,7 +297,8 @@ def _at_reliability(given: Sizer, errors: Reliability | Rescaled, design: Design
         influence[:, variables] = (squares - variances) * (share / nobs)
         if size.outside is not None:
             size.outside[:, variables] = 0.0
-        size = replace(size, influence=influence)
+        others = {name: each for name, each in size.substudies.items() if name not in errors.ratios}
+        size = replace(size, influence=influence, substudies=others)
         if isinstance(errors, Rescaled):
             return size
         return _published(size, errors, -variances[_with_se(errors)])

@@ -1,12 +1,13 @@
 """The covariance D of the measurement error, row by row."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from mepenal.error_size.substudy import Substudy
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import RowVectors
 from mepenal.linalg.stacks import factorize
@@ -45,6 +46,8 @@ class ErrorSize:
     outside : ndarray or None
         One row for each independent source of error outside the rows, such as a published number:
         the change in `params` at one standard error of it.
+    substudies : mapping
+        By variable, the rows with further readings that its variance rests on, if it does.
     """
 
     names: Sequence[str]
@@ -58,6 +61,7 @@ class ErrorSize:
     counts: Floats | None = None
     sizer: Any = None
     outside: Floats | None = None
+    substudies: Mapping[str, Substudy] = field(default_factory=dict)
 
     def at(self, params: Floats) -> ErrorSize:
         """Return the size at other values of the entries."""
@@ -78,6 +82,16 @@ class ErrorSize:
         influence = None if self.influence is None else self.influence * factor
         outside = None if self.outside is None else self.outside * factor
         return replace(self, params=params, influence=influence, outside=outside)
+
+    @property
+    def few(self) -> dict[str, Substudy]:
+        """The substudies that are too small for Wald's intervals."""
+        return {name: each for name, each in self.substudies.items() if each.spread}
+
+    def growth(self, name: str) -> Floats:
+        """Return the change in the entries at one standard error of one of their variances."""
+        own = self.few[name].spread * np.isin(self.names, name)
+        return self.params * (own[self.first] + own[self.second]) / 2
 
     @cached_property
     def entries(self) -> Floats:
@@ -230,8 +244,8 @@ def joined(sizes: Sequence[ErrorSize], nobs: int) -> ErrorSize:
     first, second = np.hstack([np.array([size.first, size.second]) + at for size, at in pairs])
     order = np.argsort(first != second, kind="stable")
 
-    def beside(field: str, absent: float, like: str = "params") -> Any:
-        held = [getattr(size, field) for size in sizes]
+    def beside(name: str, absent: float, like: str = "params") -> Any:
+        held = [getattr(size, name) for size in sizes]
         if all(each is None for each in held):
             return None
         blanks = (np.full((len(getattr(size, like)), nobs), absent).T for size in sizes)
@@ -255,4 +269,5 @@ def joined(sizes: Sequence[ErrorSize], nobs: int) -> ErrorSize:
         influence=beside("influence", 0.0),
         counts=beside("counts", 1.0, "names"),
         outside=outside[:, order] if len(outside) else None,
+        substudies={name: each for size in sizes for name, each in size.substudies.items()},
     )

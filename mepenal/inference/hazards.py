@@ -1,8 +1,9 @@
 """What follows a Cox fit: the baseline hazard, its variance, and a test of proportional hazards."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.matrix import laid_out
 from mepenal.outcomes.cox import CoxOutcome
 from mepenal.sampling.design import Sampling
+from mepenal.variance.covariance import Covariance
+from mepenal.variance.intervals import Claim, SubstudySet
 
 # Variances are found for this many times and strata at once.
 _BATCH = 32
@@ -49,7 +52,8 @@ class Hazards:
     """The risk sets of one fit, with the error's factor taken out of the hazards."""
 
     def __init__(self, results: Coefficients, fit: Estimate) -> None:
-        self.results, self.fit, self.design = results, fit, results.model.design
+        self.results, self.fit = results, fit
+        self.design = results.model.without_drift(results.model.design)
         design, self.sampling = self.design, results.sampling.robust()
         assert design.follow_up is not None
         self.outcome = CoxOutcome.of(design.follow_up, design.endog, design.offset, design.weights)
@@ -66,6 +70,23 @@ class Hazards:
         logs = np.log(self._cumulative) - self._top
         return Baseline(follow_up.codes[sets.rows], follow_up.exit[sets.rows], logs, ends)
 
+    def claim(
+        self, logs: Floats, slots: Ints, values: Floats, spread: Callable[[Floats, float], Floats]
+    ) -> Claim:
+        """Return what the fit says of some log cumulative hazards; see `variances`.
+
+        `spread` lays out a figure for each slot as `logs` is, with another before the first event.
+        """
+        variances, df = self.variances(slots, values)
+        cov = Covariance(spread(variances, 0.0), df=spread(df, np.inf))
+        found = [each for each in self.fit.details.sets if isinstance(each, SubstudySet)]
+        if not (found and len(self.inflation.few)):
+            return Claim(logs, cov, np.empty((0, 0)))
+        changes = found[0].changes
+        moves = (values @ changes)[:, None] - (self._centres @ changes)[slots] + self.inflation.few
+        rows = np.transpose([spread(each, 0.0) for each in np.moveaxis(moves, 2, 0)])
+        return Claim(logs, cov, rows, [replace(found[0], changes=np.eye(changes.shape[1]))])
+
     def variances(self, slots: Ints, values: Floats) -> tuple[Floats, Floats]:
         """Return the variance of the log cumulative hazard at some slots, for rows of covariates.
 
@@ -78,9 +99,12 @@ class Hazards:
             return np.full(slots.shape, np.nan), df
         distinct, place = np.unique(slots, return_inverse=True)
         own, crossed = map(np.concatenate, zip(*self._noise(distinct), strict=True))
-        steps = self.sets.running(self.loss.hazard[:, None] * self._means)[distinct]
-        centres = steps / self._cumulative[distinct, None] + self._centre - inflation.gradient
-        variances = own[place]
+        if count := len(inflation.outside):
+            # An outside number moves both the slopes and the error's factor. Such numbers come
+            # first among the sources of equations that allow for no bias.
+            own += inflation.outside @ inflation.outside
+            crossed += inflation.outside @ self._equations.outside[:count] @ self._bread
+        variances, centres = own[place], self._centres[distinct]
         for column, at in enumerate(place.T if values.size else ()):
             gradients = values - centres[at]
             slopes = fit.cov.of(gradients)
@@ -146,18 +170,31 @@ class Hazards:
         return self.outcome.means(self.loss, self._columns)
 
     @cached_property
+    def _centres(self) -> Floats:
+        """Minus the derivative of the log baseline in the coefficients, at each event."""
+        assert self.inflation.gradient is not None
+        steps = self.sets.running(self.loss.hazard[:, None] * self._means)
+        return steps / self._cumulative[:, None] + self._centre - self.inflation.gradient
+
+    @cached_property
+    def _equations(self) -> Any:
+        """Those that the coefficients solve, which a result does not keep."""
+        model, options = self.results.model, self.results.options.unpenalised(cov_type="HC0")
+        estimator = model.estimator(Problem.of(self.design, options, model.family))
+        return estimator.solve(self.fit.support, None).solved
+
+    @cached_property
+    def _bread(self) -> Floats:
+        return np.linalg.solve(self._equations.jacobian.T, self._equations.axes.T)
+
+    @cached_property
     def _influence(self) -> Floats:
-        """Each row's unweighted influence on the coefficients, which a result does not keep."""
-        model, options, nobs = self.results.model, self.results.options, self.design.nobs
-        if not (options.refit and len(self.fit.support)):
+        """Each row's unweighted influence on the coefficients."""
+        if not (self.results.options.refit and len(self.fit.support)):
             return np.zeros_like(self._columns)
-        estimator = model.estimator(
-            Problem.of(self.design, options.unpenalised(cov_type="HC0"), model.family)
-        )
-        equations = estimator.solve(self.fit.support, None).solved
+        nobs = self.design.nobs
         alone = Sampling(nobs, None, np.arange(nobs), nobs, "cluster")
-        rows = equations.meat(alone).by_cluster()[1]
-        return laid_out(rows) @ np.linalg.solve(equations.jacobian.T, equations.axes.T)
+        return laid_out(self._equations.meat(alone).by_cluster()[1]) @ self._bread
 
     def _noise(self, slots: Ints) -> Iterator[tuple[Floats, Floats]]:
         """Yield the variances of the log baseline given the coefficients, and their covariances."""

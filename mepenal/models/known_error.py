@@ -22,7 +22,7 @@ from mepenal.errors import ErrorModel, Misclassified, Reference, Validation
 from mepenal.errors.composite import Rescaled, as_one, reference_in
 from mepenal.errors.misclassified import checked_matrix
 from mepenal.estimators.known.estimator import Corrector
-from mepenal.estimators.known.inputs import Moved, UncertainInputs
+from mepenal.estimators.known.inputs import Moved, UncertainInputs, review_substudies
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.labels.methods import KnownRates, LabelMethod
 from mepenal.estimators.labels.phases import Phases
@@ -236,7 +236,11 @@ class KnownErrorModel(Model):
                 moved = Problem.of(drift.removed(design, each), options, self.family)
                 yield [(1.0, self.correct(moved, size))]
 
-        return UncertainInputs(estimator, inputs) if len(changes) or shifts else estimator
+        sized = self.reference is not None or not self.regresses_on_truth(options)
+        review = partial(review_substudies, size, partial(self.correct, problem))
+        reviews = [review] if size.few and sized and problem.sampling.adjusts else []
+        doubted = len(changes) or shifts or reviews
+        return UncertainInputs(estimator, inputs, reviews) if doubted else estimator
 
     def without_drift(self, design: Design) -> Design:
         """Return a design, less any shift between the occasions on which readings were taken."""

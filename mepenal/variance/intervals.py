@@ -78,10 +78,14 @@ class Claim:
     rows: Floats
     sets: Sequence[RobustSet] = ()
 
-    def wald_limits(self, alpha: Any) -> tuple[Floats, Floats]:
-        """Return the estimates less and plus a multiple of their standard errors."""
+    def wald_margin(self, alpha: Any) -> Floats:
+        """Return the multiple of each standard error that a level calls for."""
         covs = self.cov, *self.cov.floors
-        margin = reduce(np.maximum, (critical_value(alpha, cov.df) * cov.bse for cov in covs))
+        return reduce(np.maximum, (critical_value(alpha, cov.df) * cov.bse for cov in covs))
+
+    def wald_limits(self, alpha: Any) -> tuple[Floats, Floats]:
+        """Return the estimates less and plus that margin."""
+        margin = self.wald_margin(alpha)
         return self.effect - margin, self.effect + margin
 
     def wald_pvalues(self, null: Any) -> Floats:
@@ -117,6 +121,51 @@ class Claim:
             (float(np.sum((gap @ j.whitener) ** 2)), j.whitener.shape[1], j.df) for j in joints
         ]
         return max(tests, key=lambda test: float(wald_pvalue(*test)))
+
+
+@dataclass(frozen=True)
+class SubstudySet(RobustSet):
+    """Wald's intervals, stretched on the side to which a larger error would move a contrast.
+
+    A variance from a small substudy is skewed, and its standard error shrinks with it. So its share
+    of the squared margin is taken at the upper limit of its chi-squared interval (Zou and Donner
+    2008).
+
+    Attributes
+    ----------
+    changes : ndarray
+        A column for each variance: the change in the coefficients at one standard error of it.
+    counted, df : ndarray
+        For each, the share of that standard error in Wald's margin, and the degrees of freedom.
+    """
+
+    changes: Floats
+    counted: Floats
+    df: Floats
+
+    @property
+    def label(self) -> str:
+        return "allowing for the small substudy"
+
+    def limits(self, claim: Claim, alpha: Any) -> tuple[Floats, Floats]:
+        from scipy.special import gammaincinv
+
+        moves, level, half = claim.rows @ self.changes, np.reshape(alpha, (-1, 1)), self.df / 2
+        reach = half / gammaincinv(half, level / 2).clip(1e-100) - 1
+        added = (half * reach**2 - (critical_value(level) * self.counted) ** 2).clip(0) * moves**2
+        margin = claim.wald_margin(alpha)
+        below, above = (
+            np.sqrt(margin**2 + np.vecdot(added, side)) for side in (moves < 0, moves > 0)
+        )
+        return claim.effect - below, claim.effect + above
+
+    def joint_pvalue(self, claim: Claim, null: Floats) -> float:
+        # Wald's statistic is that of the most significant combination, so judge that one again.
+        whitener, _, df = claim.cov.joints[0]
+        best = ((claim.effect - null) @ whitener @ whitener.T)[None]
+        one = Claim(best @ claim.effect, claim.cov.of(best), best @ claim.rows)
+        deviate = critical_value(self.pvalues(one, best @ null), one.cov.df).item()
+        return float(wald_pvalue(deviate**2, whitener.shape[1], df))
 
 
 def invert_limits(

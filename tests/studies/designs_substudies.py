@@ -85,6 +85,23 @@ def remeasured(rng, how, known, family="binomial", kind=Calibration):
     return model, {}, pd.Series({"w": 0.03, "z": 0.2}), "w"
 
 
+def few_pairs(rng, count, source, family="gaussian", kind=CorrectedGLM, law="normal", sd=0.7):
+    """An error of some `law` whose size rests on a few people, inside the study or outside it."""
+    z, t = rng.normal(size=(2, 2000))
+    x = 0.6 * z + 0.8 * t
+    w, later, a, b = x + getattr(rng, law)(0, sd / 2**0.5 if law == "laplace" else sd, (4, 2000))
+    further = pd.DataFrame({"later": later, "x": x, "a": a, "b": b})[:count]
+    data = pd.DataFrame({"y": outcome(rng, family, 0.8 * x + 0.2 * z), "w": w, "z": z})
+    known = {
+        "internal": DRIFT,
+        "external": errors.Replicates({"w": ["a", "b"]}, data=further),
+        "resurvey": RESURVEY,
+        "validated": errors.Validation({"w": "x"}, representative=True),
+    }[source]
+    model = kind.from_formula("y ~ w + z", data.join(further), known, family=family)
+    return model, {}, pd.Series({"w": 0.8, "z": 0.2}), "w"
+
+
 def _skewed(rng, n, slope, sigma, multiplies):
     z, t, e = rng.normal(size=(3, n))
     growth = np.exp(sigma**2)
@@ -157,6 +174,24 @@ DESIGNS = {
     },
     "resurvey poisson, corrected": partial(
         remeasured, how="high", known=RESURVEY, family="poisson", kind=CorrectedGLM
+    ),
+    **{
+        f"few pairs {count}, {source}, {law}": partial(
+            few_pairs, count=count, source=source, law=law, sd=0.6
+        )
+        for count, source, law in [
+            (20, "internal", "normal"),
+            (20, "external", "laplace"),
+            (60, "internal", "laplace"),
+            (30, "resurvey", "normal"),
+            (30, "validated", "laplace"),
+        ]
+    },
+    "few pairs 25, binomial, calibrated": partial(
+        few_pairs, count=25, source="internal", family="binomial", kind=Calibration
+    ),
+    "few pairs 25, poisson": partial(
+        few_pairs, count=25, source="external", family="poisson", sd=0.4
     ),
     **{
         f"skewed {kind} {slope or 'bent'}": partial(skewed, slope=slope, multiplies=multiplies)

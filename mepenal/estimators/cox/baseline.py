@@ -11,6 +11,9 @@ from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors
 from mepenal.outcomes.cox import CoxOutcome
 
+# The effect of an estimate is found over this share of its standard error.
+_STEP = 1e-3
+
 
 class Inflation(NamedTuple):
     """What to take from the predictor at the readings, to put true hazards in the risk sets.
@@ -26,12 +29,17 @@ class Inflation(NamedTuple):
         outcomes, which leaves the baseline with no standard error.
     influence : ndarray or None
         Each row's unweighted effect on that mean, given the coefficients.
+    outside, few : ndarray
+        The same effect of one standard error in each source outside the rows, and in each variance
+        from a small substudy.
     """
 
     params: Floats
     level: Floats
     gradient: Floats | None = None
     influence: Floats | None = None
+    outside: Floats = np.empty(0)
+    few: Floats = np.empty(0)
 
     @classmethod
     def of(
@@ -55,7 +63,16 @@ class Inflation(NamedTuple):
 
         influence = problem.error.stack(RowVectors.of(np.zeros((len(shares), 1))), mean)
         gradient = loadings.back(problem.exog, 0.0, gradient).total(shares)
-        return cls.of(problem, coef, level, gradient, influence.take()[:, 0])
+        size, base = problem.error, mean(problem.error)
+        outside, few = (
+            np.ravel([mean(size.at(size.params + _STEP * each)) - base for each in changes]) / _STEP
+            for changes in (
+                () if size.outside is None else size.outside,
+                map(size.growth, size.few),
+            )
+        )
+        found = cls.of(problem, coef, level, gradient, influence.take()[:, 0])
+        return found._replace(outside=outside, few=few)
 
     def doubts(self, remedy: str) -> list[Note]:
         """Warn where the error's factor varies so much that a few readings carry each risk set.

@@ -224,7 +224,7 @@ class Design:
     def n_groups(self) -> int | None:
         """The number of clusters, if there are any; of two ways, the smaller."""
         if isinstance(self.clustering, TwoWay):
-            return self.clustering.df + 1
+            return self.clustering.rank + 1
         return None if self.groups is None else int(self.groups.max()) + 1
 
     @cached_property

@@ -62,7 +62,8 @@ class Guard:
         self.problem, self.terms, self.support = problem, problem.design.terms, reference.support
         self.owner = self.terms.of_column[self.support]
         self._map = orthogonalised(problem, self.support, self.terms.parents)
-        self.cov = reference.cov if self._map is None else reference.cov.of(self._map)
+        self.cov = reference.cov.take(np.arange(len(self.support)))  # Even an empty one gets axes.
+        self.cov = self.cov if self._map is None else self.cov.of(self._map)
         assert self.cov.axes is not None
         self._scale = np.sqrt(row_squares(self.cov.axes))
         self.target = self._mapped(reference.params)
@@ -104,7 +105,7 @@ class Guard:
         first stage changes too, so the number of terms returned at most doubles between refits.
         """
         gap, scale = self._mapped(solution.params) - self.target, self._scale
-        gap[np.abs(gap) < _ROUNDING * scale * np.abs(self.target / scale).max()] = 0.0
+        gap[np.abs(gap) < _ROUNDING * scale * np.abs(self.target / scale).max(initial=0)] = 0.0
         present, start = np.isin(self.support, solution.support), len(solution.support)
         for _ in range(max(sum(map(len, self.reasons.values())), 1)):
             if present.all():

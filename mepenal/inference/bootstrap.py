@@ -208,4 +208,8 @@ class _Refit:
         if self.cross_validated:
             # Copies share a fold, or a model would be scored on rows that it was fitted to.
             labels = np.unique(rows, return_inverse=True)[1] if design.groups is None else None
-        return design.take(rows, labels, factors)
+        drawn = design.take(rows, labels, factors)
+        if design.clustering is None or drawn.clustering is None:
+            return drawn
+        # Selection must meet the variance that the fit met, and not the resample's larger one.
+        return replace(drawn, clustering=drawn.clustering.redrawn(design.clustering.rank))

@@ -22,6 +22,7 @@ from mepenal.inference.coefficients import (
 from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.outcomes.risk_sets import RiskSets
+from mepenal.sampling.clusters import Strata
 from mepenal.variance.covariance import Covariance
 from mepenal.variance.intervals import Claim
 from mepenal.variance.wald import wald_pvalue
@@ -171,7 +172,8 @@ class SurvivalResults(Coefficients):
         DataFrame
             The chi-squared ``statistic``, ``df`` and ``pvalue`` of each fitted term, and of all
             of them as ``"(global)"``. Each is the smaller of the robust score test and the
-            model's, which is that of Grambsch and Therneau (1994).
+            model's, which is that of Grambsch and Therneau (1994). A survey's p-values must also
+            hold in Hotelling's test on its PSUs.
         """
         self._need_cox("test_proportional_hazards()")
         need_estimator(self, "test_proportional_hazards()")
@@ -183,12 +185,19 @@ class SurvivalResults(Coefficients):
                 "linear terms. Use refit=True, or test naive()."
             )
         scores, *variances = hazards.trends()
+        if survey := self.sampling.adjusts and isinstance(self.sampling.clustering, Strata):
+            # These scores have a mean of zero in every stratum, so the strata can be ignored.
+            hazards.sampling = psus = self.sampling.one_way()[0].robust()
+            squares = hazards.trends()[1] / psus.factor(len(scores))
         parts = {terms.names[term]: owner == term for term in np.unique(owner)}
         tests = {}
         for name, part in (parts | {"(global)": owner >= 0}).items():
             own, blocks = scores[part], [variance[np.ix_(part, part)] for variance in variances]
             statistic = min(_squared_length(own, block) for block in blocks)
-            tests[name] = (statistic, len(own), wald_pvalue(statistic, len(own)))
+            pvalue = wald_pvalue(statistic, len(own))
+            if survey:
+                pvalue = max(pvalue, _hotelling(own, squares[np.ix_(part, part)], psus.n_clusters))
+            tests[name] = (statistic, len(own), pvalue)
         return pd.DataFrame.from_dict(tests, "index", columns=["statistic", "df", "pvalue"])
 
     @cached_property
@@ -242,6 +251,14 @@ def _times(times: Any, baseline: Baseline) -> Floats:
     if times.dtype.kind not in "fiu" or times.ndim > 1 or not (len(times) and (times >= 0).all()):
         raise ValueError("times must be a number, or a list of them, of 0 or more.")
     return times.astype(float)
+
+
+def _hotelling(scores: Floats, squares: Floats, count: Any) -> float:
+    """Return the p-value of a sum of clusters' scores. Unequal clusters only raise it."""
+    from scipy.special import betaincc
+
+    share, spare = min(_squared_length(scores, squares) / count, 1.0), count - len(scores)
+    return betaincc(len(scores) / 2, spare / 2, share) if spare > 0 else 1.0
 
 
 def _squared_length(scores: Floats, variance: Floats) -> float:

@@ -136,7 +136,7 @@ class Sampling:
         """The number of independent clusters that they are worth."""
         if self.cov_type not in ("cluster", "jackknife"):
             return None
-        return self.n_groups if self.clustering is None else self.clustering.df + 1
+        return self.n_groups if self.clustering is None else self.clustering.rank + 1
 
     def require_robust(self, reason: str) -> None:
         """Refuse model-based errors, for an estimator that has none."""
@@ -192,8 +192,9 @@ class Sampling:
         if self.clustering is None:
             return meat.square(sums)
         total = self.clustering.total(cells, laid_out(sums), meat.square)
-        floored = definite and isinstance(self.clustering, TwoWay)
-        return at_least(total, meat.square(sums)) if floored else total
+        if definite and isinstance(self.clustering, TwoWay):
+            return at_least(total, meat.square(sums) / self.clustering.excess**2)
+        return total
 
     def spare(self, n_params: int) -> int:
         """Return the residual degrees of freedom."""
@@ -218,10 +219,12 @@ class Sampling:
     def df(self, n_params: int, has_dispersion: bool = True) -> float:
         """Return the degrees of freedom of tests; infinite for the normal distribution."""
         if count := self.n_clusters:
+            if not isinstance(self.clustering, Strata):
+                return count - 1
             # R's survey takes one off for each slope, and so can leave none. Yet a slope that
             # varies within PSUs costs next to nothing, so half are always left.
-            survey = isinstance(self.clustering, Strata)
-            return max(count - n_params, count // 2) if survey else count - 1
+            count = self.clustering.df + 1
+            return max(count - n_params, count // 2)
         student = (self.model_based and has_dispersion) or (
             self.absorbed and self.cov_type != "HC0"
         )

@@ -35,12 +35,15 @@ class Adjustment(NamedTuple):
         The degrees of freedom of each coordinate.
     n_units : int
         The number of rows or clusters.
+    evenness : float
+        The share of their degrees of freedom that a survey's unequal PSUs leave.
     """
 
     inflation: Floats
     hidden: Floats | None
     df: Floats
     n_units: int
+    evenness: float = 1.0
 
     def df_of(self, directions: Floats) -> Floats:
         """Estimate the degrees of freedom of some directions, one a row, without the data.
@@ -164,15 +167,15 @@ class Covariance:
         implied = (np.eye(len(left)) - left @ left.T) / lengths[:, None]
         if adjustment is None:
             return Joint(whitener, implied, float(np.min(self.df)))
-        inflation, hidden, df, n_units = adjustment
+        inflation, hidden, df, n_units, evenness = adjustment
         if hidden is not None and np.linalg.eigvalsh(right @ hidden @ right.T)[-1] > _MOST_HIDDEN:
             return None
         # The least favourable direction sets the scale and the degrees of freedom. Hotelling's
         # factor allows for estimating a whole matrix from the units.
         least = np.linalg.eigvalsh(right @ inflation @ right.T)[0]
         fewest = 1 / max(np.linalg.eigvalsh(right / df @ right.T)[-1], 1e-300)
-        spare = max(n_units - count, 1)
-        whitener *= np.sqrt(least * spare / max(n_units - 1, 1))
+        spare = max((n_units - count) * evenness, 1)
+        whitener *= np.sqrt(least * spare / (spare + count - 1))
         return Joint(whitener, implied, self.df[0] if len(left) == 1 else min(fewest, spare))
 
     @cached_property

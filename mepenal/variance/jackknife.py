@@ -15,10 +15,11 @@ from mepenal.linalg.arrays import Flags, Floats, Ints
 from mepenal.linalg.dense import invert_upper
 from mepenal.linalg.matrix import cross_products, laid_out, row_squares
 from mepenal.linalg.runtime import compiled
+from mepenal.sampling.clusters import Strata
 from mepenal.sampling.design import Sampling
 from mepenal.variance.covariance import NO_RESIDUAL, Adjustment, Covariance
 from mepenal.variance.equations import Equations
-from mepenal.variance.leverage import NEGLIGIBLE, Leverage, Units
+from mepenal.variance.leverage import MILD, NEGLIGIBLE, Leverage, Units
 
 # Below this many degrees of freedom, the exact number is worth more than a floor for it.
 _FEW_DF = 100.0
@@ -32,11 +33,16 @@ _HEAVY = 0.9
 
 
 def jackknife(
-    alike: Sequence[Equations], bread: Floats, sampling: Sampling, leverage: Leverage
+    alike: Sequence[Equations],
+    bread: Floats,
+    sampling: Sampling,
+    leverage: Leverage,
+    strata: Strata | None = None,
 ) -> list[Covariance]:
     """Return the covariances of equations that differ only in their scores.
 
-    They are in coordinates where the weighted regressors are orthonormal.
+    They are in coordinates where the weighted regressors are orthonormal. With `strata`, the
+    changes from leaving out each cluster are compared within those.
     """
     first, meats = alike[0], [each.meat for each in alike if each.meat is not None]
     assert first.axes is not None
@@ -52,7 +58,8 @@ def jackknife(
     batches: list[Units] = []  # A lone batch is kept; more are found again if they are needed.
     work, small = 0, sampling.nobs * width**3 < _LITTLE_WORK
     large = not sampling.n_clusters and sampling.nobs * width > _MANY_CELLS
-    for units in leverage.units():
+    slight = 0.0 if strata is None else MILD
+    for units in leverage.units(slight):
         rows, gain = units.rows, _gain(units.leverages)
         inflation += cross_products(rows, np.maximum(gain - 1, 0))
         if (lost := gain == 0).any():
@@ -71,12 +78,14 @@ def jackknife(
         batches = [] if work else [units]
         work += len(rows) * width**2
     inflation -= hidden
-    if sampling.n_clusters:
+    if strata is not None:
+        inners = np.array([strata.total(codes, each, lambda v: v.T @ v) for each in influences])
+    elif sampling.n_clusters:
         inners = np.array([influence.T @ influence for influence in influences])
     else:
         reweighted = leverage.reweighted(1.0)
         inners = np.array([bread @ meat(reweighted).squares @ bread.T for meat in meats])
-    n_units = sampling.n_clusters or sampling.nobs
+    n_units, evenness = sampling.n_clusters or sampling.nobs, 1.0
     if first.regressors is not None and first.regressors.baseline:
         inners *= n_units / max(n_units - 1, 1)
     if first.outside is not None:
@@ -91,9 +100,15 @@ def jackknife(
     if 0 < work * exact.sum() < _MOST_WORK:
         directions = np.hstack([contrasts, np.eye(width)])[:, exact]
         df[exact] = _satterthwaite(
-            traces[exact], _squares(batches or list(leverage.units()), directions)
+            traces[exact], _squares(batches or list(leverage.units(slight)), directions)
         )
-    adjustment = Adjustment(inflation, hidden if hidden.any() else None, df[len(axes) :], n_units)
+    if strata is not None:
+        # Centring adds products of pairs of clusters, whose noise adds to that of their squares.
+        alone, paired = strata.noise(*leverage.by_cluster)
+        df = np.maximum(1 / (np.maximum(1 / df, alone) + paired), 1.0)
+        n_units, evenness = strata.rank + 1, 1 / (alone + paired) / strata.rank
+    unseen = hidden if hidden.any() else None
+    adjustment = Adjustment(inflation, unseen, df[len(axes) :], n_units, evenness)
     return [Covariance((v + v.T) / 2, axes, df[: len(axes)], adjustment) for v in inners]
 
 

@@ -32,6 +32,8 @@ from mepenal.variance.covariance import NO_RESIDUAL, NoCovariance
 
 #: Where no unit's leverage is higher, the jackknife is within about 1% of the plain sandwich.
 NEGLIGIBLE = 0.005
+#: Where no unit has more leverage in some direction, the jackknife adds under 4% to its variance.
+MILD = 0.02
 # A unit with less leverage is taken to have none, so at most 10,000 for each column are held.
 _SLIGHT = 1e-4
 _NO_LENGTH = _SLIGHT**3
@@ -198,8 +200,8 @@ class Leverage:
 
         return self.rows.reweighted(factors)
 
-    def units(self) -> Iterator[Units]:
-        """Yield, in batches, the units that have any leverage to speak of."""
+    def units(self, slight: float = 0.0) -> Iterator[Units]:
+        """Yield, in batches, the units with any leverage; a cluster's must exceed `slight`."""
         reader = self._reader()
         if not self.sampling.n_clusters:
 
@@ -208,16 +210,17 @@ class Leverage:
 
             yield from self.rows.over_partitions(influential)
             return
-        codes, leverages = self._by_cluster
-        wanted = codes[leverages[:, 0] > _SLIGHT]
+        codes, leverages = self.by_cluster
+        wanted = codes[leverages[:, 0] > max(slight, _SLIGHT)]
 
         def clusters(rows: Rows) -> _Clusters:
             return _Clusters(reader(rows)[0], rows.sampling.clusters, wanted)
 
-        yield from self.rows.over_partitions(clusters).rotated()
+        yield from self.rows.over_partitions(clusters).rotated(slight)
 
     @cached_property
-    def _by_cluster(self) -> tuple[Ints, Floats]:
+    def by_cluster(self) -> tuple[Ints, Floats]:
+        """The clusters, and a column with the sum of each one's leverages."""
         reader = self._reader()
 
         def sums(rows: Rows) -> Meat:
@@ -228,7 +231,7 @@ class Leverage:
     @property
     def _largest(self) -> float:
         if self.sampling.n_clusters:
-            return self._by_cluster[1].max()
+            return self.by_cluster[1].max()
         reader = self._reader()
         return max(self.rows.over_partitions(lambda rows: [reader(rows)[1].max()]))
 
@@ -307,11 +310,13 @@ class _Clusters:
         codes = [self.wanted[:0], *(units.spread(units.codes) for units in batches)]
         return _Clusters(np.concatenate(rows), np.concatenate(codes), self.wanted)
 
-    def rotated(self) -> Iterator[Units]:
+    def rotated(self, slight: float = 0.0) -> Iterator[Units]:
         """Yield the clusters in batches."""
         batches, cells = defaultdict(list), Counter[type]()  # Sparse rows are kept apart.
         for codes, values in self._blocks():
-            rows, leverages, owners = _principal_rows(values, len(codes))
+            rows, leverages, owners = _principal_rows(values, len(codes), slight)
+            if not len(owners):
+                continue
             batches[kind := type(rows)].append((rows, leverages, codes[owners]))
             cells[kind] += stored_cells(rows)
             # Each batch costs some products of square matrices, which its rows must repay.
@@ -338,7 +343,7 @@ class _Clusters:
                 yield codes[some], values[order[starts[some, None] + np.arange(size)].ravel()]
 
 
-def _principal_rows(values: Matrix, count: int) -> tuple[Matrix, Floats, Ints]:
+def _principal_rows(values: Matrix, count: int, slight: float) -> tuple[Matrix, Floats, Ints]:
     """Turn each of some equal runs of rows into orthogonal ones with the same cross-products.
 
     Return those that are not zero, their squared lengths, and the run of each.
@@ -346,7 +351,11 @@ def _principal_rows(values: Matrix, count: int) -> tuple[Matrix, Floats, Ints]:
     blocks = laid_out(values).reshape(count, -1, values.shape[1])
     turned, size = blocks.swapaxes(1, 2), blocks.shape[1]
     tall = size > values.shape[1]
-    squares, vectors = np.linalg.eigh(turned @ blocks if tall else blocks @ turned)
+    products = turned @ blocks if tall else blocks @ turned
+    # This norm bounds the eigenvalues, which cost far more to find.
+    owners = (np.einsum("gij,gij->g", products, products) > slight**2).nonzero()[0]
+    squares, vectors = np.zeros(products.shape[:2]), products
+    squares[owners], vectors[owners] = np.linalg.eigh(products[owners])
     kept, vectors = (squares > _NO_LENGTH).nonzero(), vectors.swapaxes(1, 2)
     if tall:
         rows = vectors[kept] * np.sqrt(squares[kept])[:, None]

@@ -9,11 +9,11 @@ from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import cholesky
 from mepenal.sampling.clusters import Strata
 from mepenal.sampling.design import Sampling
-from mepenal.variance.absorbed import HEAVY, allow_for_effects
+from mepenal.variance.absorbed import allow_for_effects
 from mepenal.variance.covariance import Covariance, NoCovariance
 from mepenal.variance.equations import Equations
 from mepenal.variance.jackknife import jackknife
-from mepenal.variance.leverage import NEGLIGIBLE, Leverage
+from mepenal.variance.leverage import Leverage
 
 
 def covariance(
@@ -64,13 +64,13 @@ def covariances(
         if regressors is None or not judged:
             raise NoCovariance(f"{sampling.name} needs leverages, and this estimator has none")
         sampling = Leverage(regressors, sampling).reweighted(sampling.leverage_power)
-    # A jackknife that ignores strata only says what is hidden, which takes a heavy cluster.
-    by_way, survey = [], isinstance(sampling.clustering, Strata)
-    most = NEGLIGIBLE if not survey else 0.9 if sampling.absorbed is None else HEAVY
+    by_way, strata = [], sampling.clustering if isinstance(sampling.clustering, Strata) else None
+    if strata and strata.could_mirror(len(bread) + (sampling.absorbed or 0)):
+        strata = None
     for way in sampling.one_way() if judged and sampling.adjusts else ():
         assert regressors is not None
-        if not (leverage := Leverage(regressors, way)).is_negligible(most):
-            plain = jackknife(alike, bread, way, leverage)
+        if not (leverage := Leverage(regressors, way)).is_negligible():
+            plain = jackknife(alike, bread, way, leverage, strata)
             by_way.append([allow_for_effects(each, regressors, leverage) for each in plain])
 
     def conventional(equations: Equations, *floors: Covariance) -> Covariance:
@@ -79,8 +79,6 @@ def covariances(
             own = Covariance((inner + inner.T) / 2, equations.axes, df)
             if not np.isnan(own.bse).any():
                 break
-        if survey:
-            floors = tuple(replace(f, inner=0 * f.inner) for f in floors if f.hidden.any())
         return replace(own, floors=floors) if floors else own
 
     adjusted = by_way and not sampling.is_conventional

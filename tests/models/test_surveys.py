@@ -47,7 +47,7 @@ def test_nhanes_matches_svyglm(data_file, read_data, family, case):
     data, given = read_data("nhanes_bp"), peer["model"]
     if given["rows_removed_before_design"]:
         data = data[~data.eval(given["rows_removed_before_design"])]
-    results = PenalizedGLM.from_formula(
+    model = PenalizedGLM.from_formula(
         given["formula"],
         data,
         family=family.removeprefix("quasi"),
@@ -56,7 +56,9 @@ def test_nhanes_matches_svyglm(data_file, read_data, family, case):
         weights="wt4yr",
         subset=given["subpopulation"] and data.eval(given["subpopulation"]),
         lonely_psu=given["lonely_psu"],
-    ).fit(penalty=None)
+    )
+    default, results = (model.fit(penalty=None, cov_type=kind) for kind in (None, "cluster"))
+    assert_allclose(default.bse, pd.Series(peer["se"]), 1e-6)
     assert (results.nobs, results.df_inference) == (peer["n"], peer["df_resid"])
     names = {"coef": "coef", "std_err": "se", "lower": "ci_lower", "upper": "ci_upper"}
     for ours, theirs in (names | {"pvalue": "pvalue"}).items():

@@ -44,6 +44,15 @@ def survey(rng, kind="RIV", family="gaussian", strata=15, share=1.0):
     return model_of(kind, data, family, weights=weights, **rows), {}, TRUTH, "x"
 
 
+def rare(rng, strata=15, exposed=15):
+    unit = np.arange(2 * strata).repeat(rng.integers(40, 120, 2 * strata))
+    data = draw(rng, lambda: 0.2 * rng.normal(size=2 * strata)[unit], "gaussian")
+    data["x"] = 1.0 * (rng.permutation(len(unit)) < exposed)
+    data["y"] = data[TRUTH.index[1:]] @ TRUTH.iloc[1:] + rng.normal(size=len(unit))
+    rows = {"strata": unit // 2, "groups": unit, "weights": rng.lognormal(0, 0.6, len(unit))}
+    return mepenal.PenalizedGLM.from_formula(TERMS + "x", data, **rows), {"keep": "x"}, TRUTH, "x"
+
+
 def two_way(rng, kind="RIV", family="gaussian", firms=50, years=8):
     firm, year = np.divmod(np.arange(firms * years), years)
 
@@ -71,6 +80,7 @@ DESIGNS = {
     "RIV, 8 strata, a third as the subset": partial(survey, strata=8, share=1 / 3),
     "CorrectedGLM, logistic, 15 strata": partial(survey, kind="CorrectedGLM", family="binomial"),
     "Calibration, 15 strata": partial(survey, kind="Calibration"),
+    "PenalizedGLM, 15 strata, 15 rows exposed": rare,
     "RIV, 50 firms by 8 years": two_way,
     "CorrectedGLM, 25 firms by 25 years": partial(two_way, kind="CorrectedGLM", firms=25, years=25),
     "RIV, logistic, 50 firms by 8 years": partial(two_way, family="binomial"),

@@ -23,8 +23,6 @@ from mepenal.inference.contrasts import Contrasts
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.outcomes.risk_sets import RiskSets
 from mepenal.sampling.clusters import Strata
-from mepenal.variance.covariance import Covariance
-from mepenal.variance.intervals import Claim
 from mepenal.variance.wald import wald_pvalue
 
 if TYPE_CHECKING:
@@ -139,10 +137,9 @@ class SurvivalResults(Coefficients):
             need_all_terms(self, "A survival curve")
             claims = []
             for fit in estimate.fits if self.model.can_fit and estimate.reported.cov else ():
-                hazards = self._hazards(fit)
-                variances, df = hazards.variances(slots.clip(0), regressors.take(fit.support))
-                cov = Covariance(spread(variances, 0.0), df=spread(df, np.inf))
-                claims.append(Claim(logs(fit.params, hazards.baseline), cov, np.empty((0, 0)), []))
+                hazards, values = self._hazards(fit), regressors.take(fit.support)
+                found = logs(fit.params, hazards.baseline)
+                claims.append(hazards.claim(found, slots.clip(0), values, spread))
             return Contrasts(own, claims)
 
         own = logs(estimate.params, baseline)

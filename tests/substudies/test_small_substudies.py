@@ -68,6 +68,9 @@ def test_the_upper_limits_are_the_fits_at_the_variances_upper_limit():
     margin = np.hypot(1.96 * found.bse["w"], 4 * (moved.params["w"] - found.params["w"]))
     assert found.conf_int().loc["w"].iloc[1] - found.params["w"] == pytest.approx(margin, rel=0.05)
     assert stretch(found).iloc[0] == pytest.approx(1, abs=1e-3)
+    own, other = (each.survival(AT, 0.7).summary_frame().iloc[-1] for each in (found, moved))
+    logs = np.log(-np.log([own.survival, other.survival, own.lower]))
+    assert logs[2] - logs[0] == pytest.approx(4 * (logs[1] - logs[0]), rel=0.1)
 
 
 @pytest.mark.parametrize(

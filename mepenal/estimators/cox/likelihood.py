@@ -12,6 +12,7 @@ from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.exceptions import EstimationError, Note, UnstableEstimateWarning
 from mepenal.fitting.estimate import Details
 from mepenal.linalg.arrays import Floats
+from mepenal.linalg.elementary import LARGEST_EXPONENT
 from mepenal.linalg.matrix import RowVectors
 from mepenal.outcomes.risk_sets import RiskSets
 from mepenal.solvers.newton import MOST_HALVINGS, MOST_STEPS, newton_step
@@ -53,6 +54,7 @@ class MixedLikelihood:
     ) -> None:
         self.sets, self.others, self.nodes = sets, others, nodes
         self.coef, self.hazard, eta = coef, hazard, nodes.predictors(coef)
+        eta.clip(-LARGEST_EXPONENT, LARGEST_EXPONENT, out=eta)
         self.relative, self.cumulative = np.exp(eta), sets.cum(hazard)
         self.residual = sets.events - self.cumulative * self.relative
         eta *= sets.events

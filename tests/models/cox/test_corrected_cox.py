@@ -228,3 +228,11 @@ def test_calibration_warns_of_a_steep_slope_from_few_events():
     design = simulate.design("cox", n=150, x_params=[2.5], n_exact=3)
     with pytest.warns(UnstableEstimateWarning, match="can be far too large"):
         build(Calibration, design(rng=0).frame()).fit(None)
+
+
+def test_calibration_is_unmoved_by_a_row_whose_hazard_underflows(cohort):
+    data = cohort.copy()
+    data.loc[data.index[~data.event.astype(bool)][0], "z1"] = -1e4
+    rest = data[data.z1 > -1e4]
+    fits = (build(Calibration, d, method="linear").fit(None) for d in (data, rest))
+    assert_allclose(*(fit.params["z1"] for fit in fits), rtol=0.5)

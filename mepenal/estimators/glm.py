@@ -1,5 +1,6 @@
 """Least squares and maximum likelihood, for columns that are taken as exact."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,11 @@ from mepenal.fitting.estimate import Details
 from mepenal.fitting.estimator import Estimator, Solution
 from mepenal.fitting.problem import Problem
 from mepenal.least_squares.first_stage import FirstStage
+from mepenal.least_squares.moments import SampleMoments
+from mepenal.least_squares.rows import Rows
 from mepenal.linalg.arrays import Floats, Ints
 from mepenal.linalg.dense import orthonormalize
+from mepenal.linalg.table import Table
 from mepenal.outcomes.cox import CoxOutcome
 from mepenal.sampling.design import weights_of
 from mepenal.selection.basis import Basis, root_columns
@@ -23,6 +27,7 @@ from mepenal.selection.select import Selection
 from mepenal.selection.smooth import Point
 from mepenal.selection.validation import Fold, deviance_fold, partial_likelihood_fold, squares_fold
 from mepenal.variance.equations import Equations
+from mepenal.variance.leverage import Regressors
 
 _FEW_COUNTS = Note(
     "A few large counts carry this fit, so its robust standard errors are too small. The "
@@ -124,9 +129,15 @@ class MaximumLikelihood(Estimator):
         else:
             hessian = outcome.hessian(point.rows, point.swept, problem.sampling.weights)
             equations = Equations.of_rows([outcome.scores(point.rows, point.swept)], hessian)
-        return problem.in_basis(
-            equations, point.loss.basis, partial(outcome.family.information, point.eta)
-        )
+        row_weights = partial(outcome.family.information, point.eta)
+        equations = problem.in_basis(equations, point.loss.basis, row_weights)
+        if problem.design.absorbed is None:
+            return equations
+        # The sample's own columns were swept without the rows' weights in this fit.
+        sweep = problem.design.absorbed.sweep(weights_of(problem.sampling) * row_weights() + 1e-100)
+        table = Table(len(point.eta), [point.swept])
+        sample = SampleMoments.of(Rows(table, problem.sampling, sweep), intercept=False)
+        return replace(equations, regressors=Regressors(sample, np.eye(sample.width), row_weights))
 
 
 def uncorrected_estimator(problem: Problem) -> Estimator:

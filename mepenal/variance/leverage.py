@@ -45,6 +45,8 @@ _BATCH_CELLS = 2**18
 _TILE_CELLS = 2**16
 # A Cholesky factor whose pivots differ by more than this has lost digits that 1 - h needs.
 _ILL_CONDITIONED = 100.0
+# The effects' share is approximate, so it never makes a row one that the jackknife finds heavy.
+_MOST_WITH_EFFECTS = 0.89
 # Few rows have a squared length of so many times the mean.
 _LONG_ROW = 4
 
@@ -195,7 +197,7 @@ class Leverage:
         reader = self._reader()
 
         def factors(rows: Rows) -> Floats:
-            spare = 1 - reader(rows)[1]
+            spare = 1 - self._with_effects(reader(rows)[1])
             return np.where(spare > NO_RESIDUAL, np.maximum(spare, NO_RESIDUAL) ** -power, 0.0)
 
         return self.rows.reweighted(factors)
@@ -206,7 +208,8 @@ class Leverage:
         if not self.sampling.n_clusters:
 
             def influential(rows: Rows) -> list[Units]:
-                return [Units(*reader(rows), np.arange(rows.nobs)).above(_SLIGHT)]
+                values, own = reader(rows)
+                return [Units(values, self._with_effects(own), np.arange(rows.nobs)).above(_SLIGHT)]
 
             yield from self.rows.over_partitions(influential)
             return
@@ -234,6 +237,12 @@ class Leverage:
             return self.by_cluster[1].max()
         reader = self._reader()
         return max(self.rows.over_partitions(lambda rows: [reader(rows)[1].max()]))
+
+    def _with_effects(self, leverages: Floats) -> Floats:
+        """Add to the rows' leverages those on any absorbed effects."""
+        if self.sample.sampling.absorbed is None or (sweep := self.sample.rows.sweep) is None:
+            return leverages
+        return np.maximum(np.minimum(leverages + sweep.leverage, _MOST_WITH_EFFECTS), leverages)
 
     def _reader(self) -> Callable[[Rows], tuple[Matrix, Floats]]:
         """Return what finds a partition's orthonormal rows and their leverages."""

@@ -288,3 +288,31 @@ def test_effects_follow_a_transform_when_a_lone_row_is_dropped():
     used = data[data.groupby("unit").unit.transform("size") > 1]
     fits = (PenalizedGLM.from_formula("y ~ np.exp(z)", d, absorb="unit") for d in (data, used))
     assert_allclose(*(model.fit(None).get_margeff().summary_frame() for model in fits))
+
+
+def overdispersed(seed, units=20, years=15):
+    rng = np.random.default_rng(seed)
+    unit, year = np.divmod(np.arange(units * years), years)
+    own = 1.5 * rng.normal(size=units)[unit]
+    x, z = rng.normal(0.3 * own, size=(2, len(unit)))
+    count = rng.poisson(np.exp(1 + own + 0.4 * x) * rng.exponential(size=len(unit)))
+    return pd.DataFrame({"unit": unit, "year": year, "x": x, "z": z, "count": count})
+
+
+@pytest.mark.filterwarnings("ignore::mepenal.exceptions.SeparationWarning")
+def test_intervals_for_uneven_counts_are_as_wide_as_with_indicators():
+    ratios = []
+    for seed in range(12):
+        models = both("poisson", overdispersed(seed), ["unit", "year"])
+        ratios.append(np.divide(*(np.ptp(m.fit(None).conf_int().loc["x"]) for m in models)))
+    assert np.median(ratios) == pytest.approx(1, abs=0.07)
+
+
+def test_a_row_with_no_mean_lends_its_level_no_leverage():
+    data = panel()
+    data["other"] = -data.z
+    data.loc[0, ["other", "count"]] = 1e4, 0
+    models = (
+        poisson("count ~ x + other", d, absorb="unit", groups="unit") for d in (data, data[1:])
+    )
+    assert_allclose(*(model.fit(None).conf_int() for model in models), rtol=0.01)

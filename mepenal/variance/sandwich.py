@@ -9,7 +9,7 @@ from mepenal.linalg.arrays import Floats
 from mepenal.linalg.dense import cholesky
 from mepenal.sampling.clusters import Strata
 from mepenal.sampling.design import Sampling
-from mepenal.variance.absorbed import allow_for_effects
+from mepenal.variance.absorbed import allow_for_effects, allow_for_sharing, shared_effects
 from mepenal.variance.covariance import Covariance, NoCovariance
 from mepenal.variance.equations import Equations
 from mepenal.variance.jackknife import jackknife
@@ -69,8 +69,10 @@ def covariances(
         strata = None
     for way in sampling.one_way() if judged and sampling.adjusts else ():
         assert regressors is not None
-        if not (leverage := Leverage(regressors, way)).is_negligible():
+        lost = shared_effects(regressors, leverage := Leverage(regressors, way))
+        if lost is not None or not leverage.is_negligible():
             plain = jackknife(alike, bread, way, leverage, strata)
+            plain = [allow_for_sharing(each, lost) for each in plain]
             by_way.append([allow_for_effects(each, regressors, leverage) for each in plain])
 
     def conventional(equations: Equations, *floors: Covariance) -> Covariance:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import mepenal
 from mepenal import RIV, CorrectedGLM, PenalizedGLM, errors
@@ -316,3 +317,15 @@ def test_a_row_with_no_mean_lends_its_level_no_leverage():
         poisson("count ~ x + other", d, absorb="unit", groups="unit") for d in (data, data[1:])
     )
     assert_allclose(*(model.fit(None).conf_int() for model in models), rtol=0.01)
+
+
+@pytest.mark.parametrize("pairs", [8, 400])
+def test_a_paired_trial_has_the_interval_of_the_pairs_differences(pairs):
+    rng = np.random.default_rng(0)
+    cluster = np.arange(2 * pairs).repeat(3)
+    data = pd.DataFrame({"cluster": cluster, "pair": cluster // 2, "treated": cluster % 2})
+    data["y"] = rng.normal(rng.normal(size=2 * pairs)[cluster] + data.pair)
+    model = PenalizedGLM.from_formula("y ~ treated", data, absorb="pair", groups="cluster")
+    means = data.groupby("cluster").y.mean().to_numpy()
+    expected = stats.ttest_rel(means[1::2], means[::2]).confidence_interval()
+    assert_allclose(model.fit(None).conf_int().loc["treated"], expected, rtol=1e-3)

@@ -108,10 +108,13 @@ class Hazards:
         for column, at in enumerate(place.T if values.size else ()):
             gradients = values - centres[at]
             slopes = fit.cov.of(gradients)
-            variances[:, column] += slopes.bse**2 + 2 * (gradients * crossed[at]).sum(axis=1)
+            each = slopes, *slopes.floors
+            widest = np.max([cov.bse**2 for cov in each], axis=0)
+            variances[:, column] += widest + 2 * (gradients * crossed[at]).sum(axis=1)
             # Satterthwaite's rule, as the slopes make up only a share of the variance.
-            share = np.clip(slopes.bse**2 / variances[:, column], 1e-100, 1)
-            df[:, column] = np.fmin(df[:, column], slopes.df / share**2)
+            share = np.clip(widest / variances[:, column], 1e-100, 1)
+            for cov in each:
+                df[:, column] = np.fmin(df[:, column], cov.df / share**2)
         return variances, df
 
     def trends(self) -> tuple[Floats, Floats, Floats]:

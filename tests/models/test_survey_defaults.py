@@ -111,3 +111,13 @@ def test_a_reference_with_no_columns_limits_nothing():
     rng = np.random.default_rng(8)
     time, x = rng.exponential(size=60), rng.normal(size=(60, 80))
     assert PenalizedGLM(Surv(time, time < 1), x, "cox").fit().selected == []
+
+
+def test_a_survival_band_holds_the_jackknife_of_a_rare_exposure():
+    rng = np.random.default_rng(0)
+    x, outcome = 1.0 * (rng.permutation(600) < 6), Surv(rng.exponential(size=600), np.ones(600))
+    model = PenalizedGLM(outcome, pd.DataFrame({"x": x}), "cox", **paired(rng, 10))
+    fits = model.fit(None), model.fit(None, cov_type="cluster")
+    bands = (fit.survival({"x": 1}, 0.7).summary_frame().iloc[0, -2:] for fit in fits)
+    default, conventional = map(np.ptp, bands)
+    assert default > 1.2 * conventional

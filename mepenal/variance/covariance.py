@@ -33,8 +33,8 @@ class Adjustment(NamedTuple):
         The part of that identity which comes from units with no residual.
     df : ndarray
         The degrees of freedom of each coordinate.
-    n_units : int
-        The number of rows or clusters.
+    n_units : float
+        The number of rows, or of equal clusters that the clusters are worth.
     evenness : float
         The share of their degrees of freedom that a survey's unequal PSUs leave.
     """
@@ -42,7 +42,7 @@ class Adjustment(NamedTuple):
     inflation: Floats
     hidden: Floats | None
     df: Floats
-    n_units: int
+    n_units: float
     evenness: float = 1.0
 
     def df_of(self, directions: Floats) -> Floats:

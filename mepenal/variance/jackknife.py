@@ -54,6 +54,7 @@ def jackknife(
         codes, sums = meat(sampling).by_cluster()
         influences.append(np.ascontiguousarray(laid_out(sums @ bread.T)))
     inflation, hidden = np.eye(width), np.zeros((width, width))
+    own_effects = np.zeros(len(influences[0]) if influences else 0)
     floors = np.zeros((4, len(axes))), np.zeros((4, width))
     batches: list[Units] = []  # A lone batch is kept; more are found again if they are needed.
     work, small = 0, sampling.nobs * width**3 < _LITTLE_WORK
@@ -64,6 +65,8 @@ def jackknife(
         inflation += cross_products(rows, np.maximum(gain - 1, 0))
         if (lost := gain == 0).any():
             hidden += cross_products(rows[lost], np.ones(lost.sum()))
+            if sampling.n_clusters:
+                own_effects[codes.searchsorted(units.codes)] = units.sums(1.0 * lost)
         read = units.above(NEGLIGIBLE) if large else units
         gain, heavy = _gain(read.leverages), _heavy(read)
         for run, tile, bounds in () if small else read.tiles(contrasts):
@@ -85,7 +88,7 @@ def jackknife(
     else:
         reweighted = leverage.reweighted(1.0)
         inners = np.array([bread @ meat(reweighted).squares @ bread.T for meat in meats])
-    n_units, evenness = sampling.n_clusters or sampling.nobs, 1.0
+    n_units, evenness = float(sampling.n_clusters or sampling.nobs), 1.0
     if first.regressors is not None and first.regressors.baseline:
         inners *= n_units / max(n_units - 1, 1)
     if first.outside is not None:
@@ -107,6 +110,10 @@ def jackknife(
         alone, paired = strata.noise(*leverage.by_cluster)
         df = np.maximum(1 / (np.maximum(1 / df, alone) + paired), 1.0)
         n_units, evenness = strata.rank + 1, 1 / (alone + paired) / strata.rank
+    elif sampling.n_clusters:
+        # Unequal clusters are worth fewer, by their leverage on all but their own effects.
+        sizes = leverage.by_cluster[1][:, 0] - own_effects
+        n_units = float(sizes.sum() ** 2 / (sizes @ sizes + 1e-300))
     unseen = hidden if hidden.any() else None
     adjustment = Adjustment(inflation, unseen, df[len(axes) :], n_units, evenness)
     return [Covariance((v + v.T) / 2, axes, df[: len(axes)], adjustment) for v in inners]

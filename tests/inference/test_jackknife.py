@@ -160,3 +160,14 @@ def test_a_baseline_hazard_takes_the_freedom_of_one_cluster(monkeypatch):
     allowing = model.fit(penalty=None).bse
     monkeypatch.setattr("mepenal.fitting.problem.Regressors", lambda *parts: Regressors(*parts[:3]))
     assert_allclose((allowing / model.fit(penalty=None).bse) ** 2, 12 / 11)
+
+
+@pytest.mark.parametrize("effects", ["", "C(g) +"])
+def test_a_joint_test_keeps_its_size_when_a_few_clusters_hold_most_rows(effects):
+    rng, g, pvalues = np.random.default_rng(0), np.arange(27).repeat([60] * 7 + [3] * 20), []
+    for _ in range(60):
+        f = rng.integers(6, size=len(g))
+        data = {"y": rng.normal(rng.normal(0, 0.4, (27, 6))[g, f]), "f": f, "g": g}
+        results = PenalizedGLM.from_formula(f"y ~ {effects} C(f)", data, groups="g").fit(None)
+        pvalues.append(results.wald_test_terms().table.pvalue.iloc[-1])
+    assert np.mean(np.less(pvalues, 0.05)) < 0.12

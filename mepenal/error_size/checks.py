@@ -1,6 +1,6 @@
 """Checks of a described error against the data."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import compress
 
@@ -17,7 +17,7 @@ from mepenal.formula.readings import FOR_CATEGORIES
 from mepenal.inputs.messages import listing
 from mepenal.least_squares.moments import SampleMoments
 from mepenal.least_squares.rows import Tile
-from mepenal.linalg.arrays import Floats
+from mepenal.linalg.arrays import Flags, Floats
 from mepenal.linalg.dense import cholesky, orthonormalize, squared_norms
 from mepenal.selection.select import MANY_COLUMNS
 
@@ -25,6 +25,8 @@ from mepenal.selection.select import MANY_COLUMNS
 _MANY_VARIABLES = 10
 # Fewer rounded readings could be equal by chance.
 _TOO_MANY_EQUAL = 10
+# A substudy's intervals cover about 92% if it lies in so many clusters, and 80% if in two.
+_FEWEST_CLUSTERS = 6
 _MOST_LISTED = 5
 _FIRST_ROWS = 20
 _LAWS = {"normal": "normal", "laplace": "Laplace", "multivariate_laplace": "multivariate Laplace"}
@@ -189,3 +191,27 @@ def describe_each(names: Sequence[str], values: Floats) -> str:
     if len(names) > _MOST_LISTED:
         return f"{values.min():.3g} to {values.max():.3g}"
     return ", ".join(f"{name} {value:.3g}" for name, value in zip(names, values, strict=True))
+
+
+def refuse_local_readings(errors: ErrorModel, design: Design) -> None:
+    """Apply `require_enough_clusters` to the rows with further readings of each variable."""
+
+    def members(columns: Sequence[str], least: int, rows: Design) -> Flags:
+        return np.sum([~np.isnan(rows.extra[column]) for column in columns], axis=0) >= least
+
+    for part in errors.parts:
+        for columns in () if part.outside else part.readings.values():
+            require_enough_clusters(design, partial(members, columns, 2 if part.means else 1))
+
+
+def require_enough_clusters(design: Design, members: Callable[[Design], Flags]) -> None:
+    """Refuse a substudy that lies in so few of the clusters that they cannot give its variance."""
+    if not design.n_groups:
+        return
+    held = design.reduce(lambda rows: np.unique(rows.groups[members(rows)]).tolist())
+    if 0 < (count := len(set(held))) < min(_FEWEST_CLUSTERS, design.n_groups / 2):
+        raise DataError(
+            f"The substudy lies in only {count} of the {design.n_groups} clusters, so clustered "
+            "errors would be far too small. Give it as an outside study, with data= in Replicates "
+            "or Reference."
+        )

@@ -10,7 +10,13 @@ import numpy as np
 
 from mepenal.design import build
 from mepenal.design.design import Design
-from mepenal.error_size.checks import check_spread, refuse_binary, refuse_constant
+from mepenal.error_size.checks import (
+    check_spread,
+    refuse_binary,
+    refuse_constant,
+    refuse_local_readings,
+    require_enough_clusters,
+)
 from mepenal.error_size.equation import CalibrationEquation
 from mepenal.error_size.estimation import error_size, no_error
 from mepenal.error_size.occasions import drifts_in
@@ -25,7 +31,7 @@ from mepenal.estimators.known.estimator import Corrector
 from mepenal.estimators.known.inputs import Moved, UncertainInputs, review_substudies
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.labels.methods import KnownRates, LabelMethod
-from mepenal.estimators.labels.phases import Phases
+from mepenal.estimators.labels.phases import VALIDATED, Phases
 from mepenal.fitting.estimate import Estimate
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
@@ -215,6 +221,11 @@ class KnownErrorModel(Model):
 
     def estimator(self, problem: Problem) -> Estimator:
         design, options = problem.design, problem.options
+        if options.covariance and problem.sampling.adjusts:
+            if self.label_method is None:
+                refuse_local_readings(self.errors, design)
+            elif VALIDATED in design.extra:
+                require_enough_clusters(design, lambda rows: rows.extra[VALIDATED] > 0)
         if self.label_method is not None:
             return self.label_method.estimator(problem, type(self).settings)
         # A resample needs no covariance, and is not refused for what chance adds to it.

@@ -249,10 +249,10 @@ class Problem:
 def exact_offset(design: Design, family: Family) -> Floats | None:
     """Return the offset, if a first stage must hold it like any exact covariate.
 
-    It cancels from a linear model. Beside counts of 0 and 1 it is a time at risk that ends with the
-    event, and so is part of the outcome.
+    It cancels from a linear model. Beside counts it is often a time at risk that the outcome ends,
+    and leaving it out moves little but the intercept.
     """
-    if design.offset is None or family.linear or (family.counts and design.endog.max() <= 1):
+    if family.linear or family.counts:
         return None
     return design.offset
 

@@ -28,7 +28,9 @@ from mepenal.estimators.corrected.least_squares import CorrectedLeastSquares
 from mepenal.estimators.cox.calibration import calibrate_cox
 from mepenal.estimators.known.problem import Correction, ErrorProblem
 from mepenal.estimators.known.readings import Readings
-from mepenal.exceptions import DataError
+from mepenal.estimators.simex.extrapolation import Rational
+from mepenal.estimators.simex.simulation import Simulation
+from mepenal.exceptions import FAILURES, DataError, Note
 from mepenal.fitting.estimator import Estimator
 from mepenal.fitting.problem import Problem
 from mepenal.linalg.arrays import Floats
@@ -42,6 +44,12 @@ _METHODS = ("auto", "linear", "mixture", "kernel")
 _MOST_VARIABLES = 60
 # These integrate an exponential of up to three conditional standard deviations to 1e-3.
 _NODES = 12
+# SIMEX is only a yardstick here, and its antithetic draws are precise.
+_PAIRS_OF_DRAWS = 10
+_DOUBT = (
+    "This fit takes one law for all the true values, which may bias it here. {} assumes none, and "
+    "the default errors add the distance to its estimate where it has one."
+)
 
 
 class Calibration(KnownErrorModel):
@@ -129,7 +137,9 @@ class Calibration(KnownErrorModel):
         return alike and settings["method"] in methods and settings["density"] is None
 
     def correct(self, problem: Problem, size: ErrorSize) -> Estimator:
-        if not (self.family.linear and self._pools_groups(problem, size)):
+        design = problem.design
+        straight = design.mismeasured.modifiers and not design.curved_terms
+        if not (self.family.linear and straight and self._assumes_a_law(problem, size)):
             return super().correct(problem, size)
         estimator = CorrectedLeastSquares(problem, size, self.measure)
         estimator.details.facts["Calibration"] = "best linear predictor of each column"
@@ -137,24 +147,42 @@ class Calibration(KnownErrorModel):
 
     def solve(self, problem: ErrorProblem) -> Correction:
         found = calibrate(problem, self.errors)
-        if self._pools_groups(problem.whole, problem.size):
-            found.bias = partial(_pooling_bias, problem, found.coef)
+        wanted = problem.options.covariance and problem.whole.sampling.adjusts
+        if wanted and self._assumes_a_law(problem.whole, problem.size) and _is_doubtful(problem):
+            found.bias = partial(_misfit, problem, found.coef)
+            other = "SIMEX" if problem.curved else "CorrectedGLM"
+            found.details.notes.append(Note(_DOUBT.format(other)))
         return found
 
-    def _pools_groups(self, problem: Problem, size: ErrorSize) -> bool:
-        """Whether the default would give one law to all the groups of an interaction."""
-        design, settings = problem.design, problem.options.settings
+    def _assumes_a_law(self, problem: Problem, size: ErrorSize) -> bool:
+        """Whether the default would deduce one law for all the true values from their readings."""
+        settings = problem.options.settings
         default = all(settings[key] == value for key, value in Calibration.settings.items())
-        classical = not (size.berkson or self.regresses_on_truth(problem.options))
-        straight = bool(design.mismeasured.modifiers) and not design.curved_terms
-        return default and classical and straight
+        return default and not (size.berkson or self.regresses_on_truth(problem.options))
 
 
-def _pooling_bias(problem: ErrorProblem, coef: Floats) -> Floats:
-    """Return the distance to an estimate that assumes no law, if there is one."""
-    with suppress(ValueError):
-        return distance_to_score(problem, coef)
-    return np.zeros((len(coef), 1))
+def _is_doubtful(problem: ErrorProblem) -> bool:
+    """Whether the law may be wrong and matters, as it does to products, curves and log links."""
+    design, family = problem.design, problem.family
+    if not len(problem.variables) or (family.survival and problem.curved):
+        return False
+    modified = not design.mismeasured.modifiers.keys().isdisjoint(problem.columns.tolist())
+    if modified or (family.counts and design.offset is not None):
+        return True
+    if (family.linear or family.binary) and not problem.curved:
+        return False
+    readings = Readings(problem)  # The mixture fits the shape of one variable alone.
+    return readings.uneven or (len(problem.variables) > 1 and readings.non_normal)
+
+
+def _misfit(problem: ErrorProblem, coef: Floats) -> Floats:
+    """Return, as a column, the distance to an estimate that assumes no law, if there is one."""
+    with suppress(*FAILURES, ValueError):
+        if not problem.curved:
+            return distance_to_score(problem, coef)
+        curve = Simulation(problem, np.linspace(0, 2, 5), _PAIRS_OF_DRAWS, False).curve
+        return (Rational(curve, problem.family.binary).coef - coef)[:, None]
+    return np.empty((len(coef), 0))
 
 
 def check_integrable(design: Design, size: ErrorSize, family: Family, method: str) -> None:

@@ -62,7 +62,8 @@ def test_an_outside_substudy_cannot_hold_strata_that_matter():
 @pytest.mark.parametrize("end", [0.3, 4])
 def test_time_at_risk_is_part_of_the_outcome(end):
     data = cohort(30_000, strength=0.0)
-    data = data.assign(event=data.plain < end, time=data.plain.clip(upper=end))
+    data = data.assign(event=1 * (data.plain < end), time=data.plain.clip(upper=end))
+    data.loc[0, "event"] = 2
     rows = {"family": "poisson", "exposure": "time"}
     for model in (
         RIV.from_formula("event ~ z + [x ~ first]", data, **rows),
@@ -70,3 +71,18 @@ def test_time_at_risk_is_part_of_the_outcome(end):
     ):
         fit = model.fit(None)
         assert (abs(fit.params - [0, 0.2, 0.5]) < 3.5 * fit.bse).all()
+
+
+def test_the_intercept_of_counts_allows_for_an_offset_that_predicts_the_true_value():
+    data = cohort(30_000)
+    true = (data.x + data["first"] + data.second) / 3  # Any variable can serve as the truth.
+    rng = np.random.default_rng(1)
+    data["x"], data["first"] = rng.normal(true, 0.7, (2, len(data)))
+    data["count"] = rng.poisson(np.exp(0.5 * true + data.o - 2))
+    rows = {"family": "poisson", "offset": "o"}
+    for model in (
+        RIV.from_formula("count ~ [x ~ first]", data, **rows),
+        Calibration.from_formula("count ~ x", data, errors.Known(sd={"x": 0.7}), **rows),
+    ):
+        limits = model.fit(None).conf_int(0.01)
+        assert ((limits[0] < [-2, 0.5]) & (limits[1] > [-2, 0.5])).all()

@@ -9,6 +9,8 @@ from scipy.special import expit
 from mepenal import RIV, Calibration, CorrectedGLM, PenalizedGLM, errors
 
 KNOWN = errors.Known(sd={"x": 0.6})
+REFERENCE = errors.Reference({"x": ["first", "second"]})
+SQUARE = "x + I(x ** 2)"
 TRUTH = pd.Series({"x": 0.4, "z": 0.3})
 
 
@@ -66,6 +68,17 @@ def unequal_spreads(family, rng):
     return model, {"penalty": None}, pd.concat([TRUTH, pd.Series({"x:old": 0})]), "x:old"
 
 
+def growing_spread(family, terms, described, rng):
+    """The true values are skewed, and vary more where z is high."""
+    data, _ = cohort(rng, 3000)
+    true = 0.3 * data.z + (rng.gamma(4, 0.5, 3000) - 2) * np.exp(data.z.clip(-2, 2) / 4)
+    data["x"], data["first"], data["second"] = rng.normal(true, 0.6, (3, 3000))
+    data.loc[750:, ["first", "second"]] = np.nan
+    data["y"] = outcome(rng, family, 0.4 * true + 0.3 * data.z - 1)
+    model = Calibration.from_formula(f"y ~ {terms} + z", data, described, family=family)
+    return model, {"penalty": None}, pd.concat([TRUTH, pd.Series({"I(x ** 2)": 0})]), "x"
+
+
 def paired_trial(rng):
     cluster = np.arange(24).repeat(rng.integers(5, 30, 24))
     data = pd.DataFrame({"cluster": cluster, "pair": cluster // 2, "x": cluster % 2})
@@ -92,6 +105,14 @@ DESIGNS = {
     "Calibration logit, related offset": related_offset,
     "Calibration, groups of unequal spread": partial(unequal_spreads, "gaussian"),
     "Calibration Poisson, groups of unequal spread": partial(unequal_spreads, "poisson"),
+    "Calibration Poisson, growing spread": partial(growing_spread, "poisson", "x", KNOWN),
+    "Calibration Poisson, growing spread, references": partial(
+        growing_spread, "poisson", "x", REFERENCE
+    ),
+    "Calibration square, growing spread": partial(growing_spread, "gaussian", SQUARE, KNOWN),
+    "Calibration square, growing spread, references": partial(
+        growing_spread, "gaussian", SQUARE, REFERENCE
+    ),
     "absorbed pairs of clusters": paired_trial,
     "absorbed Poisson, uneven counts": uneven_counts,
 }

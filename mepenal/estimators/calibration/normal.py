@@ -97,8 +97,8 @@ class ValidationStage(TrueValues):
         count, weights = int(self.known.sum()), readings.weights * self.known
         self.gaps /= readings.scale[:, None]
         columns = readings.exact.beside(np.ones((1, 1))).beside(readings.residual)
-        if len(products := readings.interactions):
-            values = standardised([readings.problem.design.exog.take(products)])[0]
+        if further := readings.further_predictors(readings.columns):
+            values = standardised([np.column_stack([*further.values()])])[0]
             columns = orthonormal(columns.beside(values.T[1:]), readings.weights)
         self.basis, spare = orthonormal(columns, weights), count - columns.width
         if self.basis.width < columns.width or spare <= len(truth):

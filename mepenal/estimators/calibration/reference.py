@@ -41,9 +41,13 @@ class ReferenceStage(TrueValues):
         if problem.options.covariance:
             equation.require_strength()
         direct = len(equation.own) == len(readings.values) and not equation.carries_error
-        if direct and len(products := readings.interactions):
-            names = [*design.names, *(problem.design.names[column] for column in products)]
-            exog = Table(design.nobs, [*design.exog.blocks, problem.design.exog.take(products)])
+        if direct and (further := readings.further_predictors(readings.columns)):
+            if outside := reference.outside:
+                theirs = readings.further_predictors({n: outside[n,] for n in readings.columns})
+                added = {(name,): values for name, values in theirs.items()}
+                reference = reference.replaced(outside={**outside, **added})
+            names = [*design.names, *further]
+            exog = Table(design.nobs, [*design.exog.blocks, *further.values()])
             exact = np.append(exact, np.arange(design.exog.width, exog.width))
             design = replace(design, exog=exog, names=names)
             equation = calibrate(design, exact=exact, reference=reference)

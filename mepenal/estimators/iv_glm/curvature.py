@@ -35,7 +35,8 @@ class Curvature:
         if fit.cov is None or not problem.sampling.adjusts:
             return Details()
         noisy = ~problem.is_exact[fit.support]
-        biased = fit.support[noisy][2 * (self._turn @ self._gain) ** 2 > fit.cov.bse[noisy] ** 2]
+        moves = self._turn[: noisy.sum()] @ self._gain
+        biased = fit.support[noisy][2 * moves**2 > fit.cov.bse[noisy] ** 2]
         text = (
             f"The first stage looks curved, which biases {problem.listing(biased)}. The default "
             "errors allow for that. To remove it, add the instruments' squares as instruments."
@@ -44,12 +45,15 @@ class Curvature:
 
     @cached_property
     def _turn(self) -> Floats:
-        """The map from the equations to the mismeasured coefficients."""
+        """The map from the equations to the mismeasured coefficients, and then any level."""
         stacked, equations = self.stacked, self.stacked.equations
         assert equations.axes is not None
         assert equations.bread is not None
         noisy = ~stacked.stage.problem.is_exact[stacked.basis.blocks.columns]
-        return equations.axes[noisy] @ equations.bread
+        rows, latent = equations.axes[noisy], stacked.method.problem
+        if stacked.stage.design.offset is not None:  # For counts, the first stage lacks it.
+            rows = np.vstack([rows, latent.weights @ latent.exog])
+        return rows @ equations.bread
 
     @cached_property
     def _gain(self) -> Floats:

@@ -1,13 +1,17 @@
 """The mismeasured variables, and their regression on what is known exactly."""
 
+from collections.abc import Mapping
+from functools import cached_property
+
 import numpy as np
 
 from mepenal.error_size.freedom import leverage
+from mepenal.error_size.occasions import CRITICAL_VALUE
 from mepenal.error_size.size import ErrorSize
 from mepenal.estimators.known.problem import NO_VARIANCE, ErrorProblem
 from mepenal.exceptions import IdentificationError
 from mepenal.fitting.problem import exact_offset
-from mepenal.linalg.arrays import Floats, Ints
+from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors
 
 
@@ -44,15 +48,46 @@ class Readings:
         if not self.size.berkson and (left < self.size.params[: len(left)]).any():
             raise IdentificationError(NO_VARIANCE)
 
-    @property
-    def interactions(self) -> Ints:
-        """The columns that are a reading times something exact.
+    @cached_property
+    def uneven(self) -> bool:
+        """Whether the residuals' variance plainly depends on the exact columns (Koenker 1981)."""
+        from scipy.special import chdtrc
 
-        Where the true values vary more in one group, their slope on the reading is steeper there.
-        A first stage that misses this passes it off as an interaction.
+        squares = self.residual**2 - (self.residual**2 @ self.weights / self.nobs)[:, None]
+        explained = np.sum(self.exact.total(squares * self.weights) ** 2, axis=1)
+        statistics = explained / ((squares * self.weights) ** 2).sum(axis=1)
+        return bool((chdtrc(self.exact.width, statistics) < chdtrc(1, CRITICAL_VALUE)).any())
+
+    @cached_property
+    def non_normal(self) -> bool:
+        """Whether the residuals are plainly skewed, or heavier in the tails than normal ones."""
+        shares = self.weights / self.nobs
+        units = self.residual / np.sqrt(self.residual**2 @ shares)[:, None]
+        skewness, excess = units**3 @ shares, (units**4 @ shares - 3).clip(0)
+        return bool(np.max([skewness**2 / 6, excess**2 / 24]) > CRITICAL_VALUE * shares @ shares)
+
+    def further_predictors(self, columns: Mapping[str, Floats]) -> dict[str, Floats]:
+        """Return what a substudy's regression needs besides the readings, from rows' `columns`.
+
+        The slope on a reading is steeper where the true values vary more, and in the long tail of
+        skewed ones. A straight line would pass that off as an interaction, a curve or an effect.
         """
-        modified = np.fromiter(self.problem.design.mismeasured.modifiers, int)
-        return np.intersect1d(self.problem.columns, modified)
+        problem, roles = self.problem, self.problem.design.mismeasured
+        names = (problem.design.names[c] for c in np.intersect1d(problem.columns, roles.columns))
+        found = {name: columns[name] for name in names if name not in self.size.names}
+        if not (problem.family.linear or problem.family.binary or problem.curved):
+            for name, centre in zip(self.size.names, self.centre, strict=True):
+                if self.non_normal:
+                    found[f"{name} squared"] = (columns[name] - centre) ** 2
+        return found
+
+    @property
+    def columns(self) -> dict[str, Floats]:
+        """The mismeasured columns and the readings, by name."""
+        design = self.problem.design
+        own = design.mismeasured.columns
+        found = zip((design.names[column] for column in own), design.exog.take(own).T, strict=True)
+        return dict(found) | dict(zip(self.size.names, self.problem.measured, strict=True))
 
     def leverage(self) -> Floats:
         """Return each row's leverage on the exact columns."""

@@ -1,11 +1,12 @@
-"""True values that vary more in one group must not pass for an interaction."""
+"""True values that vary more in one group must not pass for an effect."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from mepenal import Calibration
-from mepenal.errors import Known, Reference, Validation
+from mepenal.errors import Known, Reference, Replicates, Validation
+from mepenal.exceptions import DataError
 
 TWO = {"x": ["first", "second"]}
 
@@ -37,3 +38,47 @@ def test_calibration_finds_no_interaction(family, errors):
     fit = Calibration.from_formula("y ~ x * old", cohort(20_000, family), errors, family=family)
     lower, upper = fit.fit(None).conf_int(0.002).loc[["x", "x:old"]].to_numpy().T
     assert ((lower < [0.5, 0]) & (upper > [0.5, 0])).all()
+
+
+def skewed(n, family, seed=0):
+    """Return two variables whose spread grows with age; only the first has an effect."""
+    rng = np.random.default_rng(seed)
+    age = rng.uniform(-1, 1, n)
+    true, other = (rng.gamma(4, 0.5, (2, n)) - 2) * (0.8 + 0.4 * age) + 0.5 * age
+    y = rng.normal(0.6 * true) if family == "gaussian" else rng.poisson(np.exp(0.6 * true - 1))
+    checked = np.where(np.arange(n) % 4, np.nan, true)
+    first, second = checked + rng.normal(0, 0.5, (2, n))
+    x, other = rng.normal([true, other], 0.7)
+    columns = {"x": x, "other": other, "checked": checked, "first": first, "second": second}
+    return pd.DataFrame({"y": y, "age": age, **columns})
+
+
+@pytest.mark.parametrize(
+    ("terms", "family", "errors"),
+    [
+        ("x + I(x ** 2)", "gaussian", Known(sd={"x": 0.7})),
+        ("x + I(x ** 2)", "gaussian", Reference(TWO)),
+        ("x + I(x ** 2)", "gaussian", Validation({"x": "checked"}, representative=True)),
+        ("x + other", "poisson", Known(sd={"x": 0.7, "other": 0.7})),
+        ("x", "poisson", Reference(TWO)),
+        ("x", "poisson", Reference(TWO, data=skewed(20_000, "poisson", 1))),
+        ("x", "poisson", Validation({"x": "checked"}, representative=True)),
+    ],
+)
+def test_calibration_covers_skewed_true_values(terms, family, errors):
+    data = skewed(20_000, family)
+    fit = Calibration.from_formula(f"y ~ {terms} + age", data, errors, family=family).fit(None)
+    limits = fit.conf_int(0.002)[1:]
+    truth = 0.6 * (limits.index == "x")
+    assert ((limits[0] < truth) & (limits[1] > truth)).all()
+
+
+@pytest.mark.parametrize(
+    "errors", [Validation({"x": "checked"}), Reference(TWO), Replicates({"x": ["x", "first"]})]
+)
+def test_a_substudy_in_two_of_many_clusters_is_refused(errors):
+    data = cohort(2000, "gaussian").assign(site=np.arange(2000) // 100)
+    assert Calibration.from_formula("y ~ x", data, errors, groups="site").fit().converged
+    data.loc[data.site > 1, ["checked", "first", "second"]] = np.nan
+    with pytest.raises(DataError, match="only 2 of the 20 clusters"):
+        Calibration.from_formula("y ~ x", data, errors, groups="site").fit()

@@ -208,7 +208,7 @@ def require_enough_clusters(design: Design, members: Callable[[Design], Flags]) 
     """Refuse a substudy that lies in so few of the clusters that they cannot give its variance."""
     if not design.n_groups:
         return
-    held = design.reduce(lambda rows: np.unique(rows.groups[members(rows)]).tolist())
+    held = design.reduce(lambda rows: np.unique(np.asarray(rows.groups)[members(rows)]).tolist())
     if 0 < (count := len(set(held))) < min(_FEWEST_CLUSTERS, design.n_groups / 2):
         raise DataError(
             f"The substudy lies in only {count} of the {design.n_groups} clusters, so clustered "

@@ -15,6 +15,9 @@ from mepenal.linalg.products import weighted_products
 _DEPENDENT = 1e-11
 _STEP = 1e-30
 
+# A row that is fitted exactly has a residual of rounding error, which must not be blown up.
+_LEAST_SPARE = 1e-3
+
 
 class Regression:
     """Least squares of some targets, of shape (k, n), on well-scaled columns.
@@ -52,6 +55,12 @@ class Regression:
         self.residual = (targets - self.coef @ columns.T) * np.sqrt(count / spare)
         self.cov = self.residual * weights @ self.residual.T / self.total
         self.value = np.hstack([self.coef, self.cov])
+        self._weights, self._kept, self._errors = weights, spare / count, self.residual
+
+    def allow_for_leverage(self) -> None:
+        """Make a row's influence on the coefficients the change on leaving it out."""
+        leverage = self._weights * np.vecdot(self.columns @ self.inverse, self.columns)
+        self._errors = self.residual * np.sqrt(self._kept) / np.maximum(1 - leverage, _LEAST_SPARE)
 
     @staticmethod
     def split(value: Floats) -> tuple[Floats, Floats]:
@@ -64,7 +73,7 @@ class Regression:
 
         def of_target(j: int) -> Floats:
             rows = (self.inverse @ by_coef[j]).T @ self.columns.T
-            rows *= self.residual[j]
+            rows *= self._errors[j]
             squares = self.residual * self.residual[j] - self.cov[j, :, None]
             rows += np.dot(by_cov[j].T / self.total, squares)
             return rows.T

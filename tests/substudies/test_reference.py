@@ -228,3 +228,11 @@ def test_with_one_reference_the_intercept_of_counts_is_covered():
     model = Calibration.from_formula("y ~ q", data, Reference({"q": "r"}), family="poisson")
     fit, plain = (model.fit(None, cov_type=kind).conf_int().iloc[0] for kind in (None, "HC0"))
     assert fit[0] < 0 < plain[0]
+
+
+def test_default_errors_are_the_jackknife_s_for_a_small_substudy():
+    data, study = diet(100_000), diet(25, 1)
+    found = fit("y ~ q + z", data, Reference(TWO, data=study), cov_type=None)
+    stage = smf.ols("I((r1 + r2) / 2) ~ z + q", study).fit(cov_type="HC3")
+    relative = found.bse["q"] / found.params["q"]
+    assert relative == pytest.approx(stage.bse["q"] / stage.params["q"], rel=0.01)

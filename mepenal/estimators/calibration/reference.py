@@ -9,7 +9,7 @@ import numpy as np
 from mepenal.design.design import Design
 from mepenal.error_size.equation import CalibrationEquation
 from mepenal.error_size.occasions import MATERIAL
-from mepenal.error_size.regression import exact_columns, standardised
+from mepenal.error_size.regression import Regression, exact_columns, standardised
 from mepenal.error_size.size import ErrorSize
 from mepenal.errors import Reference
 from mepenal.estimators.calibration.mean import CalibratedMean
@@ -52,7 +52,11 @@ class ReferenceStage(TrueValues):
             design = replace(design, exog=exog, names=names)
             equation = calibrate(design, exact=exact, reference=reference)
         self.equation = equation
-        count = len(equation.sources["references"].estimate.columns)  # type: ignore[union-attr]
+        substudy = equation.sources["references"].estimate
+        assert isinstance(substudy, Regression)
+        if problem.options.covariance and problem.whole.sampling.adjusts:
+            substudy.allow_for_leverage()
+        count = len(substudy.columns)
         self.label = f"references in {count:,} {'outside ' * bool(reference.outside)}rows"
         self.label += ", carrying their error" * equation.carries_error
         if equation.shared is not None and problem.family.link == "logit" and not problem.curved:

@@ -76,9 +76,10 @@ class Readings:
         names = (problem.design.names[c] for c in np.intersect1d(problem.columns, roles.columns))
         found = {name: columns[name] for name in names if name not in self.size.names}
         if not (problem.family.linear or problem.family.binary or problem.curved):
-            for name, centre in zip(self.size.names, self.centre, strict=True):
+            for name, centre, scale in zip(self.size.names, self.centre, self.scale, strict=True):
                 if self.non_normal:
-                    found[f"{name} squared"] = (columns[name] - centre) ** 2
+                    gap = columns[name] - centre  # A square alone bends too much in the tails.
+                    found |= {f"{name} squared": gap**2, f"{name} bent": np.hypot(gap, scale)}
         return found
 
     @property

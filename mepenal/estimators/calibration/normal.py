@@ -13,6 +13,7 @@ from mepenal.estimators.calibration.stage import Part, TrueValues, symmetric
 from mepenal.estimators.known.readings import Readings, orthonormal, projection
 from mepenal.exceptions import IdentificationError
 from mepenal.linalg.arrays import Floats
+from mepenal.linalg.matrix import row_squares
 from mepenal.linalg.stacks import solver
 
 #: Independent Laplace errors take a product of rules, which holds at most 64 normals.
@@ -97,7 +98,7 @@ class ValidationStage(TrueValues):
         count, weights = int(self.known.sum()), readings.weights * self.known
         self.gaps /= readings.scale[:, None]
         columns = readings.exact.beside(np.ones((1, 1))).beside(readings.residual)
-        if further := readings.further_predictors(readings.columns):
+        if further := readings.further_predictors(readings.columns, count):
             values = standardised([np.column_stack([*further.values()])])[0]
             columns = orthonormal(columns.beside(values.T[1:]), readings.weights)
         self.basis, spare = orthonormal(columns, weights), count - columns.width
@@ -110,7 +111,11 @@ class ValidationStage(TrueValues):
         self.fitted = projection(self.basis, self.gaps, weights)
         self.residual = (self.gaps - self.fitted) * self.known
         self.estimate_cov(self.residual, count / spare, self.known)
-        self.residual *= np.sqrt(count / spare)
+        if readings.problem.options.covariance and readings.problem.whole.sampling.adjusts:
+            leverage = weights * row_squares(self.basis) / readings.nobs
+            self.residual /= np.maximum(1 - leverage, 1 - _ALONE)  # As in the jackknife.
+        else:
+            self.residual *= np.sqrt(count / spare)
 
     def parts(self, params: Floats, size: ErrorSize, fit_change: Floats) -> list[Part]:
         move, cov = self.fitted + fit_change[:, None], symmetric(params, len(fit_change))

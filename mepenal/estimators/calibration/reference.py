@@ -40,10 +40,12 @@ class ReferenceStage(TrueValues):
         equation = calibrate(design, exact=exact, reference=reference)
         if problem.options.covariance:
             equation.require_strength()
+        count = len(equation.sources["references"].estimate.columns)  # type: ignore[union-attr]
         direct = len(equation.own) == len(readings.values) and not equation.carries_error
-        if direct and (further := readings.further_predictors(readings.columns)):
+        if direct and (further := readings.further_predictors(readings.columns, count)):
             if outside := reference.outside:
-                theirs = readings.further_predictors({n: outside[n,] for n in readings.columns})
+                given = {name: outside[name,] for name in readings.columns}
+                theirs = readings.further_predictors(given, count)
                 added = {(name,): values for name, values in theirs.items()}
                 reference = reference.replaced(outside={**outside, **added})
             names = [*design.names, *further]
@@ -56,7 +58,6 @@ class ReferenceStage(TrueValues):
         assert isinstance(substudy, Regression)
         if problem.options.covariance and problem.whole.sampling.adjusts:
             substudy.allow_for_leverage()
-        count = len(substudy.columns)
         self.label = f"references in {count:,} {'outside ' * bool(reference.outside)}rows"
         self.label += ", carrying their error" * equation.carries_error
         if equation.shared is not None and problem.family.link == "logit" and not problem.curved:

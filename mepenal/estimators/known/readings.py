@@ -14,6 +14,9 @@ from mepenal.fitting.problem import exact_offset
 from mepenal.linalg.arrays import Floats
 from mepenal.linalg.matrix import RowVectors
 
+# With 60 rows of skewed readings, a square shrinks a Poisson slope by a tenth.
+_ROWS_FOR_SQUARE = 300
+
 
 class Readings:
     """The variables, standardised, and their regression on the exact columns.
@@ -66,8 +69,8 @@ class Readings:
         skewness, excess = units**3 @ shares, (units**4 @ shares - 3).clip(0)
         return bool(np.max([skewness**2 / 6, excess**2 / 24]) > CRITICAL_VALUE * shares @ shares)
 
-    def further_predictors(self, columns: Mapping[str, Floats]) -> dict[str, Floats]:
-        """Return what a substudy's regression needs besides the readings, from rows' `columns`.
+    def further_predictors(self, columns: Mapping[str, Floats], rows: int) -> dict[str, Floats]:
+        """Return what the regression in so many `rows` needs besides the readings, from `columns`.
 
         The slope on a reading is steeper where the true values vary more, and in the long tail of
         skewed ones. A straight line would pass that off as an interaction, a curve or an effect.
@@ -75,11 +78,15 @@ class Readings:
         problem, roles = self.problem, self.problem.design.mismeasured
         names = (problem.design.names[c] for c in np.intersect1d(problem.columns, roles.columns))
         found = {name: columns[name] for name in names if name not in self.size.names}
-        if not (problem.family.linear or problem.family.binary or problem.curved):
-            for name, centre, scale in zip(self.size.names, self.centre, self.scale, strict=True):
-                if self.non_normal:
-                    gap = columns[name] - centre  # A square alone bends too much in the tails.
-                    found |= {f"{name} squared": gap**2, f"{name} bent": np.hypot(gap, scale)}
+        steep = not (problem.family.linear or problem.family.binary)
+        doubted = (steep or problem.curved) and self.non_normal
+        for j, name in enumerate(self.size.names if doubted else ()):
+            gap = columns[name] - self.centre[j]
+            # A square alone bends too much in the tails, which few rows cannot hold in place.
+            bends = [(f"{name} bent", np.hypot(gap, self.scale[j])), (f"{name} squared", gap**2)]
+            wanted = 1 if problem.curved or rows < _ROWS_FOR_SQUARE else 2
+            room = len(np.unique(problem.measured[j])) - 2 - len(found)
+            found.update(bends[: max(min(wanted, room), 0)])
         return found
 
     @property

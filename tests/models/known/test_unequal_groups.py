@@ -1,12 +1,14 @@
 """True values that vary more in one group must not pass for an effect."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from mepenal import Calibration
 from mepenal.errors import Known, Reference, Replicates, Validation
-from mepenal.exceptions import DataError
+from mepenal.exceptions import DataError, IdentificationError
 
 TWO = {"x": ["first", "second"]}
 
@@ -82,3 +84,21 @@ def test_a_substudy_in_two_of_many_clusters_is_refused(errors):
     data.loc[data.site > 1, ["checked", "first", "second"]] = np.nan
     with pytest.raises(DataError, match="only 2 of the 20 clusters"):
         Calibration.from_formula("y ~ x", data, errors, groups="site").fit()
+
+
+def test_a_reading_with_three_values_has_one_bend():
+    data = skewed(20_000, "poisson")
+    data["x"] = 1.0 * (data.x > 0) + (data.x > 2)
+    fit = Calibration.from_formula("y ~ x + age", data, Reference(TWO), family="poisson").fit(None)
+    assert fit.params["x"] == pytest.approx(0.6, rel=0.15)
+
+
+def test_a_small_substudy_is_not_given_a_square():
+    estimates = []
+    for seed in range(40):
+        data = skewed(2000, "poisson", seed)
+        data.loc[240:, ["first", "second"]] = np.nan
+        model = Calibration.from_formula("y ~ x + age", data, Reference(TWO), family="poisson")
+        with suppress(IdentificationError):
+            estimates.append(model.fit(None, cov_type="HC0").params["x"])
+    assert np.quantile(estimates, 0.1) > 0.4

@@ -7,6 +7,8 @@ import pytest
 from mepenal import RIV, Calibration, errors
 from mepenal.exceptions import DataError
 
+pytestmark = pytest.mark.filterwarnings("ignore:The first stage is curved, or the offset")
+
 REFERENCES = {"x": ["first", "second"]}
 
 

@@ -18,6 +18,12 @@ from mepenal.linalg.matrix import RowVectors
 from mepenal.variance.equations import Equations
 from mepenal.variance.wald import critical_value
 
+_CURVED = "The first stage looks curved", "To remove it, add the instruments' squares to them."
+_CURVED_OR_OFFSET = (
+    "The first stage is curved, or the offset is related to its residuals",
+    "If the offset is a time to an event, family='cox' has no such bias.",
+)
+
 
 @dataclass
 class Curvature:
@@ -37,9 +43,10 @@ class Curvature:
         noisy = ~problem.is_exact[fit.support]
         moves = self._turn[: noisy.sum()] @ self._gain
         biased = fit.support[noisy][2 * moves**2 > fit.cov.bse[noisy] ** 2]
+        cause, remedy = _CURVED if problem.design.offset is None else _CURVED_OR_OFFSET
         text = (
-            f"The first stage looks curved, which biases {problem.listing(biased)}. The default "
-            "errors allow for that. To remove it, add the instruments' squares as instruments."
+            f"{cause}, which may bias {problem.listing(biased)}. The default errors allow for "
+            f"that. {remedy}"
         )
         return Details(notes=[Note(text, UnstableEstimateWarning)] * bool(len(biased)))
 

@@ -179,6 +179,7 @@ def test_whole_number_weights_repeat_rows(settings, draw):
     assert_allclose(weighted.bse, clustered.bse, rtol=3e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The first stage is curved, or the offset")
 def test_an_offset_may_predict_the_mismeasured_variable(name, draw, families):
     data = draw(name, "0.3 + 0.8 * x1 + z", 30_000)
     results = RIV.from_formula("y ~ x1 + z2 | w1 + z2", data, families[name][0], offset="z").fit()

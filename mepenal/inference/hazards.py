@@ -118,11 +118,11 @@ class Hazards:
         return variances, df
 
     def trends(self) -> tuple[Floats, Floats, Floats]:
-        """Return the scores for slopes that change with the rank of time, and two variances.
+        """Return the scores for slopes that change with the rank of time, in three forms.
 
-        The first variance is the sandwich's, and the second the model's (Grambsch and Therneau
-        1994). Classical error shifts the events' residuals alike at all times, so these scores
-        have a mean of zero at corrected coefficients too.
+        They are their sum, each row's share of it, and its variance under the model (Grambsch and
+        Therneau 1994). Classical error shifts the events' residuals alike at all times, so these
+        scores have a mean of zero at corrected coefficients too.
         """
         sets, loss, means, values = self.sets, self.loss, self._means, self._columns
         _, place = np.unique(self.baseline.times, return_inverse=True)
@@ -141,8 +141,7 @@ class Hazards:
 
         crossed = information(1)
         modelled = information(2) - crossed @ np.linalg.solve(information(0), crossed)
-        robust = self.sampling.meat(scores - self._influence @ crossed)
-        return (sets.mass * ranks) @ residuals, robust * self.sampling.factor(len(drift)), modelled
+        return (sets.mass * ranks) @ residuals, scores - self._influence @ crossed, modelled
 
     def _inflation(self) -> Inflation:
         fit, inflation = self.fit, self.fit.details.risk

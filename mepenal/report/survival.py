@@ -181,11 +181,12 @@ class SurvivalResults(Coefficients):
                 "This test needs unpenalised slopes and, if they are corrected, classical error in "
                 "linear terms. Use refit=True, or test naive()."
             )
-        scores, *variances = hazards.trends()
+        scores, rows, modelled = hazards.trends()
+        variances = hazards.sampling.meat(rows) * hazards.sampling.factor(len(scores)), modelled
         if survey := self.sampling.adjusts and isinstance(self.sampling.clustering, Strata):
             # These scores have a mean of zero in every stratum, so the strata can be ignored.
-            hazards.sampling = psus = self.sampling.one_way()[0].robust()
-            squares = hazards.trends()[1] / psus.factor(len(scores))
+            psus = self.sampling.one_way()[0].robust()
+            squares = psus.meat(rows)
         parts = {terms.names[term]: owner == term for term in np.unique(owner)}
         tests = {}
         for name, part in (parts | {"(global)": owner >= 0}).items():

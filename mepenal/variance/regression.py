@@ -9,12 +9,9 @@ from mepenal.least_squares.moments import SampleMoments
 from mepenal.linalg.arrays import Floats
 from mepenal.variance.covariance import Covariance
 from mepenal.variance.equations import Equations
-from mepenal.variance.leverage import Leverage, Regressors
+from mepenal.variance.leverage import MILD, Leverage, Regressors
 from mepenal.variance.sandwich import covariances
 from mepenal.variance.wald import Statistic, wald_pvalue
-
-# Where no unit has more leverage on the tested columns, the jackknife adds under 4% to a variance.
-_SLIGHT_LEVERAGE = 0.02
 
 
 def regression_covariances(
@@ -53,7 +50,7 @@ def allowing_for_leverage(
     if not sampling.leverage_power:
         return list(tests)
     last = Regressors(sample, directions[:, -tested:])
-    if all(Leverage(last, way).is_negligible(_SLIGHT_LEVERAGE) for way in sampling.one_way()):
+    if all(Leverage(last, way).is_negligible(MILD) for way in sampling.one_way()):
         kept = sampling.residual_share(width)
         pvalues = (float(wald_pvalue(kept * f * count, count, df)) for f, count, df, _ in tests)
         return [test._replace(pvalue=p) for test, p in zip(tests, pvalues, strict=True)]

@@ -91,7 +91,7 @@ class AttenuationSet(RobustSet):
         # The whole ellipse grows as the jackknife makes the contrast's own interval grow.
         with np.errstate(divide="ignore", invalid="ignore"):
             up, errors = self._ellipses(claim)
-            radius = np.maximum((claim.wald_limits(alpha)[1] - claim.effect) / errors, 1e-12)
+            radius = np.maximum(claim.wald_margin(alpha) / errors, 1e-12)
             down = up._replace(a=-up.a, along=-up.along)
             return up.level[0] - down.highest(radius), up.level[0] + up.highest(radius)
 

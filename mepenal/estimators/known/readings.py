@@ -89,7 +89,7 @@ class Readings:
             found.update(bends[: max(min(wanted, room), 0)])
         return found
 
-    @property
+    @cached_property
     def columns(self) -> dict[str, Floats]:
         """The mismeasured columns and the readings, by name."""
         design = self.problem.design

@@ -89,7 +89,7 @@ class SlopeSet(RobustSet):
     def _limits(
         self, claim: Claim, slopes: Floats, held: Floats, alpha: Floats
     ) -> tuple[Floats, Floats]:
-        wald, moved = claim.wald_limits(alpha)[1] - claim.effect, self._moved(slopes)
+        wald, moved = claim.wald_margin(alpha), self._moved(slopes)
         margins = np.zeros((2, len(held)))
         margins[:, moved] = self.reach(slopes[moved], alpha[moved])
         below, above = np.maximum(np.hypot(margins, wald * held), wald * (self.holds_wald | ~moved))
@@ -298,5 +298,5 @@ class SeparateSets(RobustSet):
         angles += self.stretches[places, :, high].T * share
         ratios = np.where(angles < np.pi / 2 - 1e-12, np.tan(angles), np.inf)
         below, above = np.where(claim.rows[each, places] > 0, ratios, ratios[::-1])
-        wald = claim.wald_limits(alpha)[1] - claim.effect
+        wald = claim.wald_margin(alpha)
         return claim.effect - below * wald, claim.effect + above * wald
